@@ -1,0 +1,72 @@
+"""Which ids may share memory.
+
+Inputs may overlap freely. An output may take an input's place only if the graph orders every read of that input before
+the write, and the plan keeps that order: either in an earlier launch, or element by element within one.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from ..layouts.errors import BadParamError
+from ..ops.tensor import Tensor
+from .engine_config import EngineConfig
+
+
+class AliasRules:
+    def __init__(self, config: EngineConfig, tensors: Sequence[Tensor]) -> None:
+        self._graph, self._groups, self._tensors = config.graph, config.groups, tensors
+        self._written = [index for index, tensor in enumerate(tensors) if tensor.id in self._graph.writers]
+        self._sizes = [tensor.nbytes for tensor in tensors]
+        self._hazard = functools.lru_cache(maxsize=256)(self._find_hazard)
+
+    def check(self, addresses: Sequence[int]) -> None:
+        """`addresses` follow the order of the tensors."""
+        for written in self._written:
+            start = addresses[written]
+            end = start + self._sizes[written]
+            for other, address in enumerate(addresses):
+                if address < end and start < address + self._sizes[other] and other != written:
+                    if reason := self._hazard(written, other, address - start):
+                        names = self._tensors[written].name, self._tensors[other].name
+                        raise BadParamError(f"output {names[0]} shares memory with {names[1]}, {reason}")
+
+    def _find_hazard(self, written: int, read: int, distance: int) -> str | None:
+        output, other = self._tensors[written], self._tensors[read]
+        if _interleaved(output, other, distance):
+            return None
+        if other.id in self._graph.writers:
+            return "which is written too; give each output its own buffer"
+        before = set(map(id, self._graph.needed_for([output.id])))
+        for operation in self._graph.operations:
+            if id(operation) not in before and any(tensor.id == other.id for tensor in operation.inputs):
+                return (
+                    f"and nothing in the graph says whether {operation.describe()} reads it before or after the write; "
+                    f"to read the new values, use the id of {output.name}"
+                )
+        home = next(index for index, group in enumerate(self._groups) if any(t.id == output.id for t in group.stored))
+        for index, group in enumerate(self._groups[home:], start=home):
+            for operation in group.operations:
+                for tensor in (tensor for tensor in operation.inputs if tensor.id == other.id):
+                    elementwise = operation in group.epilogue and tensor.shape == output.shape == group.domain
+                    alike = (tensor.layout, tensor.data_type.size) == (output.layout, output.data_type.size)
+                    if not (index == home and elementwise and alike and distance == 0):
+                        return (
+                            f"which {operation.tag} would read while it is being overwritten; only a pointwise operand "
+                            "with the output's shape, strides, element size and address can be replaced in place"
+                        )
+        return None
+
+
+def _interleaved(a: Tensor, b: Tensor, distance: int) -> bool:
+    """Whether two tensors take turns in memory without touching, like two channel slices of one buffer.
+
+    They do if, for some period, each keeps to its own stretch of every period. b starts `distance` bytes after a.
+    """
+
+    def stretch(tensor: Tensor, period: int) -> int:
+        size = tensor.data_type.size
+        inner = (factor for factor in tensor.layout.factors if factor.stride * size % period)
+        return size * (1 + sum((extent - 1) * stride for extent, stride in inner))
+
+    periods = {factor.stride * t.data_type.size for t in (a, b) for factor in t.layout.factors if factor.stride}
+    return any(stretch(a, period) <= distance % period <= period - stretch(b, period) for period in periods)

@@ -1,0 +1,60 @@
+"""`tridnn demo`: the main job from end to end, written with the public builders."""
+
+import torch
+import torch.nn.functional as F
+
+from .. import frontend as fe
+from .. import layouts
+
+N, C, K, SIZE = 2, 64, 128, 14
+ALPHA = 1 / 1024
+
+
+def _vectorised(uid: str, dim: list[int], data_type: fe.DataType) -> fe.TensorBuilder:
+    return fe.TensorBuilder().set_id(uid).set_dim(dim).set_data_type(data_type).set_vector_count_and_dimension(32, 1)
+
+
+def _pointwise(mode: fe.PointwiseMode, x: fe.Tensor, y: fe.Tensor) -> fe.OperationBuilder:
+    desc = fe.PointwiseDescBuilder().set_mode(mode).build()
+    return fe.OperationBuilder(fe.OperationType.POINTWISE).set_pw_desc(desc).set_x_desc(x).set_y_desc(y)
+
+
+def demo(handle: fe.Handle) -> bool:
+    """Print each step, and return whether the result is exact."""
+    print(f"Running on {handle.describe()}.")
+    int8, float32, reordered = fe.DataType.INT8, fe.DataType.FLOAT, fe.TensorReordering.INT8x32
+    x = _vectorised("x", [N, C // 32, SIZE, SIZE], int8).build()
+    w = _vectorised("w", [K, C // 32, 3, 3], int8).set_reorder_type(reordered).build()
+    b = _vectorised("b", [1, K // 32, 1, 1], float32).set_reorder_type(reordered).build()
+    y = _vectorised("y", [N, K // 32, SIZE, SIZE], int8).build()
+    summed, shifted = (_vectorised(uid, list(y.dim), float32).set_virtual().build() for uid in "ca")
+    conv = fe.ConvDescBuilder().set_compute_type(fe.DataType.INT32).set_math_mode(fe.ConvolutionMode.CROSS_CORRELATION)
+    conv_desc = conv.set_pre_padding([1, 1]).set_post_padding([1, 1]).build()
+    convolve = fe.OperationBuilder(fe.OperationType.CONVOLUTION_FORWARD).set_c_desc(conv_desc).set_alpha(ALPHA)
+    operations = [
+        convolve.set_x_desc(x).set_w_desc(w).set_y_desc(summed).build(),
+        _pointwise(fe.PointwiseMode.ADD, summed, shifted).set_b_desc(b).build(),
+        _pointwise(fe.PointwiseMode.RELU_FWD, shifted, y).build(),
+    ]
+    graph = fe.OperationGraphBuilder().set_handle(handle).set_operation_graph(operations).build()
+    config = fe.EngineHeuristicsBuilder().set_operation_graph(graph).build().engine_configs[0]
+    plan = fe.ExecutionPlanBuilder().set_engine_config(config).build()
+    print(f"Built y = relu(conv(x, w) / {1 / ALPHA:.0f} + b) in int8x32: {N} images, {C} to {K} channels, 3x3 filters.")
+
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randint(-100, 100, x.shape, dtype=torch.int8, generator=generator)
+    weights = torch.randint(-100, 100, w.shape, dtype=torch.int8, generator=generator)
+    bias = torch.randint(-160, 160, (K,), generator=generator) / 8
+    packed_images, packed_weights = (layouts.to_vect_c(t.to(handle.device), 32) for t in (images, weights))
+    packed_bias = bias.to(handle.device, copy=True)
+    fe.reorder_filter_and_bias_int8x32(handle, w, conv_desc, packed_weights, packed_weights, packed_bias, packed_bias)
+    print("Reordered the filter and the bias in place.")
+
+    out = torch.empty(y.torch_shape, dtype=torch.int8, device=handle.device)
+    data = [packed_images, packed_weights, packed_bias, out]
+    plan.execute(fe.VariantPackBuilder().set_uids(["x", "w", "b", "y"]).set_data_pointers(data).build())
+    exact = F.conv2d(images.double(), weights.double(), padding=1) * ALPHA + bias.view(K, 1, 1)
+    wrong = int((layouts.from_vect_c(out).cpu() != exact.round().clamp(0, 127)).sum())
+    print(f"\n{plan.explain()}\n")
+    print(f"{'FAILED' if wrong else 'OK'}: {out.numel() - wrong} of {out.numel()} values equal torch's in float64.")
+    return not wrong

@@ -1,0 +1,36 @@
+"""Stride, padding and dilation as torch users write them."""
+
+import numbers
+from collections.abc import Sequence
+
+from ..layouts import fields
+from ..layouts.errors import BadParamError
+from ..ops.convolution.descriptor import Window
+
+PerAxis = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
+
+
+def per_axis(value: PerAxis, count: int, what: str, least: int) -> tuple[int, ...]:
+    """One number for every axis, or one each."""
+    values = fields.integers([value] * count if isinstance(value, numbers.Number) else value, what, least)
+    if len(values) != count:
+        raise BadParamError(f"{what} is {list(values)}, expected one number or {count}")
+    return values
+
+
+def paddings(padding: Padding, windows: Sequence[Window]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The padding before and after, from a number, a number or (before, after) pair per axis, "valid" or "same".
+
+    "same" makes each output size the input's divided by the stride, rounded up, and puts the odd element after.
+    """
+    if isinstance(padding, str):
+        if padding not in ("same", "valid"):
+            raise BadParamError(f"padding is {padding!r}, expected 'same', 'valid' or numbers")
+        totals = [max(0, w.reach - 1 - (w.size - 1) % w.stride) * (padding == "same") for w in windows]
+        return tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
+    axes = [padding] * len(windows) if isinstance(padding, numbers.Number) else fields.sequence(padding, "padding")
+    if len(axes) != len(windows):
+        raise BadParamError(f"padding is {padding}, expected one number or an entry for each of {len(windows)} axes")
+    before, after = zip(*(per_axis(axis, 2, "an axis's padding", least=0) for axis in axes), strict=True)  # type: ignore[arg-type]
+    return before, after

@@ -1,0 +1,125 @@
+"""The short way to a graph: declare the inputs, and let shapes, ids and virtual tensors follow."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from ..layouts import DataType, fields
+from ..layouts.errors import BadParamError
+from ..ops.graph import Graph
+from ..ops.operation import Operation
+from ..ops.pointwise.operation import Pointwise
+from ..ops.tensor import VECTOR_BYTES, Tensor, TensorReordering
+from .descriptors import TensorBuilder
+from .graph import OperationGraph
+from .handle import Handle
+from .symbol import Symbol
+
+_FIRST_ID = 1000  # past the characters, so that messages show these ids as numbers
+
+
+class GraphBuilder:
+    """Makes `Symbol`s for the inputs. Their methods add operations, and `output()` marks what the plan returns.
+
+    Without a handle, the graph is for the device of the tensors given to `input_like`.
+    """
+
+    def __init__(self, handle: Handle | None = None) -> None:
+        self._handle = None if handle is None else Handle.of(handle)
+        self._ids = itertools.count(_FIRST_ID)
+        self._writers: dict[int, Operation] = {}
+        self._devices: set[torch.device] = set()
+
+    def input(
+        self,
+        dim: Sequence[int],
+        dtype: DataType | torch.dtype,
+        stride: Sequence[int] | None = None,
+        *,
+        lanes: int = 1,
+        reordered: bool = False,
+    ) -> Symbol:
+        """An input described as `TensorBuilder` would. With `lanes`, axis 1 and the strides count vectors."""
+        return Symbol.of_input(self, self._describe(dim, dtype, stride, lanes, reordered).build())
+
+    def input_like(self, example: torch.Tensor, *, vectorized: bool = False, reordered: bool = False) -> Symbol:
+        """An input with this tensor's shape, strides and type. Its values are not kept.
+
+        `vectorized` reads the last axis as the lanes of NCHW_VECT_C. `reordered` declares cuDNN's int8x32 order, for a
+        filter (which is then vectorized too) or a float32 bias.
+        """
+        fields.instance(example, torch.Tensor, "the example given to input_like")
+        if example.layout != torch.strided or example.is_nested:
+            raise BadParamError("the example given to input_like is sparse or nested, expected a strided tensor")
+        dim, stride, lanes = list(example.shape) or [1], list(example.stride()) or [1], 1
+        if vectorized or (reordered and example.dtype == torch.int8):
+            lanes = dim.pop()
+            whole = all(step % lanes == 0 for extent, step in zip(dim, stride, strict=False) if extent > 1)
+            if len(dim) < 2 or (stride.pop() != 1 and lanes > 1) or not whole:
+                raise BadParamError(
+                    f"a vectorized input has shape {list(example.shape)} and strides {list(example.stride())}, "
+                    "expected [N, C/lanes, ..., lanes] with the lanes innermost, as to_vect_c gives"
+                )
+            stride = [step // lanes for step in stride]
+        builder = self._describe(dim, example.dtype, stride, lanes, reordered)
+        if not example.is_meta:
+            self._devices.add(example.device)
+            if example.data_ptr() % VECTOR_BYTES:
+                builder.set_alignment(example.element_size())
+        return Symbol.of_input(self, builder.build())
+
+    def scalar(self, dtype: DataType | torch.dtype = DataType.FLOAT) -> Symbol:
+        """A by-value input: a Python number that may change with every call. Fixed numbers can be used directly."""
+        return Symbol.of_input(self, self._describe([1], dtype).set_by_value().build())
+
+    def constant(self, value: float, dtype: DataType | torch.dtype = DataType.FLOAT) -> Symbol:
+        return Symbol.of_input(self, self._describe([1], dtype).set_const_value(value).build())
+
+    def build(self) -> OperationGraph:
+        """The graph of all that the outputs depend on."""
+        recorded = Graph(tuple({id(operation): operation for operation in self._writers.values()}.values()))
+        if not recorded.outputs:
+            raise BadParamError("the graph has no outputs; call output() on each result that the plan should return")
+        if self._handle is None and len(self._devices) > 1:
+            raise BadParamError(f"the inputs are on devices {sorted(map(str, self._devices))}, expected one")
+        handle = self._handle or Handle(next(iter(self._devices), None))
+        return OperationGraph(handle, Graph.of(recorded.needed_for(tensor.id for tensor in recorded.outputs)))
+
+    def new_id(self) -> int:
+        """An id that no other tensor of this builder has."""
+        return next(self._ids)
+
+    def add_operation(self, operation: Operation) -> None:
+        """Record an operation. `Symbol`'s methods do this."""
+        self._writers.update(dict.fromkeys((tensor.id for tensor in operation.outputs), operation))
+
+    def unsqueeze(self, tensor: Tensor, before: int, after: int) -> Tensor:
+        """`tensor` with more axes of extent 1. Pointwise results are computed anew at that rank, so they still fuse."""
+        lifted: dict[int, Tensor] = {}
+
+        def lift(source: Tensor) -> Tensor:
+            if source.id not in lifted:
+                writer, result = self._writers.get(source.id), source.unsqueeze(before, after)
+                if not (isinstance(writer, Pointwise) and source.is_virtual and writer.operands_read):
+                    return result
+                lifted[source.id] = dataclasses.replace(result, id=self.new_id())
+                operands = {port: lift(operand) for port, operand in writer.ports.items() if port != "y"}
+                self.add_operation(dataclasses.replace(writer, y=lifted[source.id], **operands))  # type: ignore[arg-type]
+            return lifted[source.id]
+
+        return lift(tensor) if before or after else tensor
+
+    def _describe(
+        self,
+        dim: Sequence[int],
+        dtype: DataType | torch.dtype,
+        stride: Sequence[int] | None = None,
+        lanes: int = 1,
+        reordered: bool = False,
+    ) -> TensorBuilder:
+        builder = TensorBuilder().set_id(self.new_id()).set_dim(dim).set_data_type(dtype)
+        builder.set_vector_count_and_dimension(lanes, 1)
+        builder.set_reorder_type(TensorReordering.INT8x32 if reordered else TensorReordering.NONE)
+        return builder if stride is None else builder.set_stride(stride)

@@ -1,0 +1,165 @@
+"""The execution plan."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+
+from ..layouts import fields
+from ..layouts.dtypes import scalar
+from ..layouts.errors import BadParamError
+from ..ops.engine import NumericalNote
+from ..ops.engines import lower
+from ..ops.program import Launch, Program
+from ..ops.runtime.executor import Executor, executor_for
+from ..ops.tensor import tensor_name
+from .binding import Binder, allocate, check_data, snapshot
+from .builder import Builder
+from .engine_config import EngineConfig
+from .explain import explain
+from .handle import Handle
+from .variant_pack import Data, Key, VariantPack, by_id, id_of
+
+
+class Results(dict[int, torch.Tensor]):
+    """A plan's outputs by id. A descriptor, a symbol or a character finds them too."""
+
+    def __missing__(self, key: Key) -> torch.Tensor:
+        if id_of(key) not in self:
+            raise KeyError(f"{tensor_name(id_of(key))} is not an output of the plan")
+        return self[id_of(key)]
+
+
+@dataclass(frozen=True, eq=False)
+class _Prepared:
+    """The inputs that a plan holds, and what it keeps of them: packed forms, or copies of those it reads as they are."""
+
+    ids: frozenset[int]
+    held: Mapping[int, Any]
+
+
+@dataclass(frozen=True)
+class ExecutionPlan:
+    """A graph compiled for one device. Threads may share a plan."""
+
+    engine_config: EngineConfig
+    _prepared: _Prepared | None = field(default=None, repr=False)
+    _stages: tuple[Program, ...] = field(init=False, compare=False, repr=False)
+    _executor: Executor = field(init=False, compare=False, repr=False)
+    _binder: Binder = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        config, prepared = self.engine_config, self._prepared or _Prepared(frozenset(), {})
+        stages = tuple(Program(tuple(s)) for s in lower(config.groups, config.choices, self.handle.description))
+        _, program = Program(tuple(step for stage in stages for step in stage.steps)).hoist(prepared.ids)
+        object.__setattr__(self, "_stages", stages)
+        object.__setattr__(self, "_executor", executor_for(program, self.handle.device, prepared.held))
+        object.__setattr__(self, "_binder", Binder(config, prepared.ids, program.workspace_size))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.engine_config, self._prepared)
+
+    @property
+    def handle(self) -> Handle:
+        return self.engine_config.handle
+
+    @property
+    def tag(self) -> str:
+        return self.engine_config.graph.tag + self.engine_config.tag
+
+    @property
+    def workspace_size(self) -> int:
+        """In bytes."""
+        return self._executor.program.workspace_size
+
+    @property
+    def numerical_notes(self) -> frozenset[NumericalNote]:
+        return self.engine_config.numerical_notes
+
+    @property
+    def launches(self) -> tuple[Launch, ...]:
+        """The kernel launches of one execution. The CPU evaluator makes none."""
+        return self._executor.program.launches
+
+    def execute(self, pack: VariantPack) -> None:
+        """Run on torch's current stream. Every check comes first, so a refused call leaves the outputs as they were."""
+        fields.instance(pack, VariantPack, "the variant pack")
+        self._run(dict(zip(pack.uids, pack.data_pointers, strict=True)), pack.workspace_pointer)
+
+    def __call__(self, data: Mapping[Any, Data], workspace: torch.Tensor | None = None) -> Results:
+        """Run with data by symbol, descriptor or id, and return every output. Those not given are allocated."""
+        given: dict[int, Any] = by_id(_items(data))
+        graph = self.engine_config.graph
+        for tensor in graph.outputs:
+            if tensor.id not in given:
+                if getattr(graph.writers[tensor.id], "beta", 0):
+                    raise BadParamError(f"{tensor.name} is not bound, but beta adds its earlier contents to the result")
+                given[tensor.id] = allocate(tensor, self.handle.device)
+        self._run(given, workspace)
+        return Results({tensor.id: given[tensor.id] for tensor in graph.outputs})
+
+    def prepare(self, constants: Mapping[Any, Data]) -> "ExecutionPlan":
+        """A new plan that holds its own copy of these inputs, packed for its kernels. They are then no longer bound."""
+        held = dict(self._executor.held)
+        given = by_id(_items(constants))
+        for uid, data in given.items():
+            tensor = self._binder.tensors.get(uid)
+            if tensor is None or uid in self.engine_config.graph.writers:
+                raise BadParamError(f"{tensor_name(uid)} cannot be prepared: it is not an input that this plan takes")
+            if tensor.is_by_value:
+                held[uid] = scalar(data, tensor.data_type, f"by-value {tensor.name}")
+            else:
+                check_data(tensor, data, self.handle.device)
+                held[uid] = snapshot(tensor, data)  # type: ignore[arg-type]
+        once, rest = self._executor.program.hoist(held)
+        held |= {uid: allocate(rest.tensors[uid], self.handle.device) for uid in rest.held - held.keys()}
+        executor_for(once, self.handle.device).run(held)
+        if self.handle.device.type == "cuda":  # the new plan may run on any stream
+            torch.cuda.current_stream(self.handle.device).synchronize()
+        ids = frozenset(given) | (self._prepared.ids if self._prepared else frozenset())
+        return ExecutionPlan(self.engine_config, _Prepared(ids, {u: v for u, v in held.items() if u in rest.tensors}))
+
+    def explain(self, source: bool = False) -> str:
+        """Groups, engines, launches, workspace, and why other engines declined. `source` adds the generated code."""
+        return explain(self.engine_config, self._stages, self._executor.program, source)
+
+    def describe(self) -> str:
+        return f"plan {self.tag} on {self.handle.device}, workspace {self.workspace_size} bytes"
+
+    def _run(self, given: Mapping[int, Data], workspace: torch.Tensor | None) -> None:
+        bound, unaligned = self._binder.bind(given, workspace)
+        # Kernels assume alignment unless a descriptor denies it, so these few make the trip through aligned copies.
+        originals = {tensor.id: bound[tensor.id] for tensor in unaligned}
+        for tensor in unaligned:
+            bound[tensor.id] = snapshot(tensor, bound[tensor.id])
+        self._executor.run(bound, workspace)
+        for tensor in unaligned:
+            if tensor.id in self.engine_config.graph.writers:
+                with torch.inference_mode():
+                    tensor.layout.write(originals[tensor.id].detach(), tensor.layout.read(bound[tensor.id]))
+
+
+def _items(data: Mapping[Any, Data]) -> Any:
+    if not isinstance(data, Mapping):
+        raise BadParamError(f"the data is a {type(data).__name__}, expected a mapping from tensors to their values")
+    return data.items()
+
+
+class ExecutionPlanBuilder(Builder):
+    def set_handle(self, handle: Handle) -> Self:
+        """Optional. It must be for the graph's device."""
+        return self._set(handle=handle)
+
+    def set_engine_config(self, config: EngineConfig) -> Self:
+        return self._set(engine_config=config)
+
+    def build(self) -> ExecutionPlan:
+        """Compiles the kernels."""
+        config = fields.instance(self._required("engine_config"), EngineConfig, "the engine config")
+        handle = Handle.of(self._fields.get("handle", config.handle))
+        if handle != config.handle:
+            raise BadParamError(
+                f"the plan's handle is for {handle.device}, expected the graph's {config.handle.device}"
+            )
+        return ExecutionPlan(config)

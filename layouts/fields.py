@@ -1,0 +1,50 @@
+"""Turn what a caller passed into a plain value, or say what is wrong with it. `what` names the field."""
+
+import enum
+import numbers
+from collections.abc import Iterable
+from typing import TypeVar
+
+from .errors import BadParamError
+
+T = TypeVar("T")
+
+
+def integer(value: object, what: str, least: int | None = None, most: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise BadParamError(f"{what} is {value!r}, expected an integer")
+    if least is not None and int(value) < least:
+        raise BadParamError(f"{what} is {value}, expected at least {least}")
+    if int(value) > most:
+        raise BadParamError(f"{what} is {value}, expected at most {most}")
+    return int(value)
+
+
+def integers(values: object, what: str, least: int | None = None, most: int = 2**63 - 1) -> tuple[int, ...]:
+    given = sequence(values, what)
+    return tuple(integer(value, f"{what}[{index}]", least, most) for index, value in enumerate(given))
+
+
+def sequence(values: object, what: str) -> tuple[object, ...]:
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise BadParamError(f"{what} is {values!r}, expected a sequence")
+    return tuple(values)
+
+
+def real(value: object, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise BadParamError(f"{what} is {value!r}, expected a real number")
+    return float(value)
+
+
+def instance(value: object, kind: type[T], what: str) -> T:
+    if isinstance(value, kind):
+        return value
+    if issubclass(kind, enum.Enum):
+        expected = f"one of {kind.__name__}.{', '.join(kind.__members__)}"
+    else:
+        expected = f"of type {kind.__name__}"
+    if type(value).__name__ == f"{kind.__name__}Builder":
+        raise BadParamError(f"{what} is a {type(value).__name__}, expected the {kind.__name__} from its build()")
+    shown = repr(value) if isinstance(value, str | numbers.Number | enum.Enum | None) else f"a {type(value).__name__}"
+    raise BadParamError(f"{what} is {shown}, expected a value {expected}")

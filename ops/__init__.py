@@ -1,0 +1,1 @@
+"""What operations mean and how they run. Programs should import `tridnn.frontend`; these modules are internal."""

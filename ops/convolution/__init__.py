@@ -1,0 +1,1 @@
+"""Convolution: its geometry, its meaning and its engines."""

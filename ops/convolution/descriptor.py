@@ -1,0 +1,88 @@
+"""The convolution descriptor, and the geometry of one spatial axis."""
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...layouts import DataType
+from ...layouts.errors import BadParamError
+
+
+class ConvolutionMode(enum.Enum):
+    CONVOLUTION = 0
+    """Flips the filter along every spatial axis."""
+    CROSS_CORRELATION = 1
+
+
+class Window(NamedTuple):
+    """Along one axis, tap r of output o reads input `o * stride - pre_padding + r * dilation`."""
+
+    size: int = 1
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    pre_padding: int = 0
+    post_padding: int = 0
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def padded_size(self) -> int:
+        return self.pre_padding + self.size + self.post_padding
+
+    @property
+    def outputs(self) -> int:
+        return (self.padded_size - self.reach) // self.stride + 1
+
+
+@dataclass(frozen=True)
+class ConvDesc:
+    """Each array holds one value per spatial axis, or is empty for its default: stride and dilation 1, no padding.
+
+    With a `spatial_dim_count` of None, the tensors' rank decides.
+    """
+
+    compute_type: DataType = DataType.FLOAT
+    math_mode: ConvolutionMode = ConvolutionMode.CONVOLUTION
+    spatial_dim_count: int | None = None
+    spatial_stride: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    pre_padding: tuple[int, ...] = ()
+    post_padding: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        defaults = {"spatial_stride": 1, "dilation": 1, "pre_padding": 0, "post_padding": 0}
+        count = self.spatial_dim_count or next((len(getattr(self, a)) for a in defaults if getattr(self, a)), None)
+        if count is None:
+            return
+        if count > 3:
+            raise BadParamError(f"the convolution has {count} spatial axes, expected 1, 2 or 3")
+        object.__setattr__(self, "spatial_dim_count", count)
+        for name, default in defaults.items():
+            values = getattr(self, name) or (default,) * count
+            if len(values) != count:
+                raise BadParamError(
+                    f"the convolution's {name} is {list(values)}, expected {count} values, one per spatial axis"
+                )
+            object.__setattr__(self, name, values)
+
+    @property
+    def padding(self) -> tuple[int, ...]:
+        return self.pre_padding
+
+    @property
+    def flips(self) -> bool:
+        return self.math_mode is ConvolutionMode.CONVOLUTION
+
+    def windows(self, sizes: tuple[int, ...], taps: tuple[int, ...]) -> tuple[Window, ...]:
+        steps = (self.spatial_stride, self.dilation, self.pre_padding, self.post_padding)
+        return tuple(Window(*axis) for axis in zip(sizes, taps, *filter(None, steps), strict=True))
+
+    def describe(self) -> str:
+        return (
+            f"{self.math_mode.name} in {self.compute_type}, stride {list(self.spatial_stride) or 1}, "
+            f"dilation {list(self.dilation) or 1}, "
+            f"padding {list(self.pre_padding) or 0} before and {list(self.post_padding) or 0} after"
+        )

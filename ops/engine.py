@@ -1,0 +1,83 @@
+"""What an engine is: two functions, and the words that they use."""
+
+import enum
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..layouts import DataType
+from .device import Backend, Device
+from .operation import Operation
+from .partition import Group
+from .program import Step
+from .tensor import Tensor
+
+LAUNCH_MICROSECONDS = 2.0
+
+
+class NumericalNote(enum.Enum):
+    """cuDNN's notes on how a config computes. On FLOAT data, TENSOR_CORE means TF32."""
+
+    TENSOR_CORE = 0
+    DOWN_CONVERT_INPUTS = 1
+    REDUCED_PRECISION_REDUCTION = 2
+    FFT = 3
+    NONDETERMINISTIC = 4
+    WINOGRAD = 5
+    WINOGRAD_TILE_4x4 = 6
+    WINOGRAD_TILE_6x6 = 7
+    WINOGRAD_TILE_13x13 = 8
+    STRICT_NAN_PROP = 9
+
+
+class Declined(Exception):
+    """An engine does not serve a group. The message says why."""
+
+
+class Candidate(NamedTuple):
+    config: Any
+    """A named tuple of integers, of the engine's own type."""
+    microseconds: float
+    """An estimate, good for ranking."""
+    notes: frozenset[NumericalNote] = frozenset()
+
+
+class Scratch:
+    """Hands out a program's temporaries. Their ids are negative, so they never meet a user's."""
+
+    def __init__(self) -> None:
+        self._ids = itertools.count(-1, -1)
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def tensor(self, shape: Sequence[int], data_type: DataType, order: Sequence[int] | None = None) -> Tensor:
+        return Tensor.scratch(self.new_id(), shape, data_type, order)
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    anchors: tuple[type[Operation] | type[None], ...] = field(compare=False)
+    """The kinds of anchor that it is asked about. NoneType stands for a group without one."""
+    candidates: Callable[[Group, Device], Sequence[Candidate]] = field(compare=False, repr=False)
+    """The configs worth trying. Raises Declined if there are none."""
+    lower: Callable[[Group, Any, Device, Scratch], Sequence[Step]] = field(compare=False, repr=False)
+    portable: bool = True
+    """Whether it runs on every device that Triton does."""
+
+
+def require_triton(group: Group, device: Device) -> None:
+    """Decline unless Triton can run this group's types here."""
+    if device.backend is Backend.EVALUATOR:
+        raise Declined("Triton kernels need a CUDA device, or TRITON_INTERPRET=1")
+    if device.backend is Backend.CUDA and device.capability < 89:
+        for tensor in (tensor for operation in group.operations for tensor in operation.ports.values()):
+            if tensor.data_type is DataType.FP8_E4M3:
+                raise Declined(f"{tensor.name} is FP8_E4M3, which needs compute capability 8.9 or later")
+
+
+def memory_microseconds(traffic: int, device: Device) -> float:
+    """The time to move this many bytes. Bandwidth grows with the multiprocessors: 21 kB/us each on an H100."""
+    return traffic / (21_000 * device.multiprocessors)

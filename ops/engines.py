@@ -1,0 +1,93 @@
+"""All the engines, and the choice among them."""
+
+import functools
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..layouts.errors import NotSupportedError
+from .convolution.hopper.engine import HOPPER_CONV
+from .convolution.implicit_gemm import IMPLICIT_GEMM
+from .device import Backend, Device
+from .engine import Candidate, Declined, Engine, NumericalNote, Scratch
+from .operation import Operation
+from .partition import Group
+from .pointwise.engine import POINTWISE
+from .program import Evaluation, Program, Step
+
+
+class _NoKnobs(NamedTuple):
+    pass
+
+
+def _evaluator_candidates(group: Group, device: Device) -> list[Candidate]:
+    if device.backend is not Backend.EVALUATOR:
+        raise Declined("it serves CPU tensors, and only while TRITON_INTERPRET is unset")
+    return [Candidate(_NoKnobs(), 0.0)]
+
+
+def _evaluator_steps(group: Group, config: _NoKnobs, device: Device, scratch: Scratch) -> list[Step]:
+    return [Evaluation(group.operations, group.inputs, group.stored)]
+
+
+EVALUATOR = Engine("evaluator", (Operation, types.NoneType), _evaluator_candidates, _evaluator_steps)
+
+ENGINES = (IMPLICIT_GEMM, HOPPER_CONV, POINTWISE, EVALUATOR)
+"""A position here is the engine's global index, so new engines go at the end. Estimated cost does the ranking."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One way to run one group."""
+
+    engine: Engine
+    config: Any
+    notes: frozenset[NumericalNote] = frozenset()
+    microseconds: float = field(default=0.0, compare=False)
+
+    @property
+    def uses_tf32(self) -> bool:
+        return bool(getattr(self.config, "tf32", False))
+
+    @property
+    def tag(self) -> str:
+        knobs = "".join(f"_{name}={value}" for name, value in self.config._asdict().items())
+        return f"eng{ENGINES.index(self.engine)}_{self.engine.name}{knobs}"
+
+    def describe(self) -> str:
+        knobs = ", ".join(f"{name}={value}" for name, value in self.config._asdict().items())
+        return f"{self.engine.name}({knobs})"
+
+
+class Survey(NamedTuple):
+    choices: tuple[Choice, ...]
+    """Fastest first, by estimate."""
+    declined: dict[str, str]
+    """The reason, by engine name."""
+
+
+@functools.lru_cache(maxsize=256)
+def survey(group: Group, device: Device) -> Survey:
+    """Ask every engine that knows this kind of group. Raises NotSupportedError, with their reasons, if all decline."""
+    choices, declined = [], {}
+    for engine in ENGINES:
+        if isinstance(group.anchor, engine.anchors):
+            try:
+                choices += [Choice(engine, c.config, c.notes, c.microseconds) for c in engine.candidates(group, device)]
+            except Declined as reason:
+                declined[engine.name] = str(reason)
+    if not choices:
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
+        raise NotSupportedError(f"no engine runs {group.describe()} on {device.name} ({reasons})")
+    return Survey(tuple(sorted(choices, key=lambda choice: choice.microseconds)), declined)
+
+
+def lower(groups: Sequence[Group], choices: Sequence[Choice], device: Device) -> list[Sequence[Step]]:
+    """The steps of each group."""
+    scratch = Scratch()
+    return [choice.engine.lower(g, choice.config, device, scratch) for g, choice in zip(groups, choices, strict=True)]
+
+
+def program_for(groups: Sequence[Group], choices: Sequence[Choice], device: Device) -> Program:
+    return Program(tuple(step for steps in lower(groups, choices, device) for step in steps))

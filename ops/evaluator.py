@@ -1,0 +1,33 @@
+"""Operations in plain torch. This runs plans on CPU tensors, and is the yardstick when tuning checks a candidate."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from ..layouts.dtypes import convert
+from .operation import Operation
+from .tensor import Tensor
+
+
+def evaluate(
+    operations: Iterable[Operation], stored: Iterable[Tensor], bindings: Mapping[int, Any], device: torch.device
+) -> None:
+    """Run `operations` in order, then write the `stored` results to their bindings."""
+    results: dict[int, torch.Tensor] = {}
+
+    def read(tensor: Tensor) -> torch.Tensor:
+        if tensor.id in results:
+            return results[tensor.id].reshape(tensor.shape)
+        if not tensor.is_by_value:
+            return tensor.layout.read(bindings[tensor.id].detach())
+        number = bindings[tensor.id] if tensor.const_value is None else tensor.const_value
+        exact = torch.float64 if tensor.data_type.is_float else torch.int64
+        return convert(torch.full(tensor.shape, number, dtype=exact, device=device), tensor.data_type)
+
+    for operation in operations:
+        for tensor, value in zip(operation.outputs, operation.evaluate(read), strict=True):
+            results[tensor.id] = convert(value, tensor.data_type)
+    # A result can be a view of an input, and another output may be bound over that input.
+    for tensor, value in [(tensor, results[tensor.id].clone()) for tensor in stored]:
+        tensor.layout.write(bindings[tensor.id].detach(), value)

@@ -1,0 +1,186 @@
+"""The device functions that generated hooks call, in portable and Gluon kernels alike.
+
+Operands are float32, float64, int32 or int64. Attributes arrive as compile-time numbers.
+"""
+
+import triton
+import triton.language as tl
+
+from ..runtime.language import INTERPRETED, cast, libdevice
+
+INFINITY = tl.constexpr(float("inf"))
+
+# ptxas turns the two roundings and the packing into one instruction, off the slow conversion unit.
+_PACK_INT8 = tl.constexpr("""{
+    .reg .s32 a, b, pair;
+    cvt.rni.s32.f32 a, $1;
+    cvt.rni.s32.f32 b, $2;
+    cvt.pack.sat.s8.s32.b32 pair, b, a, 0;
+    cvt.u16.u32 $0, pair;
+}""")
+
+
+@triton.jit
+def constant(value: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """A scalar of this type. Triton would round a bare float to float32 in comparisons and calls."""
+    return tl.cast(1, dtype) * value
+
+
+@triton.jit
+def truth(x: tl.tensor) -> tl.tensor:
+    return ~(x == 0)
+
+
+@triton.jit
+def convert(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The device's side of `layouts.dtypes.convert`."""
+    BYTE: tl.constexpr = x.dtype == tl.int8
+    if x.dtype.primitive_bitwidth < 32:
+        x = cast(x, tl.float32 if x.dtype.is_floating() else tl.int32)
+    if BYTE and dtype == tl.float32:  # added to the bits of 1.5 * 2^23, which avoids the slow conversion unit
+        result = (x + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+    elif dtype == tl.int1:
+        result = truth(x)
+    elif dtype.is_floating():
+        result = cast(x.to(tl.float64 if dtype == tl.float64 else tl.float32), dtype)
+    else:
+        result = saturate(x, dtype)
+    return result
+
+
+@triton.jit
+def saturate(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    BITS: tl.constexpr = dtype.primitive_bitwidth
+    LOW: tl.constexpr = -(1 << BITS - 1) if dtype.is_int_signed() else 0
+    HIGH: tl.constexpr = LOW + (1 << BITS) - 1
+    if not INTERPRETED and x.dtype == tl.float32 and dtype == tl.int8 and len(x.shape) > 0:
+        result = tl.inline_asm_elementwise(_PACK_INT8, "=h,f,f", [x], tl.int8, is_pure=True, pack=2)
+    elif x.dtype.is_floating():
+        whole = tl.maximum(libdevice.rint(tl.where(x == x, x, 0)), constant(LOW * 1.0, x.dtype))
+        too_large = whole >= constant(HIGH + 1.0, x.dtype)
+        result = tl.where(too_large, HIGH, tl.where(too_large, 0, whole).to(dtype)).to(dtype)
+    elif x.dtype.primitive_bitwidth > BITS:
+        result = tl.minimum(tl.maximum(x, LOW), HIGH).to(dtype)
+    else:
+        result = x.to(dtype)
+    return result
+
+
+@triton.jit
+def divide(x: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Correctly rounded for floats. Integers truncate, and give 0 for a divisor of 0."""
+    if x.dtype == tl.float32:
+        result = tl.div_rn(x, b)
+    elif x.dtype == tl.float64:
+        result = x / b
+    else:  # on magnitudes, since Triton miscompiles the division of a negative index range
+        quotient = tl.abs(x) // tl.maximum(tl.abs(b), 1)
+        result = tl.where(b == 0, 0, tl.where((x < 0) == (b < 0), quotient, -quotient))
+    return result
+
+
+@triton.jit
+def remainder(x: tl.tensor, b: tl.tensor) -> tl.tensor:
+    x, b = tl.broadcast(x, b)
+    return libdevice.fmod(x, b) if x.dtype.is_floating() else x - divide(x, b) * b
+
+
+@triton.jit
+def power(x: tl.tensor, b: tl.tensor) -> tl.tensor:
+    x, b = tl.broadcast(x, b)
+    return libdevice.pow(x, b)
+
+
+@triton.jit
+def smaller(x: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The minimum, dropping a NaN operand. The GPU's own does so, and the interpreter's does not."""
+    return tl.where((b < x) | ~(x == x), b, x) if INTERPRETED else tl.minimum(x, b)
+
+
+@triton.jit
+def larger(x: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where((b > x) | ~(x == x), b, x) if INTERPRETED else tl.maximum(x, b)
+
+
+@triton.jit
+def square_root(x: tl.tensor) -> tl.tensor:
+    return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
+
+
+@triton.jit
+def relu(x: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr, SLOPE: tl.constexpr, KEEP_NAN: tl.constexpr) -> tl.tensor:
+    low = constant(LOW, x.dtype)
+    y = tl.maximum(x, low, propagate_nan=tl.PropagateNan.ALL) if KEEP_NAN else larger(x, low)
+    if HIGH < INFINITY:
+        y = tl.minimum(y, constant(HIGH, x.dtype), propagate_nan=tl.PropagateNan.ALL)
+    if SLOPE != 0:
+        y = tl.where(x < low, low + (x - low) * SLOPE, y)
+    return y
+
+
+@triton.jit
+def relu_backward(
+    x: tl.tensor, dy: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr, SLOPE: tl.constexpr, KEEP_NAN: tl.constexpr
+) -> tl.tensor:
+    low = constant(LOW, x.dtype)
+    inside = tl.where(x >= constant(HIGH, x.dtype), 0, dy) if HIGH < INFINITY else dy
+    return tl.where(x <= low if KEEP_NAN else ~(x > low), dy * SLOPE if SLOPE != 0 else 0, inside)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def sigmoid_slope(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))  # s * (1 - s) would cancel to nothing for large x
+    return small / ((1 + small) * (1 + small))
+
+
+@triton.jit
+def swish_slope(x: tl.tensor) -> tl.tensor:
+    return sigmoid(x) + x * sigmoid_slope(x)
+
+
+@triton.jit
+def elu(x: tl.tensor, ALPHA: tl.constexpr) -> tl.tensor:
+    return tl.where(x > 0, x, libdevice.expm1(x) * ALPHA)
+
+
+@triton.jit
+def elu_slope(x: tl.tensor, ALPHA: tl.constexpr) -> tl.tensor:
+    return tl.where(x > 0, 1, tl.exp(x) * ALPHA)
+
+
+@triton.jit
+def softplus(x: tl.tensor, BETA: tl.constexpr) -> tl.tensor:
+    z = x * BETA
+    return (tl.maximum(z, 0.0) + libdevice.log1p(tl.exp(-tl.abs(z)))) * (1 / BETA)
+
+
+@triton.jit
+def normal_cdf(x: tl.tensor) -> tl.tensor:
+    return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+
+
+@triton.jit
+def gelu_slope(x: tl.tensor) -> tl.tensor:
+    return normal_cdf(x) + x * tl.exp(x * x * -0.5) * 0.3989422804014327
+
+
+@triton.jit
+def gelu_tanh_argument(x: tl.tensor) -> tl.tensor:
+    """2u, for u = sqrt(2/pi) * (x + 0.044715 x^3). The gate (1 + tanh u) / 2 is sigmoid(2u)."""
+    return x * (1 + x * x * 0.044715) * 1.5957691216057308
+
+
+@triton.jit
+def gelu_tanh_gate(x: tl.tensor) -> tl.tensor:
+    return sigmoid(gelu_tanh_argument(x))
+
+
+@triton.jit
+def gelu_tanh_slope(x: tl.tensor) -> tl.tensor:
+    z = gelu_tanh_argument(x)
+    return sigmoid(z) + x * sigmoid_slope(z) * (1 + x * x * 0.134145) * 1.5957691216057308

@@ -1,0 +1,178 @@
+"""A program is plain data: the steps of a plan and the workspace that they share. Making one needs no GPU."""
+
+import hashlib
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from .operation import Operation
+from .tensor import Tensor
+
+WORKSPACE_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Hook:
+    """A generated straight-line device function."""
+
+    role: str
+    parameters: str
+    lines: tuple[str, ...]
+
+    @cached_property
+    def name(self) -> str:
+        # Triton tells some functions apart by name alone, so the name carries the text.
+        return f"{self.role}_{hashlib.sha256(repr((self.parameters, self.lines)).encode()).hexdigest()[:12]}"
+
+    @property
+    def source(self) -> str:
+        return f"def {self.name}({self.parameters}):\n" + "".join(f"    {line}\n" for line in self.lines)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    tensor: Tensor
+    written: bool = False
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A by-value tensor, passed in its register type."""
+
+    tensor: Tensor
+    written = False
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A tensor as the copy engine (TMA) sees it. Axes run from outermost to innermost, and count elements."""
+
+    tensor: Tensor
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    """How many elements one copy moves along each axis."""
+    steps: tuple[int, ...]
+    """The distance between the elements that a copy picks."""
+    block: tuple[int, ...]
+    """The shape that the kernel declares. It is made of powers of two, and the box may leave its last rows unused."""
+    written: bool = False
+
+    @property
+    def swizzle_bytes(self) -> int:
+        return self.box[-1] * self.tensor.data_type.size
+
+
+@dataclass(frozen=True)
+class Table:
+    """int32 values that the plan keeps on the device."""
+
+    values: tuple[int, ...] = field(repr=False)
+
+
+Leaf = Pointer | Scalar | TensorMap | Table
+Argument = Leaf | tuple[Leaf, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """One kernel launch. `arguments` are the kernel's leading parameters and `constants` its constexprs."""
+
+    kernel: Any
+    programs: int
+    arguments: tuple[Argument, ...]
+    constants: Mapping[str, object]
+    warps: int = 4
+    stages: int = 1
+    registers: int | None = None
+
+    @property
+    def leaves(self) -> Iterator[Leaf]:
+        return itertools.chain.from_iterable(a if isinstance(a, tuple) else (a,) for a in self.arguments)
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return tuple(leaf.tensor for leaf in self.leaves if not isinstance(leaf, Table) and not leaf.written)
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        return tuple(leaf.tensor for leaf in self.leaves if not isinstance(leaf, Table) and leaf.written)
+
+    @property
+    def hooks(self) -> tuple[Hook, ...]:
+        return tuple(value for value in self.constants.values() if isinstance(value, Hook))
+
+    def describe(self) -> str:
+        return f"{self.kernel.__name__}, {self.programs} program(s)"
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """Operations that the torch evaluator runs in the place of a launch."""
+
+    operations: tuple[Operation, ...]
+    reads: tuple[Tensor, ...]
+    writes: tuple[Tensor, ...]
+
+    def describe(self) -> str:
+        return f"torch, {len(self.operations)} operation(s)"
+
+
+Step = Launch | Evaluation
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    steps: tuple[Step, ...]
+    held: frozenset[int] = frozenset()
+    """Virtual tensors that have storage of their own, outside the workspace."""
+
+    @cached_property
+    def tensors(self) -> dict[int, Tensor]:
+        return {tensor.id: tensor for step in self.steps for tensor in (*step.reads, *step.writes)}
+
+    @property
+    def launches(self) -> tuple[Launch, ...]:
+        return tuple(step for step in self.steps if isinstance(step, Launch))
+
+    @cached_property
+    def offsets(self) -> dict[int, int]:
+        """Where each temporary lies in the workspace. Those that are never alive together share room."""
+        last_use = {t.id: index for index, step in enumerate(self.steps) for t in (*step.reads, *step.writes)}
+        offsets: dict[int, int] = {}
+        alive: list[Tensor] = []
+        for index, step in enumerate(self.steps):
+            alive = [tensor for tensor in alive if last_use[tensor.id] >= index]
+            for tensor in step.writes:
+                if tensor.is_virtual and tensor.id not in offsets and tensor.id not in self.held:
+                    offsets[tensor.id] = _first_gap(sorted((offsets[t.id], t.nbytes) for t in alive), tensor.nbytes)
+                    alive.append(tensor)
+        return offsets
+
+    @cached_property
+    def workspace_size(self) -> int:
+        return max((offset + self.tensors[uid].nbytes for uid, offset in self.offsets.items()), default=0)
+
+    def hoist(self, constants: Collection[int]) -> tuple["Program", "Program"]:
+        """Split into the steps that depend on these tensors alone, to run once, and the rest."""
+        known, once, rest = set(constants), [], []
+        for step in self.steps:
+            if step.reads and all(t.id in known for t in step.reads) and all(t.is_virtual for t in step.writes):
+                known.update(tensor.id for tensor in step.writes)
+                once.append(step)
+            else:
+                rest.append(step)
+        held = frozenset(t.id for step in rest for t in step.reads if t.is_virtual and t.id in known)
+        return Program(tuple(once), held | self.held), Program(tuple(rest), held)
+
+
+def _first_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
+    """The lowest aligned offset at which `size` bytes fit among sorted (offset, size) pairs."""
+    offset = 0
+    for start, length in taken:
+        if offset + size <= start:
+            break
+        offset = -(-(start + length) // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+    return offset

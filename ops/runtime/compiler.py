@@ -1,0 +1,142 @@
+"""Compile a launch to a cubin for a described device. No GPU or driver is involved."""
+
+import functools
+import linecache
+import os
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from ...layouts.errors import NotSupportedError
+from ..device import INTERPRETING, Device
+from ..pointwise import functions
+from ..program import Argument, Hook, Launch, Leaf, Pointer, Scalar, Table, TensorMap
+from ..tensor import VECTOR_BYTES
+from .language import TRITON_TYPES
+
+TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
+
+
+@dataclass(frozen=True)
+class Binary:
+    name: str
+    cubin: bytes = field(repr=False)
+    ptx: str = field(repr=False)
+    threads: int
+    shared_bytes: int
+
+    @property
+    def parameter_count(self) -> int:
+        """Triton appends scratch pointers to the declared parameters, and their number depends on its version."""
+        header = re.search(r"\.entry \w+\((.*?)\)", self.ptx, re.DOTALL)
+        return header[1].count(".param") if header else 0
+
+
+@functools.lru_cache(maxsize=1024)
+def hook_function(hook: Hook) -> Any:
+    """A hook as a jit function, with the device functions in scope."""
+    filename = f"<tridnn {hook.name}>"
+    linecache.cache[filename] = (len(hook.source), None, hook.source.splitlines(keepends=True), filename)
+    scope = dict(vars(functions))
+    exec(compile(hook.source, filename, "exec"), scope)
+    return triton.jit(scope[hook.name])
+
+
+def constexpr(value: Any) -> Any:
+    """A launch's constant as a kernel takes it. The compiler wants the numbers inside records wrapped as well."""
+    if isinstance(value, Hook):
+        return hook_function(value)
+    if not isinstance(value, tuple) or INTERPRETING:
+        return value
+    items = [tl.constexpr(constexpr(item)) for item in value]
+    return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+
+
+def compile_launch(launch: Launch, device: Device) -> Binary:
+    """Raises NotSupportedError if the kernel does not fit the device."""
+    binary = _compile(
+        launch.kernel,
+        tuple(map(_type_of, launch.arguments)),
+        tuple(_aligned_paths(launch.arguments)),
+        tuple(launch.constants.items()),
+        (("num_warps", launch.warps), ("num_stages", launch.stages), ("maxnreg", launch.registers)),
+        device.capability,
+    )
+    if binary.shared_bytes > device.shared_bytes:
+        raise NotSupportedError(
+            f"{binary.name} needs {binary.shared_bytes} bytes of shared memory, "
+            f"and {device.name} has {device.shared_bytes}"
+        )
+    return binary
+
+
+def precompile(launches: Iterable[Launch], device: Device) -> None:
+    """Fill the caches on all cores. A failure is left for `compile_launch` to raise when its launch is needed."""
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        for launch in launches:
+            pool.submit(compile_launch, launch, device)
+
+
+@functools.lru_cache(maxsize=512)
+def _compile(
+    kernel: Any,
+    types: tuple[str | tuple[str, ...], ...],
+    aligned: tuple[tuple[int, ...], ...],
+    constants: tuple[tuple[str, object], ...],
+    options: tuple[tuple[str, int | None], ...],
+    capability: int,
+) -> Binary:
+    signature = dict(zip(kernel.arg_names, types, strict=False)) | {name: "constexpr" for name, _ in constants}
+    source_type = ASTSource
+    if kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource as source_type  # type: ignore[no-redef]
+    source = source_type(
+        kernel,
+        signature,
+        {name: constexpr(value) for name, value in constants},
+        {path: [["tt.divisibility", VECTOR_BYTES]] for path in aligned},
+    )
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), dict(options))
+    metadata = compiled.metadata
+    if metadata.global_scratch_size or metadata.profile_scratch_size:
+        raise NotSupportedError(f"Triton gave {metadata.name} scratch memory, as its profiler does; turn that off")
+    return Binary(metadata.name, compiled.asm["cubin"], compiled.asm["ptx"], 32 * metadata.num_warps, metadata.shared)
+
+
+def _type_of(argument: Argument) -> Any:
+    match argument:
+        case tuple():
+            return tuple(map(_type_of, argument))
+        case Table():
+            return "*i32"
+        case Scalar(tensor):
+            return _type_name(TRITON_TYPES[tensor.data_type.register_type])
+        case Pointer(tensor):
+            return "*" + _type_name(TRITON_TYPES[tensor.data_type])
+        case TensorMap(tensor):
+            from triton.experimental.gluon.language import NVMMASharedLayout
+
+            layout = NVMMASharedLayout(argument.swizzle_bytes, 8 * tensor.data_type.size, len(argument.block))
+            return f"tensordesc<{_type_name(TRITON_TYPES[tensor.data_type])}{list(argument.block)},{layout!r}>"
+
+
+def _type_name(dtype: tl.dtype) -> str:
+    return dtype.name.replace("uint", "u").replace("int", "i")
+
+
+def _aligned_paths(arguments: tuple[Argument, ...]) -> Iterator[tuple[int, ...]]:
+    def is_aligned(leaf: Leaf) -> bool:
+        return isinstance(leaf, Table) or (isinstance(leaf, Pointer) and leaf.tensor.is_aligned)
+
+    for index, argument in enumerate(arguments):
+        if isinstance(argument, tuple):
+            yield from ((index, position) for position, leaf in enumerate(argument) if is_aligned(leaf))
+        elif is_aligned(argument):
+            yield (index,)

@@ -1,0 +1,166 @@
+"""Load and launch cubins through the CUDA driver.
+
+Triton's own launcher encodes every tensor map again at each launch, cannot pass one inside a tuple, and offers neither
+strided boxes nor boxes that are not powers of two. It also needs a C compiler. The driver calls are few and stable.
+"""
+
+import ctypes
+import functools
+from collections.abc import Mapping
+from ctypes import byref, c_double, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from ...layouts import DataType
+from ...layouts.errors import ExecutionError
+from ..program import Launch, Scalar, Table, TensorMap
+from .compiler import Binary
+
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
+_L2_PROMOTION_128B = 2
+_SWIZZLES = {32: 1, 64: 2, 128: 3}
+_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # unsigned integers by size: a copy only moves bits
+_SCALARS = {DataType.FLOAT: c_float, DataType.DOUBLE: c_double, DataType.INT32: c_int32, DataType.INT64: c_int64}
+
+
+class _LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", c_uint32), ("padding", c_uint32), ("value", c_uint32 * 16))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint32 * 3),
+        ("block", c_uint32 * 3),
+        ("shared_bytes", c_uint32),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_LaunchAttribute)),
+        ("attribute_count", c_uint32),
+    )
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _failure(status: int, doing: str) -> ExecutionError:
+    text = ctypes.c_char_p()
+    _library().cuGetErrorString(status, byref(text))
+    return ExecutionError(f"CUDA error {status} in {doing}: {(text.value or b'unknown').decode()}")
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        raise _failure(status, name)
+
+
+class Context:
+    """Makes a device's primary context current, whichever device and thread torch is on."""
+
+    def __init__(self, index: int) -> None:
+        device, self._handle = c_int32(), c_void_p()
+        _call("cuInit", 0)
+        _call("cuDeviceGet", byref(device), index)
+        _call("cuDevicePrimaryCtxRetain", byref(self._handle), device)
+        self._push, self._pop = _library().cuCtxPushCurrent_v2, _library().cuCtxPopCurrent_v2
+        self._functions: dict[bytes, c_void_p] = {}
+
+    def __enter__(self) -> None:
+        if status := self._push(self._handle):
+            raise _failure(status, "cuCtxPushCurrent")
+
+    def __exit__(self, *_: object) -> None:
+        self._pop(None)
+
+    def load(self, binary: Binary) -> c_void_p:
+        """Modules stay loaded, since a captured CUDA graph may still launch them."""
+        if binary.cubin not in self._functions:
+            module, function = c_void_p(), c_void_p()
+            with self:
+                _call("cuModuleLoadData", byref(module), binary.cubin)
+                _call("cuModuleGetFunction", byref(function), module, binary.name.encode())
+                _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
+            self._functions[binary.cubin] = function
+        return self._functions[binary.cubin]
+
+
+context = functools.cache(Context)
+
+
+class _EncodedMap:
+    """A CUtensorMap, encoded again only when its tensor has moved."""
+
+    def __init__(self, description: TensorMap) -> None:
+        self._memory = ctypes.create_string_buffer(256)
+        self.pointer = c_void_p(-(-ctypes.addressof(self._memory) // 128) * 128)
+        self._address = c_void_p()
+        size, rank = description.tensor.data_type.size, len(description.shape)
+        reach = [(count - 1) * step + 1 for count, step in zip(description.box, description.steps, strict=True)]
+        self._encode = functools.partial(
+            _library().cuTensorMapEncodeTiled,
+            self.pointer,
+            _MAP_TYPES[size],
+            rank,
+            self._address,
+            (c_uint64 * rank)(*reversed(description.shape)),
+            (c_uint64 * rank)(*(stride * size for stride in reversed(description.strides[:-1]))),
+            (c_uint32 * rank)(*reversed(reach)),
+            (c_uint32 * rank)(*reversed(description.steps)),
+            0,  # no interleaving
+            _SWIZZLES[description.swizzle_bytes],
+            _L2_PROMOTION_128B,
+            0,  # zeros outside the tensor
+        )
+
+    def move_to(self, address: int) -> None:
+        if address != self._address.value:
+            self._address.value = address
+            if status := self._encode():
+                self._address.value = None
+                raise _failure(status, "cuTensorMapEncodeTiled")
+
+
+class BoundKernel:
+    """A loaded kernel with its parameters laid out. Calls must not overlap, and need the device's context current."""
+
+    def __init__(self, launch: Launch, binary: Binary, function: c_void_p, tables: Mapping[Table, int]) -> None:
+        self._name, self._function = binary.name, function
+        self._slots: list[tuple[int, Any]] = []
+        self._maps: list[tuple[int, _EncodedMap]] = []
+        self._values: list[Any] = []
+        for leaf in launch.leaves:
+            if isinstance(leaf, Table):
+                self._values.append(c_uint64(tables[leaf]))
+            elif isinstance(leaf, TensorMap):  # Triton follows each map with its shape and strides
+                self._maps.append((leaf.tensor.id, encoded := _EncodedMap(leaf)))
+                self._values += [encoded, *map(c_int32, leaf.shape), *map(c_int64, leaf.strides)]
+            else:
+                slot = _SCALARS[leaf.tensor.data_type.register_type]() if isinstance(leaf, Scalar) else c_uint64()
+                self._slots.append((leaf.tensor.id, slot))
+                self._values.append(slot)
+        self._values += [c_uint64() for _ in range(binary.parameter_count - len(self._values))]
+        self._parameters = (c_void_p * len(self._values))(
+            *(value.pointer if isinstance(value, _EncodedMap) else ctypes.addressof(value) for value in self._values)
+        )
+        overlap = _LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
+        self._config = _LaunchConfig(
+            (launch.programs, 1, 1),
+            (binary.threads, 1, 1),
+            binary.shared_bytes,
+            None,
+            ctypes.pointer(overlap),
+            1 if launch.constants.get("OVERLAP") else 0,
+        )
+        self._launch = functools.partial(
+            _library().cuLaunchKernelEx, byref(self._config), function, self._parameters, None
+        )
+
+    def __call__(self, values: Mapping[int, Any], stream: int) -> None:
+        """`values` holds an address per tensor id, or the number itself for a by-value tensor."""
+        for uid, slot in self._slots:
+            slot.value = values[uid]
+        for uid, encoded in self._maps:
+            encoded.move_to(values[uid])
+        self._config.stream = stream
+        if status := self._launch():
+            raise _failure(status, f"the launch of {self._name}")

@@ -1,0 +1,124 @@
+"""Run a program on tensors that have been checked already."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...layouts.dtypes import convert
+from ..device import Backend, describe_device
+from ..evaluator import evaluate
+from ..program import Argument, Launch, Pointer, Program, Scalar, Table
+from . import compiler, driver
+from .language import interpreted_value
+
+Bindings = Mapping[int, Any]
+"""Per tensor id: a torch tensor that starts at the first element, or the number for a by-value tensor."""
+
+_INTERPRETER_LOCK = threading.Lock()  # the interpreter patches Triton for the whole process
+
+
+def executor_for(program: Program, device: torch.device, held: Bindings | None = None) -> "Executor":
+    """`held` binds tensors once and for all."""
+    kind = CudaExecutor if describe_device(device).backend is Backend.CUDA else HostExecutor
+    return kind(program, device, held or {})
+
+
+class Executor:
+    def __init__(self, program: Program, device: torch.device, held: Bindings) -> None:
+        self.program, self.device, self.held = program, device, held
+
+    def run(self, bindings: Bindings, workspace: torch.Tensor | None = None) -> None:
+        """Without a workspace, one is taken from torch's allocator."""
+        if workspace is None and self.program.workspace_size:
+            workspace = torch.empty(self.program.workspace_size, dtype=torch.uint8, device=self.device)
+        self._run(bindings, workspace)
+
+    def _run(self, bindings: Bindings, workspace: torch.Tensor | None) -> None:
+        raise NotImplementedError
+
+
+class CudaExecutor(Executor):
+    """Compiles and loads when it is made. Running binds addresses and launches on torch's current stream."""
+
+    def __init__(self, program: Program, device: torch.device, held: Bindings) -> None:
+        super().__init__(program, device, held)
+        description = describe_device(device)
+        if len(program.launches) > 1:
+            compiler.precompile(program.launches, description)
+        binaries = [compiler.compile_launch(launch, description) for launch in program.launches]
+        leaves = (leaf for launch in program.launches for leaf in launch.leaves)
+        tables = {leaf: _table_on(leaf, device) for leaf in leaves if isinstance(leaf, Table)}
+        addresses = {table: tensor.data_ptr() for table, tensor in tables.items()}
+        self._context = driver.context(device.index)
+        self._kernels = [
+            driver.BoundKernel(launch, binary, self._context.load(binary), addresses)
+            for launch, binary in zip(program.launches, binaries, strict=True)
+        ]
+        self._owned = [*tables.values(), *(value for value in held.values() if isinstance(value, torch.Tensor))]
+        self._held_values = _addresses(held)
+        self._index = device.index
+        self._streams_seen: set[int] = set()
+        self._lock = threading.Lock()
+
+    def _run(self, bindings: Bindings, workspace: torch.Tensor | None) -> None:
+        values = _addresses(bindings)
+        values.update(self._held_values)
+        if workspace is not None:
+            base = workspace.data_ptr()
+            for uid, offset in self.program.offsets.items():
+                values[uid] = base + offset
+        stream = torch._C._cuda_getCurrentRawStream(self._index)  # a tenth of the cost of making a Stream
+        if stream not in self._streams_seen:
+            self._streams_seen.add(stream)
+            for tensor in self._owned:  # or torch could reuse them, once the plan is dropped, under a running kernel
+                tensor.record_stream(torch.cuda.current_stream(self.device))
+        with self._lock, self._context:
+            for kernel in self._kernels:
+                kernel(values, stream)
+
+
+class HostExecutor(Executor):
+    """Runs evaluations in torch, and launches in Triton's interpreter."""
+
+    def _run(self, bindings: Bindings, workspace: torch.Tensor | None) -> None:
+        values = {**bindings, **self.held}
+        with torch.inference_mode():
+            for uid, offset in self.program.offsets.items():
+                assert workspace is not None
+                tensor = self.program.tensors[uid]
+                room = workspace.flatten().view(torch.uint8)[offset : offset + tensor.nbytes]
+                values[uid] = room.view(tensor.data_type.dtype)
+            for step in self.program.steps:
+                if isinstance(step, Launch):
+                    self._interpret(step, values)
+                else:
+                    evaluate(step.operations, step.writes, values, self.device)
+
+    def _interpret(self, launch: Launch, values: Bindings) -> None:
+        def bind(argument: Argument) -> Any:
+            match argument:
+                case Pointer(tensor):
+                    return values[tensor.id].detach()
+                case Scalar(tensor):
+                    exact = torch.float64 if tensor.data_type.is_float else torch.int64
+                    number = torch.tensor(values[tensor.id], dtype=exact)
+                    return interpreted_value(convert(number, tensor.data_type.register_type))
+                case Table():
+                    return _table_on(argument, self.device)
+            assert isinstance(argument, tuple), "only compiled kernels take tensor maps"
+            return tuple(map(bind, argument))
+
+        constants = {name: compiler.constexpr(value) for name, value in launch.constants.items()}
+        with _INTERPRETER_LOCK, np.errstate(all="ignore"):
+            launch.kernel[(launch.programs,)](*map(bind, launch.arguments), **constants)
+
+
+def _addresses(bindings: Bindings) -> dict[int, Any]:
+    return {uid: value if type(value) in (int, float) else value.data_ptr() for uid, value in bindings.items()}
+
+
+def _table_on(table: Table, device: torch.device) -> torch.Tensor:
+    return torch.tensor(table.values, dtype=torch.int32, device=device)

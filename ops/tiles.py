@@ -1,0 +1,79 @@
+"""Tile sizes for the portable kernels that are matrix products at heart, ranked by a model of their cost."""
+
+import math
+from typing import NamedTuple
+
+import triton
+
+from ..layouts import DataType
+from .device import Device
+from .engine import LAUNCH_MICROSECONDS, Candidate, NumericalNote, memory_microseconds
+
+CYCLES_PER_MICROSECOND = 1700
+_CACHE_BYTES_PER_CYCLE = 32  # from L2 into one multiprocessor, with gathering loads
+_STEP_LATENCY = 250  # cycles, which only other programs on the multiprocessor can hide
+_SHAPES = ((128, 128), (256, 64), (128, 64), (64, 128), (64, 64), (128, 32), (64, 32), (32, 32), (64, 16), (16, 16))
+_KEPT = 5
+
+
+class Tiles(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+    tf32: int = 0
+
+
+def tile_candidates(
+    shape: tuple[int, int, int], batch: int, operands: DataType, traffic: int, device: Device, run: int = 0
+) -> list[Candidate]:
+    """The best few tiles for `batch` products of this (M, N, K). FLOAT gets both exact and TF32 ones.
+
+    `run` is a length that block_k should divide if it can.
+    """
+    found = []
+    for tf32 in (0, 1) if operands is DataType.FLOAT else (0,):
+        exact_float = operands is DataType.FLOAT and not tf32
+        notes = frozenset() if exact_float else frozenset({NumericalNote.TENSOR_CORE})
+        options = {_fit(block, shape, operands, tf32, device, run) for block in _SHAPES}
+        costs = sorted((_microseconds(tiles, shape, batch, operands, traffic, device), tiles) for tiles in options)
+        found += [Candidate(tiles, cost, notes) for cost, tiles in costs[:_KEPT]]
+    return found
+
+
+def _on_tensor_cores(operands: DataType, tf32: int) -> bool:
+    return bool(tf32) or operands.size < 4
+
+
+def _fit(
+    block: tuple[int, int], shape: tuple[int, int, int], operands: DataType, tf32: int, device: Device, run: int
+) -> Tiles:
+    block_m, block_n, longest = (
+        max(16, min(most, triton.next_power_of_2(extent)))
+        for most, extent in zip((*block, 128 // operands.size), shape, strict=True)
+    )
+    shortest = max(16, 32 // operands.size)  # what one matrix instruction consumes
+    block_k = max(shortest, longest if _on_tensor_cores(operands, tf32) else 16)
+    if run % block_k and run % (block_k // 2) == 0 and block_k // 2 >= shortest:
+        block_k //= 2
+    if operands is DataType.DOUBLE:
+        block_m, block_n = min(block_m, 64), min(block_n, 64)
+    stage_bytes = (block_m + block_n) * block_k * operands.size
+    stages = max(2, min(4, device.shared_bytes // 2 // stage_bytes, math.ceil(shape[2] / block_k) + 1))
+    return Tiles(block_m, block_n, block_k, 8 if block_m * block_n >= 128 * 128 else 4, stages, tf32)
+
+
+def _microseconds(
+    tiles: Tiles, shape: tuple[int, int, int], batch: int, operands: DataType, traffic: int, device: Device
+) -> float:
+    M, N, K = shape
+    products_per_cycle = 3000 / operands.size if _on_tensor_cores(operands, tiles.tf32) else 90
+    multiplying = tiles.block_m * tiles.block_n * tiles.block_k / products_per_cycle
+    loading = (tiles.block_m + tiles.block_n) * tiles.block_k * operands.size / _CACHE_BYTES_PER_CYCLE
+    programs = batch * triton.cdiv(M, tiles.block_m) * triton.cdiv(N, tiles.block_n)
+    waves = triton.cdiv(programs, device.multiprocessors)
+    step = max(multiplying, loading) + min(multiplying, loading) / 4 + _STEP_LATENCY / min(waves, 3)
+    tile = triton.cdiv(K, tiles.block_k) * step + tiles.block_m * tiles.block_n / 32
+    busy, moving = waves * tile / CYCLES_PER_MICROSECOND, memory_microseconds(traffic, device)
+    return LAUNCH_MICROSECONDS + max(busy, moving) + min(busy, moving) / 4

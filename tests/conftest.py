@@ -1,0 +1,48 @@
+"""With a GPU the kernels run compiled. Without one they run in Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # before Triton is imported
+
+import tridnn.frontend as fe
+from tridnn.ops import device
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-configs", action="store_true", help="run every config of every engine in each value test")
+
+
+def pytest_configure(config):
+    if config.getoption("--all-configs"):
+        os.environ["TRIDNN_TEST_ALL_CONFIGS"] = "1"
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (device.INTERPRETING or not torch.cuda.is_available()):
+        pytest.skip("needs a CUDA device")
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def handle():
+    """A handle whose plans run the Triton kernels."""
+    kernels = fe.Handle()
+    assert kernels.description.backend is not device.Backend.EVALUATOR
+    return kernels
+
+
+@pytest.fixture(params=["kernels", "evaluator"])
+def any_handle(request, monkeypatch):
+    """The test runs twice: on the Triton kernels, and on the CPU evaluator."""
+    if request.param == "kernels":
+        yield request.getfixturevalue("handle")
+        return
+    monkeypatch.setattr(device, "INTERPRETING", False)
+    device.describe_device.cache_clear()
+    yield fe.Handle("cpu")
+    device.describe_device.cache_clear()

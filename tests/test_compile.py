@@ -1,0 +1,160 @@
+"""Each engine compiles for the GPUs that it claims, fits their shared memory and uses their tensor cores.
+
+None of this needs a GPU. It runs in a second process, because one that interprets cannot compile.
+"""
+
+import multiprocessing
+import os
+import re
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from pointwise_references import REFERENCES
+from support import conv, pointwise, tensor, virtual
+
+import tridnn.frontend as fe
+from tridnn.ops import device, engines
+from tridnn.ops.convolution.hopper.engine import KNOWN_TRITON
+from tridnn.ops.graph import Graph
+from tridnn.ops.partition import partition
+from tridnn.ops.runtime import compiler
+
+needs_known_triton = pytest.mark.skipif(compiler.TRITON_VERSION != KNOWN_TRITON, reason="the Hopper engine declines")
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    """Gives the binaries of a graph, for each config of an engine that `wanted` selects."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+            pool.submit(int).result()
+        yield lambda *arguments, **options: pool.submit(compile_graph, *arguments, **options).result()
+
+
+def compile_graph(operations, gpu, engine, wanted=slice(1), tf32=False):
+    (group,) = partition(Graph.of(operations))
+    choices = [c for c in engines.survey(group, gpu).choices if c.engine.name == engine and c.uses_tf32 == tf32]
+    assert choices, engines.survey(group, gpu).declined
+    programs = [engines.program_for([group], [choice], gpu) for choice in choices[wanted]]
+    return [[compiler.compile_launch(launch, gpu) for launch in program.launches] for program in programs]
+
+
+def layer(dtype, layout="nhwc", x_shape=(32, 128, 28, 28), w_shape=(128, 128, 3, 3), **geometry):
+    """Convolution, residual, bias and ReLU."""
+    mark = {"reorder_type": fe.TensorReordering.INT8x32} if layout == "x32" else {}
+    geometry = geometry or {"pre": [extent // 2 for extent in w_shape[2:]]}
+    shape = list(
+        torch.convolution(
+            torch.empty(x_shape, device="meta"),
+            torch.empty(w_shape, device="meta"),
+            None,
+            geometry.get("stride", [1]),
+            geometry["pre"],
+            [1],
+            False,
+            [0],
+            x_shape[1] // w_shape[1],
+        ).shape
+    )
+    x, w = tensor("x", x_shape, dtype, layout), tensor("w", w_shape, dtype, layout, **mark)
+    z, y = tensor("z", shape, dtype, layout), tensor("y", shape, dtype, layout)
+    bias = tensor("b", [1, shape[1], *[1] * (len(shape) - 2)], **mark)
+    c, added, shifted = (virtual(uid, shape) for uid in range(3))
+    return [
+        conv(x, w, c, **geometry),
+        pointwise("ADD", added, c, z),
+        pointwise("ADD", shifted, added, bias),
+        pointwise("RELU_FWD", y, shifted),
+    ]
+
+
+@pytest.mark.parametrize("gpu", [device.A100, device.H100, device.B200], ids=["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize(
+    ("dtype", "layout", "tf32"),
+    [
+        (torch.float16, "nhwc", False),
+        (torch.bfloat16, "nchw", False),
+        (torch.int8, "x32", False),
+        (torch.int8, "x4", False),
+        (torch.float32, "nhwc", True),
+        (torch.float32, "nchw", False),
+        (torch.float64, "nhwc", False),
+    ],
+    ids=str,
+)
+def test_implicit_gemm(compiled, gpu, dtype, layout, tf32):
+    ((*_, binary),) = compiled(layer(dtype, layout), gpu, "implicit_gemm", tf32=tf32)
+    assert binary.shared_bytes <= gpu.shared_bytes
+    if dtype != torch.float64:
+        on_tensor_cores = any(name in binary.ptx for name in ("mma.sync", "wgmma.mma_async", "tcgen05.mma"))
+        assert on_tensor_cores == (tf32 or dtype != torch.float32)
+    if layout in ("nhwc", "x32"):
+        assert "cp.async" in binary.ptx
+
+
+@needs_known_triton
+@pytest.mark.parametrize(
+    ("dtype", "layout"), [(torch.float16, "nhwc"), (torch.int8, "nhwc"), (torch.int8, "x32")], ids=str
+)
+def test_every_hopper_config(compiled, dtype, layout):
+    for *_, binary in compiled(layer(dtype, layout), device.H100, "hopper_conv", slice(None)):
+        assert binary.shared_bytes <= device.H100.shared_bytes
+        assert "wgmma.mma_async" in binary.ptx
+        assert "cp.async.bulk.tensor.5d.global.shared" in binary.ptx  # the output leaves by TMA
+
+
+@needs_known_triton
+@pytest.mark.parametrize(
+    "operations",
+    [
+        layer(torch.bfloat16, "nchw"),
+        layer(torch.int8, "x4"),
+        layer(torch.float16, "nhwc", (2, 3, 33, 35), (20, 3, 7, 7), stride=[2, 3], pre=[3, 1]),
+        layer(torch.float16, "nhwc", (2, 128, 5, 9, 9), (256, 64, 3, 3, 3)),
+        layer(torch.int8, "x32", (2, 64, 100), (64, 64, 1)),
+    ],
+    ids=["nchw", "x4", "stem", "grouped 3-D", "1-D"],
+)
+def test_hopper_beyond_the_plain_case(compiled, operations):
+    ((*_, binary),) = compiled(operations, device.H100, "hopper_conv")
+    assert "wgmma.mma_async" in binary.ptx
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32], ids=str)
+@pytest.mark.parametrize("engine", ["pointwise", pytest.param("hopper_conv", marks=needs_known_triton)])
+def test_every_pointwise_mode(compiled, engine, dtype):
+    shape = [1, 16, 4, 4]
+    x, b = tensor("x", shape, torch.float16, "nhwc"), tensor("b", [1, 16, 1, 1], torch.int8)
+    operations, last = [], x
+    if engine == "hopper_conv":
+        operations.append(conv(x, tensor("w", [16, 16, 1, 1], torch.float16), last := virtual("c", shape)))
+    results = [torch.float32, torch.bfloat16, torch.int8, torch.float16, torch.int64, torch.uint8, torch.float8_e4m3fn]
+    for uid, (mode, (arity, _)) in enumerate(REFERENCES.items()):
+        y = tensor(uid, shape, results[uid % len(results)], "nhwc", virtual=uid < 49 and uid % 8 > 0)
+        operations.append(pointwise(mode, y, *[last, b, x][:arity], compute_type=dtype, axis=2))
+        last = y
+    ((binary,),) = compiled(operations, device.H100, engine)
+    assert binary.cubin
+
+
+@pytest.mark.parametrize(
+    ("gpu", "operations", "reason"),
+    [
+        (device.A100, layer(torch.float16), r"compute capability 9\.0, and NVIDIA A100 has 8\.0"),
+        (device.B200, layer(torch.float16), r"compute capability 9\.0"),
+        pytest.param(device.H100, layer(torch.float32), "not FLOAT", marks=needs_known_triton),
+        pytest.param(
+            device.H100, layer(torch.float16, stride=[9, 1], pre=[0, 0]), "stride is 9", marks=needs_known_triton
+        ),
+        pytest.param(
+            device.H100, layer(torch.float16, w_shape=(128, 1, 3, 3)), "groups of 1 ", marks=needs_known_triton
+        ),
+    ],
+)
+def test_the_hopper_engine_declines_with_a_reason(gpu, operations, reason):
+    (group,) = partition(Graph.of(operations))
+    found = engines.survey(group, gpu)
+    assert {choice.engine.name for choice in found.choices} == {"implicit_gemm"}
+    assert re.search(reason, found.declined["hopper_conv"])
