@@ -33,7 +33,7 @@ class Results(dict[int, torch.Tensor]):
 
 @dataclass(frozen=True, eq=False)
 class _Prepared:
-    """The inputs that a plan holds, and what it keeps of them: packed forms, or copies of those it reads as they are."""
+    """The inputs that a plan holds, and what it keeps of them: their packed forms, or else plain copies."""
 
     ids: frozenset[int]
     held: Mapping[int, Any]

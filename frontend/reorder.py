@@ -23,8 +23,8 @@ def reorder_filter_and_bias_int8x32(
     """Write the reordered filter and bias to their destinations, which may be the sources themselves.
 
     `filter_desc` has dim `[K, C/32, ...]`, or `[G, K/G, C/32, ...]`, over two or three spatial axes. As in cuDNN, only
-    its dim is consulted. The filter is packed int8 with the 32 lanes last, and the bias is K float32 values. A source of
-    None is skipped. Nothing is written unless everything is in order.
+    its dim is consulted. The filter is packed int8 with the 32 lanes last, and the bias is K float32 values. A source
+    of None is skipped. Nothing is written unless everything is in order.
     """
     fields.instance(filter_desc, Tensor, "the filter descriptor")
     K, rest = _filter_dim(filter_desc, fields.instance(conv_desc, ConvDesc, "the convolution descriptor"))

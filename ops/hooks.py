@@ -139,7 +139,7 @@ class HookWriter:
         return " & ".join(f"{name}_ok" for name in (self.space.coordinates if coordinates is None else coordinates))
 
     def offsets(self, layout: Layout, whole_tile: bool = False) -> dict[str, str]:
-        """Each coordinate's share of an element's offset. With `whole_tile`, shares of zero are kept for their shape."""
+        """Each coordinate's share of an element's offset. With `whole_tile`, zeros are kept for their shape."""
         view = self.space.view(layout)
         shares = {}
         for name, extent, factors in zip(self.space.coordinates, view.shape, view.axes, strict=True):

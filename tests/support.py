@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import tridnn.frontend as fe
+from tridnn.ops.device import Backend
 
 GUARD_BYTES = 512
 POISON = 0x7F  # as every byte of a float: NaN in fp16 and FP8, and over 1e38 otherwise
@@ -102,7 +103,7 @@ def plans_of(graph, every_config=False):
     seed = zlib.crc32(os.environ.get("PYTEST_CURRENT_TEST", "").encode())
     for configs in families.values():
         if not (every_config or os.environ.get("TRIDNN_TEST_ALL_CONFIGS")):
-            others = configs[1:] if graph.handle.device.type == "cuda" else []
+            others = configs[1:] if graph.handle.description.backend is Backend.CUDA else []
             configs = [configs[0], *([others[seed % len(others)]] if others else [])]
         yield from map(plan_of, configs)
 

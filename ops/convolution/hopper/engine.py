@@ -220,7 +220,8 @@ class Arrangement:
 
 
 def candidates(group: Group, device: Device) -> list[Candidate]:
-    assert isinstance(conv := group.anchor, ConvolutionForward)
+    conv = group.anchor
+    assert isinstance(conv, ConvolutionForward)
     if device.backend is not Backend.CUDA:
         raise Declined("Gluon kernels run only compiled, on a CUDA device")
     if device.capability != 90:

@@ -124,7 +124,7 @@ def multiply(ring: gl.tuple, first: gl.tensor, end: gl.tensor, acc: gl.tensor, G
     running = hopper.warpgroup_mma_init(acc)
     stage = first % G.stages
     phase = first // G.stages & 1
-    previous = stage
+    previous = 0  # not `stage`: Triton would see the same value assigned in the loop, and never carry it
     for step in range(first, end):
         mbarrier.wait(filled.index(stage), phase)
         pixels = as_matrix(x_stages.index(stage), G.block_m, G.block_c)
