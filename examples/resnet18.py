@@ -10,7 +10,10 @@ import argparse
 import sys
 from collections.abc import Callable
 
-import skimage
+import skimage.color
+import skimage.data
+import skimage.io
+import skimage.util
 import torch
 import torch.nn.functional as F
 from huggingface_hub import hf_hub_download
@@ -38,8 +41,10 @@ def torch_layer(weights: Weights) -> Layer:
         x: torch.Tensor, conv: str, norm: str, stride: int, relu: bool, skip: torch.Tensor | None
     ) -> torch.Tensor:
         w = weights[f"{conv}.weight"]
-        statistics = (weights[f"{norm}.{name}"] for name in ("running_mean", "running_var", "weight", "bias"))
-        y = F.batch_norm(F.conv2d(x, w, None, stride, w.shape[-1] // 2), *statistics)
+        mean, variance, scale, bias = (
+            weights[f"{norm}.{n}"] for n in ("running_mean", "running_var", "weight", "bias")
+        )
+        y = F.batch_norm(F.conv2d(x, w, None, stride, w.shape[-1] // 2), mean, variance, scale, bias)
         y = y if skip is None else y + skip
         return y.relu() if relu else y
 
@@ -71,7 +76,7 @@ def load_photograph(path: str | None) -> torch.Tensor:
     """Resized, cropped and normalised as the model was trained."""
     pixels = skimage.io.imread(path) if path else skimage.data.chelsea()
     pixels = skimage.color.gray2rgb(pixels) if pixels.ndim == 2 else pixels[..., :3]
-    image = torch.from_numpy(skimage.img_as_float32(pixels)).permute(2, 0, 1)[None]
+    image = torch.from_numpy(skimage.util.img_as_float32(pixels)).permute(2, 0, 1)[None]
     height, width = (round(side * 235 / min(image.shape[2:])) for side in image.shape[2:])
     image = F.interpolate(image, (height, width), mode="bicubic", antialias=True)
     image = image.narrow(2, (height - 224) // 2, 224).narrow(3, (width - 224) // 2, 224)

@@ -22,7 +22,7 @@ from .handle import Handle
 from .variant_pack import Data, Key, VariantPack, by_id, id_of
 
 
-class Results(dict[int, torch.Tensor]):
+class Results(dict[Key, torch.Tensor]):
     """A plan's outputs by id. A descriptor, a symbol or a character finds them too."""
 
     def __missing__(self, key: Key) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """Element types, and what it means to convert between them."""
 
 import enum
-import math
 import numbers
 
 import torch
@@ -124,9 +123,10 @@ def scalar(value: object, data_type: DataType, what: str) -> int | float:
     if data_type.is_float:
         return float(value)
     low, high = (0, 1) if data_type is DataType.BOOLEAN else _integer_limits(data_type)
-    if not (math.isfinite(value) and value == math.floor(value) and low <= math.floor(value) <= high):
+    whole = int(value) if isinstance(value, numbers.Integral) or float(value).is_integer() else None  # type: ignore[call-overload]
+    if whole is None or not low <= whole <= high:
         raise BadParamError(f"{what} is {value}, expected a whole number from {low} to {high} for {data_type}")
-    return math.floor(value)
+    return whole
 
 
 def _integer_limits(data_type: DataType) -> tuple[int, int]:

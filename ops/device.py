@@ -51,4 +51,5 @@ def describe_device(device: torch.device) -> Device:
     capability = 10 * gpu.major + gpu.minor
     if capability < 80:
         raise NotSupportedError(f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}; Triton needs 8.0 or later")
-    return Device(gpu.name, Backend.CUDA, capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Device(gpu.name, Backend.CUDA, capability, gpu.multi_processor_count, shared_bytes)

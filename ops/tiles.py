@@ -10,7 +10,7 @@ from .device import Device
 from .engine import LAUNCH_MICROSECONDS, Candidate, NumericalNote, memory_microseconds
 
 CYCLES_PER_MICROSECOND = 1700
-_CACHE_BYTES_PER_CYCLE = 32  # from L2 into one multiprocessor, with gathering loads
+_CACHE_BYTES_PER_CYCLE = 44  # from L2 into one multiprocessor, with gathering loads
 _STEP_LATENCY = 250  # cycles, which only other programs on the multiprocessor can hide
 _SHAPES = ((128, 128), (256, 64), (128, 64), (64, 128), (64, 64), (128, 32), (64, 32), (32, 32), (64, 16), (16, 16))
 _KEPT = 5
@@ -68,7 +68,7 @@ def _microseconds(
     tiles: Tiles, shape: tuple[int, int, int], batch: int, operands: DataType, traffic: int, device: Device
 ) -> float:
     M, N, K = shape
-    products_per_cycle = 3000 / operands.size if _on_tensor_cores(operands, tiles.tf32) else 90
+    products_per_cycle = 3600 / operands.size if _on_tensor_cores(operands, tiles.tf32) else 90
     multiplying = tiles.block_m * tiles.block_n * tiles.block_k / products_per_cycle
     loading = (tiles.block_m + tiles.block_n) * tiles.block_k * operands.size / _CACHE_BYTES_PER_CYCLE
     programs = batch * triton.cdiv(M, tiles.block_m) * triton.cdiv(N, tiles.block_n)

@@ -21,7 +21,19 @@ def test_everything_built_is_frozen_hashable_and_picklable(handle):
     engine = fe.EngineBuilder().set_operation_graph(graph).set_global_engine_idx(0).build()
     config = fe.EngineConfigBuilder().set_engine(engine).build()
     fallback = fe.EngineFallbackListBuilder().set_operation_graph(graph).build()
-    for value in (X, conv_desc(), RELU, *graph.ops, handle, graph, heuristics, fallback, engine, config, plan_of(config)):
+    for value in (
+        X,
+        conv_desc(),
+        RELU,
+        *graph.ops,
+        handle,
+        graph,
+        heuristics,
+        fallback,
+        engine,
+        config,
+        plan_of(config),
+    ):
         copy = pickle.loads(pickle.dumps(value))
         assert copy == value
         assert hash(copy) == hash(value)
@@ -111,7 +123,9 @@ REFUSALS = {
     "is a TensorBuilder, expected the Tensor from its build": lambda: operation("POINTWISE", x_desc=fe.TensorBuilder()),
     "set_b_desc is missing": lambda: pointwise("ADD", Y, V),
     "set_b_desc does not apply": lambda: pointwise("EXP", Y, V, V),
-    r"\[1, 8, 3, 3\] \(tensor 'v'\) and \[8\] \(tensor 'b'\) do not broadcast": lambda: pointwise("ADD", Y, V, tensor("b", [8])),
+    r"\[1, 8, 3, 3\] \(tensor 'v'\) and \[8\] \(tensor 'b'\) do not broadcast": lambda: pointwise(
+        "ADD", Y, V, tensor("b", [8])
+    ),
     r"y \(tensor 'y'\) has dim \[1, 8, 3, 3\], expected \[1, 8, 5, 5\]": lambda: conv(X, W, Y, pre=[1, 1]),
     "axis 2 the filter .* spans 7 .* padded input's 5": lambda: conv(X, W, Y, dilation=[3, 1], stride=[2, 2]),
     r"has 4 channels, expected a multiple of the 3 of w \(tensor 'w'\)": lambda: conv(X, tensor("w", [8, 3, 3, 3]), Y),
@@ -120,7 +134,11 @@ REFUSALS = {
     "of rank 4, expected 5 for 3 spatial axes": lambda: conv(X, W, Y, stride=[1, 1, 1]),
     "'x' is FLOAT and tensor 'w' is HALF": lambda: conv(X, tensor("w", W.dim, torch.float16), Y),
     "compute type is FLOAT, expected INT32 for INT8 data": lambda: operation(
-        "CONVOLUTION_FORWARD", x_desc=tensor("x", X.dim, torch.int8), w_desc=tensor("w", W.dim, torch.int8), y_desc=Y, c_desc=conv_desc()
+        "CONVOLUTION_FORWARD",
+        x_desc=tensor("x", X.dim, torch.int8),
+        w_desc=tensor("w", W.dim, torch.int8),
+        y_desc=Y,
+        c_desc=conv_desc(),
     ),
     "beta is 1.0, expected 0: virtual tensor 'v'": lambda: conv(X, W, V, beta=1),
     "gives several elements one address": lambda: conv(X, W, tensor("y", Y.dim, stride=[0, 9, 1, 1])),

@@ -18,7 +18,11 @@ class Job:
     def __init__(self, handle, alignment=None):
         aligned = {"alignment": alignment} if alignment else {}
         self.x, self.z, self.y = (tensor(uid, SHAPE, HALF, "nhwc", **aligned) for uid in "xzy")
-        w, b, s = tensor("w", [16, 16, 3, 3], HALF, "nhwc"), tensor("b", [1, 16, 1, 1]), tensor("s", [1] * 4, by_value=True)
+        w, b, s = (
+            tensor("w", [16, 16, 3, 3], HALF, "nhwc"),
+            tensor("b", [1, 16, 1, 1]),
+            tensor("s", [1] * 4, by_value=True),
+        )
         between, c, scaled, added = virtual("m", SHAPE, HALF, "nhwc"), *(virtual(uid, SHAPE) for uid in "cde")
         operations = [
             conv(self.x, w, between, pre=[1, 1]),
@@ -28,10 +32,16 @@ class Job:
             pointwise("ADD", self.y, added, b),
         ]
         self.plan, self.device = graph_of(handle, *operations).plan(), handle.device
-        self.values = {chr(d.id): torch.randint(-1, 2, d.dim).to(d.data_type.dtype) for d in (self.x, w, self.z, b, self.y)}
-        self.data = {chr(d.id): Buffer(d, self.device, self.values[chr(d.id)]).data for d in (self.x, w, self.z, b, self.y)}
+        self.values = {
+            chr(d.id): torch.randint(-1, 2, d.dim).to(d.data_type.dtype) for d in (self.x, w, self.z, b, self.y)
+        }
+        self.data = {
+            chr(d.id): Buffer(d, self.device, self.values[chr(d.id)]).data for d in (self.x, w, self.z, b, self.y)
+        }
         self.data["s"] = 0.5
-        twice = reference_conv(reference_conv(self.values["x"], self.values["w"], pre=[1, 1]), self.values["w"], pre=[1, 1])
+        twice = reference_conv(
+            reference_conv(self.values["x"], self.values["w"], pre=[1, 1]), self.values["w"], pre=[1, 1]
+        )
         self.exact = twice * 0.5 + self.values["z"] + self.values["b"]
 
     def execute(self, workspace=None, **changes):
@@ -52,13 +62,17 @@ REFUSALS = {
     "tensor 'x' is on device meta": lambda job: {"x": job.data["x"].to("meta")},
     "tensor 'x' has dtype torch.float32, expected torch.float16": lambda job: {"x": job.data["x"].float()},
     r"tensor 'x' has shape \[1, 16, 5, 5\], expected \[2, 16, 5, 5\]": lambda job: {"x": job.data["x"][:1]},
-    r"tensor 'z' has strides \[400, 25, 5, 1\], expected \[400, 1, 80, 16\]": lambda job: {"z": job.data["z"].contiguous()},
+    r"tensor 'z' has strides \[400, 25, 5, 1\], expected \[400, 1, 80, 16\]": lambda job: {
+        "z": job.data["z"].contiguous()
+    },
     r"tensor 'b' has shape \[15\]": lambda job: {"b": job.data["b"].flatten()[:15]},
     "tensor 'b' is bound to a float": lambda job: {"b": 1.0},
     "tensor 'b' is a sparse": lambda job: {"b": job.data["b"].to_sparse()},
     "by-value tensor 's' is a str": lambda job: {"s": "0.5"},
     "aligned to 2 bytes, expected its declared alignment of 32": lambda job: {"z": job.shifted("z").data},
-    "workspace has 1599 bytes, expected 1600": lambda job: {"workspace": torch.empty(1599, dtype=torch.uint8, device=job.device)},
+    "workspace has 1599 bytes, expected 1600": lambda job: {
+        "workspace": torch.empty(1599, dtype=torch.uint8, device=job.device)
+    },
     "workspace is a int": lambda job: {"workspace": 0},
     "workspace overlaps tensor 'z'": lambda job: {"workspace": job.data["z"].permute(0, 2, 3, 1)},
 }

@@ -11,7 +11,14 @@ from tridnn.ops.convolution.hopper.schedule import balance, boxed_axis, choose_b
 
 def random_window(rng):
     while True:
-        window = Window(rng.randint(1, 70), rng.randint(1, 5), rng.randint(1, 8), rng.randint(1, 4), rng.randint(0, 9), rng.randint(0, 9))
+        window = Window(
+            rng.randint(1, 70),
+            rng.randint(1, 5),
+            rng.randint(1, 8),
+            rng.randint(1, 4),
+            rng.randint(0, 9),
+            rng.randint(0, 9),
+        )
         if window.outputs > 0:
             return window
 
@@ -22,7 +29,9 @@ def test_no_tap_that_reaches_the_input_is_skipped():
         axis = boxed_axis(window, rng.randint(1, 9))
         for origin, count in zip(range(0, axis.outputs, axis.box), live_taps(axis), strict=True):
             outputs = range(origin, min(origin + axis.box, axis.outputs))
-            reads = [(tap, o * axis.stride - axis.padding + tap * axis.dilation) for tap in range(axis.taps) for o in outputs]
+            reads = [
+                (tap, o * axis.stride - axis.padding + tap * axis.dilation) for tap in range(axis.taps) for o in outputs
+            ]
             live = [tap for tap, position in reads if 0 <= position < axis.size] or [0]
             assert max(live) - min(live) < count <= axis.taps
 

@@ -29,7 +29,9 @@ def test_a_3d_filter_follows_cudnns_formula_with_the_taps_as_one_axis():
     plain = random((K, C, *window), torch.int8)
     reordered = layouts.reorder_filter_int8x32(layouts.to_vect_c(plain, 32))
     k, c, tap = torch.meshgrid(torch.arange(K), torch.arange(C), torch.arange(12), indexing="ij")
-    place = (c // 32 * 12 + tap) * 32 * K + 256 * (k // 8) + 128 * (k % 2) + 16 * (c % 32 // 4) + 4 * (k % 8 // 2) + c % 4
+    place = (
+        (c // 32 * 12 + tap) * 32 * K + 256 * (k // 8) + 128 * (k % 2) + 16 * (c % 32 // 4) + 4 * (k % 8 // 2) + c % 4
+    )
     assert torch.equal(reordered.flatten()[place], plain.flatten(2))
     assert torch.equal(layouts.from_vect_c(layouts.unreorder_filter_int8x32(reordered)), plain)
 
@@ -111,7 +113,9 @@ class TestReorderCall:
         w = random([K, 1, 3, 3, 32], torch.int8)
         buffers = {"w": w, "w_out": (kept := torch.zeros_like(w)), "bias": torch.ones(K), "bias_out": torch.zeros(K)}
         with pytest.raises(fe.BadParamError, match=message):
-            self.call(None, [K, 1, 3, 3], *(change.get(k, v) for k, v in buffers.items()), spatial=change.get("spatial", 2))
+            self.call(
+                None, [K, 1, 3, 3], *(change.get(k, v) for k, v in buffers.items()), spatial=change.get("spatial", 2)
+            )
         assert not kept.any()
 
     def test_a_plan_reads_a_reordered_filter_with_a_group_axis(self):

@@ -14,7 +14,9 @@ ROOT = Path(__file__).parents[1]
 
 def python(*arguments, cwd=None, **environment):
     clean = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    return subprocess.run([sys.executable, *arguments], env=clean | environment, cwd=cwd, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, *arguments], env=clean | environment, cwd=cwd, capture_output=True, text=True
+    )
 
 
 def demo(*arguments, **options):
@@ -31,7 +33,10 @@ def test_the_demo_says_where_it_ran(interpret, backend):
 
 def test_the_demo_explains_a_missing_gpu():
     done = demo("--device", "cuda", CUDA_VISIBLE_DEVICES="")
-    assert (done.returncode, done.stderr) == (1, "tridnn: the handle's device is cuda, but torch sees 0 CUDA device(s)\n")
+    assert (done.returncode, done.stderr) == (
+        1,
+        "tridnn: the handle's device is cuda, but torch sees 0 CUDA device(s)\n",
+    )
 
 
 def test_the_wheel_holds_every_module_under_one_name(tmp_path):
@@ -39,7 +44,9 @@ def test_the_wheel_holds_every_module_under_one_name(tmp_path):
         shutil.copytree(ROOT / name, tmp_path / "source" / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path / "source")
-    expected = {f"tridnn/{p.relative_to(tmp_path / 'source')}" for p in (tmp_path / "source").glob("*/**/*") if p.is_file()}
+    expected = {
+        f"tridnn/{p.relative_to(tmp_path / 'source')}" for p in (tmp_path / "source").glob("*/**/*") if p.is_file()
+    }
     done = python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", "./source", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

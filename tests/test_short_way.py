@@ -23,7 +23,11 @@ def compute(handle, function, *tensors):
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("bias_shape", [[16], [16, 1, 1], [1, 16, 1, 1]], ids=str)
 def test_convolution_bias_relu(any_handle, memory_format, bias_shape):
-    x, w, b = random([2, 8, 16, 16], HALF).to(memory_format=memory_format), random([16, 8, 3, 3], HALF), random(bias_shape, HALF)
+    x, w, b = (
+        random([2, 8, 16, 16], HALF).to(memory_format=memory_format),
+        random([16, 8, 3, 3], HALF),
+        random(bias_shape, HALF),
+    )
     y, _ = compute(any_handle, lambda x, w, b: x.conv(w, stride=1, padding=1).add(b).relu().output(), x, w, b)
     assert y.dtype == HALF
     assert y.is_contiguous(memory_format=memory_format)
@@ -36,12 +40,17 @@ def test_convolution_bias_relu(any_handle, memory_format, bias_shape):
         ({"padding": "same", "dilation": (1, 2)}, {"pre": [0, 2], "post": [1, 2], "dilation": [1, 2]}),
         ({"padding": "same", "stride": 2}, {"pre": [0, 0], "post": [1, 1], "stride": 2}),
         ({"padding": "valid", "groups": 2}, {}),
-        ({"padding": [(2, 0), 1], "mode": fe.ConvolutionMode.CONVOLUTION}, {"pre": [2, 1], "post": [0, 1], "flip": True}),
+        (
+            {"padding": [(2, 0), 1], "mode": fe.ConvolutionMode.CONVOLUTION},
+            {"pre": [2, 1], "post": [0, 1], "flip": True},
+        ),
     ],
 )
 def test_geometry_options(handle, options, geometry):
     x, w = random([1, 4, 7, 8], torch.float64), random([6, 2, 2, 3], torch.float64)
-    assert_matches(compute(handle, lambda x, w: x.conv(w, **options).output(), x, w)[0], reference_conv(x, w, **geometry))
+    assert_matches(
+        compute(handle, lambda x, w: x.conv(w, **options).output(), x, w)[0], reference_conv(x, w, **geometry)
+    )
 
 
 def test_operators_and_a_computed_per_channel_scale_fuse(handle):
@@ -65,7 +74,10 @@ def test_a_second_convolution_takes_the_first_in_its_own_type(handle):
 def test_vectorised_int8_with_a_scalar_that_changes(any_handle):
     images, weights = random([2, 32, 4, 4], torch.int8), random([64, 32, 3, 3], torch.int8)
     g = fe.GraphBuilder(any_handle)
-    data = {g.input_like(t, vectorized=True): t for t in (layouts.to_vect_c(t, 32).to(any_handle.device) for t in (images, weights))}
+    data = {
+        g.input_like(t, vectorized=True): t
+        for t in (layouts.to_vect_c(t, 32).to(any_handle.device) for t in (images, weights))
+    }
     (x, w), scale = data, g.scalar()
     sums = x.conv(w)
     y, raw = (sums * scale).output(torch.int8), sums.output(lanes=1)
@@ -89,7 +101,13 @@ def test_tf32_follows_torchs_switch(handle, monkeypatch, allowed):
 def test_explain_shows_the_groups_the_reasons_and_the_source(handle):
     _, plan = compute(handle, lambda x, w: x.conv(w).gelu().output(), torch.randn(1, 4, 4, 4), torch.randn(4, 4, 3, 3))
     text = plan.explain(source=True)
-    for part in ("ConvFwd + GELU_FWD", "implicit_gemm(block_m=", "workspace 0", "declined hopper_conv: ", "normal_cdf("):
+    for part in (
+        "ConvFwd + GELU_FWD",
+        "implicit_gemm(block_m=",
+        "workspace 0",
+        "declined hopper_conv: ",
+        "normal_cdf(",
+    ):
         assert part in text
 
 

@@ -10,7 +10,10 @@ import tridnn.frontend as fe
 from tridnn.frontend import tuning
 from tridnn.ops import engines
 
-X, W, Y = (tensor(uid, dim, torch.float16, "nhwc") for uid, dim in (("x", [2, 16, 8, 8]), ("w", [32, 16, 3, 3]), ("y", [2, 32, 6, 6])))
+X, W, Y = (
+    tensor(uid, dim, torch.float16, "nhwc")
+    for uid, dim in (("x", [2, 16, 8, 8]), ("w", [32, 16, 3, 3]), ("y", [2, 32, 6, 6]))
+)
 
 
 @pytest.fixture(autouse=True)

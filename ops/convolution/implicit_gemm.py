@@ -24,6 +24,8 @@ from .descriptor import Window
 from .forward import ConvolutionForward
 from .operands import channels_last
 
+_SCATTERED_COST = 1.35  # of an x whose channels are not adjacent, relative to channels-last
+
 
 class Axis(NamedTuple):
     size: int
@@ -128,7 +130,9 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     conv = _anchor(group)
     problem = conv.problem
     shape = (problem.pixels, problem.group_filters, problem.taps * problem.group_channels)
-    return tile_candidates(shape, problem.groups, conv.operand_type, group.traffic, device, problem.group_channels)
+    found = tile_candidates(shape, problem.groups, conv.operand_type, group.traffic, device, problem.group_channels)
+    scattered = conv.x.layout.run(problem.channel_axes[-1]) < problem.group_channels
+    return [c._replace(microseconds=c.microseconds * _SCATTERED_COST) for c in found] if scattered else found
 
 
 def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list[Launch]:

@@ -194,7 +194,7 @@ def consume_tiles(
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [G.warps, 1], [16, WIDTH, 256 // BITS])
     arrived = [barriers(1).index(0) for _ in inputs]
     input_buffers = [buffer_for(tensor_map) for tensor_map in inputs]
-    output_buffers = ()
+    output_buffers: gl.tuple = ()
     for i in gl.static_range(len(outputs)):
         output_buffers += (input_buffers[0] if G.recycles and i == 0 else buffer_for(outputs[i]),)
 
