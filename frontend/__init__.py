@@ -4,13 +4,31 @@ from ..layouts import DataType
 from ..layouts.errors import BadParamError, Error, ExecutionError, NotSupportedError, Status
 from ..ops.convolution.descriptor import ConvDesc, ConvolutionMode
 from ..ops.engine import NumericalNote
+from ..ops.matmul.operation import MatMulDesc
+from ..ops.norm.axes import NormMode
+from ..ops.norm.operations import NormFwdPhase
+from ..ops.norm.statistics import BNFinalizeMode, GenStatsMode
 from ..ops.operation import Operation, OperationType
 from ..ops.pointwise.descriptor import NanPropagation, PointwiseDesc, PointwiseMode
+from ..ops.reduction.operation import ReductionDesc, ReductionMode
+from ..ops.reduction.softmax import SoftmaxDesc
+from ..ops.resample.descriptor import PaddingMode, ResampleDesc, ResampleMode
+from ..ops.reshape import ReshapeMode
+from ..ops.rng.operation import RngDesc, RngDistribution
 from ..ops.tensor import Tensor, TensorReordering
-from .descriptors import ConvDescBuilder, PointwiseDescBuilder, TensorBuilder
+from .builders.descriptors import (
+    ConvDescBuilder,
+    MatMulDescBuilder,
+    PointwiseDescBuilder,
+    ReductionDescBuilder,
+    ResampleDescBuilder,
+    RngDescBuilder,
+    SoftmaxDescBuilder,
+)
+from .builders.operation import OperationBuilder
+from .builders.tensor import TensorBuilder
 from .engine_config import EngineConfig
 from .graph import OperationGraph, OperationGraphBuilder
-from .graph_builder import GraphBuilder
 from .handle import Handle
 from .heuristics import (
     Engine,
@@ -22,16 +40,20 @@ from .heuristics import (
     EngineHeuristicsBuilder,
     HeurMode,
 )
-from .operation_builder import OperationBuilder
 from .plan import ExecutionPlan, ExecutionPlanBuilder
 from .reorder import reorder_filter_and_bias_int8x32
-from .symbol import Symbol
+from .short.graph_builder import GraphBuilder
+from .short.symbol import Symbol
 from .variant_pack import VariantPack, VariantPackBuilder
 
 # The names that the C++ headers give their classes.
 Tensor_v8 = Tensor
 ConvDesc_v8 = ConvDesc
 PointwiseDesc_v8 = PointWiseDesc_v8 = PointwiseDesc
+MatMulDesc_v8 = MatMulDesc
+ReductionDesc_v8 = ReductionDesc
+ResampleDesc_v8 = ResampleDesc
+RngDesc_v8 = RngDesc
 Operation_v8 = Operation
 OperationGraph_v8 = OperationGraph
 Engine_v8 = Engine
@@ -42,6 +64,7 @@ ExecutionPlan_v8 = ExecutionPlan
 VariantPack_v8 = VariantPack
 
 __all__ = [
+    "BNFinalizeMode",
     "BadParamError",
     "ConvDesc",
     "ConvDescBuilder",
@@ -65,10 +88,16 @@ __all__ = [
     "ExecutionPlan",
     "ExecutionPlanBuilder",
     "ExecutionPlan_v8",
+    "GenStatsMode",
     "GraphBuilder",
     "Handle",
     "HeurMode",
+    "MatMulDesc",
+    "MatMulDescBuilder",
+    "MatMulDesc_v8",
     "NanPropagation",
+    "NormFwdPhase",
+    "NormMode",
     "NotSupportedError",
     "NumericalNote",
     "Operation",
@@ -78,11 +107,27 @@ __all__ = [
     "OperationGraph_v8",
     "OperationType",
     "Operation_v8",
+    "PaddingMode",
     "PointWiseDesc_v8",
     "PointwiseDesc",
     "PointwiseDescBuilder",
     "PointwiseDesc_v8",
     "PointwiseMode",
+    "ReductionDesc",
+    "ReductionDescBuilder",
+    "ReductionDesc_v8",
+    "ReductionMode",
+    "ResampleDesc",
+    "ResampleDescBuilder",
+    "ResampleDesc_v8",
+    "ResampleMode",
+    "ReshapeMode",
+    "RngDesc",
+    "RngDescBuilder",
+    "RngDesc_v8",
+    "RngDistribution",
+    "SoftmaxDesc",
+    "SoftmaxDescBuilder",
     "Status",
     "Symbol",
     "Tensor",

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Sequence
 
 from ..layouts.errors import BadParamError
+from ..ops.group import Group
 from ..ops.tensor import Tensor
 from .engine_config import EngineConfig
 
@@ -45,16 +46,30 @@ class AliasRules:
                 )
         home = next(index for index, group in enumerate(self._groups) if any(t.id == output.id for t in group.stored))
         for index, group in enumerate(self._groups[home:], start=home):
-            for operation in group.operations:
-                for tensor in (tensor for tensor in operation.inputs if tensor.id == other.id):
-                    elementwise = operation in group.epilogue and tensor.shape == output.shape == group.domain
-                    alike = (tensor.layout, tensor.data_type.size) == (output.layout, output.data_type.size)
-                    if not (index == home and elementwise and alike and distance == 0):
-                        return (
-                            f"which {operation.tag} would read while it is being overwritten; only a pointwise operand "
-                            "with the output's shape, strides, element size and address can be replaced in place"
-                        )
+            reads = any(tensor.id == other.id for tensor in group.inputs)
+            if reads and not (index == home and distance == 0 and _replaces_in_place(group, output.id, other.id)):
+                return (
+                    f"which {group.describe()} would read while it is being overwritten; only a pointwise operand "
+                    "with the output's shape, strides, element size and address can be replaced in place"
+                )
         return None
+
+
+def _replaces_in_place(group: Group, written: int, read: int) -> bool:
+    """Whether each element of an input is needed only by the thread that then writes that element of the output."""
+    output = next(tensor for tensor in group.stored if tensor.id == written)
+    head = group.operations[: len(group.operations) - len(group.epilogue)]
+    if any(tensor.id == read for operation in head for tensor in operation.inputs):
+        return False
+    views = [tensor for operation in group.epilogue for tensor in operation.inputs if tensor.id == read]
+    if any((view.layout, view.data_type.size) != (output.layout, output.data_type.size) for view in views):
+        return False
+    # Every tile loads a broadcast input, and one stores it. The others must have no use for what they loaded.
+    derived = {read}
+    for operation in group.epilogue:
+        if any(tensor.id in derived for tensor in operation.inputs):
+            derived.add(operation.y.id)
+    return output.shape == group.domain or derived.intersection(tensor.id for tensor in group.stored) == {written}
 
 
 def _interleaved(a: Tensor, b: Tensor, distance: int) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ..ops.engine import NumericalNote
 from ..ops.engines import Choice, survey
 from ..ops.graph import Graph
-from ..ops.partition import Group
+from ..ops.group import Group
 from .handle import Handle
 
 

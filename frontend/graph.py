@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 
 from ..layouts import fields
 from ..ops.engines import ENGINES
 from ..ops.graph import Graph
+from ..ops.group import Group
+from ..ops.matmul.operation import MatMul
 from ..ops.operation import Operation
-from ..ops.partition import Group, partition
+from ..ops.partition import partition
 from ..ops.tensor import Tensor
-from .builder import Builder
+from .builders.base import Builder
 from .engine_config import EngineConfig, choices_for
 from .handle import Handle
 from .plan import ExecutionPlan
@@ -60,9 +62,10 @@ class OperationGraph:
     def plan(self, tune: bool = False) -> ExecutionPlan:
         """The plan with the best estimate or, with `tune`, the one that measures fastest among those that are right.
 
-        FLOAT products use TF32 if `torch.backends.cudnn.allow_tf32` allows it now.
+        FLOAT products use TF32 if `torch.backends.cudnn.allow_tf32` allows it now, and for a matmul, torch's own
+        switch for those does too.
         """
-        options = [choices_for(group, self.handle, _torch_allows_tf32()) for group in self.groups]
+        options = [choices_for(group, self.handle, _torch_allows_tf32(group)) for group in self.groups]
         choices = tuple(
             fastest(group, tuple(candidates), self.handle) if tune else candidates[0]
             for group, candidates in zip(self.groups, options, strict=True)
@@ -73,11 +76,13 @@ class OperationGraph:
         return "\n".join(item.describe() for item in (*self.graph.tensors.values(), *self.ops))  # type: ignore[attr-defined]
 
 
-def _torch_allows_tf32() -> bool:
+def _torch_allows_tf32(group: Group) -> bool:
+    backends: Any = torch.backends
     try:
-        return bool(torch.backends.cudnn.allow_tf32)
+        allowed = backends.cudnn.allow_tf32
     except RuntimeError:  # torch refuses to answer once its newer, per-operator switch has been used
-        return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
+        allowed = backends.cudnn.conv.fp32_precision == "tf32"
+    return bool(allowed) and (not isinstance(group.anchor, MatMul) or backends.cuda.matmul.fp32_precision == "tf32")
 
 
 class OperationGraphBuilder(Builder):

@@ -7,7 +7,7 @@ from typing import Self
 from ..layouts import fields
 from ..layouts.errors import NotSupportedError
 from ..ops.engines import ENGINES, survey
-from .builder import Builder
+from .builders.base import Builder
 from .engine_config import EngineConfig, ranked_configs
 from .graph import OperationGraph
 

@@ -15,7 +15,7 @@ from ..ops.program import Launch, Program
 from ..ops.runtime.executor import Executor, executor_for
 from ..ops.tensor import tensor_name
 from .binding import Binder, allocate, check_data, snapshot
-from .builder import Builder
+from .builders.base import Builder
 from .engine_config import EngineConfig
 from .explain import explain
 from .handle import Handle

@@ -16,7 +16,7 @@ from ..layouts.errors import Error, NotSupportedError
 from ..ops.device import Backend
 from ..ops.engines import Choice, program_for
 from ..ops.evaluator import evaluate
-from ..ops.partition import Group
+from ..ops.group import Group
 from ..ops.program import Program
 from ..ops.runtime.compiler import precompile
 from ..ops.runtime.executor import Executor, executor_for

@@ -10,7 +10,7 @@ import torch
 from ..layouts import fields
 from ..layouts.errors import BadParamError
 from ..ops.tensor import tensor_id, tensor_name
-from .builder import Builder
+from .builders.base import Builder
 
 
 class HasId(Protocol):

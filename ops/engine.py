@@ -1,17 +1,16 @@
 """What an engine is: two functions, and the words that they use."""
 
 import enum
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..layouts import DataType
 from .device import Backend, Device
+from .group import Group
 from .operation import Operation
-from .partition import Group
 from .program import Step
-from .tensor import Tensor
+from .tensor import Scratch
 
 LAUNCH_MICROSECONDS = 2.0
 
@@ -41,19 +40,8 @@ class Candidate(NamedTuple):
     microseconds: float
     """An estimate, good for ranking."""
     notes: frozenset[NumericalNote] = frozenset()
-
-
-class Scratch:
-    """Hands out a program's temporaries. Their ids are negative, so they never meet a user's."""
-
-    def __init__(self) -> None:
-        self._ids = itertools.count(-1, -1)
-
-    def new_id(self) -> int:
-        return next(self._ids)
-
-    def tensor(self, shape: Sequence[int], data_type: DataType, order: Sequence[int] | None = None) -> Tensor:
-        return Tensor.scratch(self.new_id(), shape, data_type, order)
+    unfused: bool = False
+    """Whether it runs the group's prologue as a launch of its own. Only measurement puts such a config first."""
 
 
 @dataclass(frozen=True)

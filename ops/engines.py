@@ -7,14 +7,22 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..layouts.errors import NotSupportedError
+from .convolution.data_gradient import DATA_GRADIENT
+from .convolution.filter_gradient import FILTER_GRADIENT
 from .convolution.hopper.engine import HOPPER_CONV
 from .convolution.implicit_gemm import IMPLICIT_GEMM
 from .device import Backend, Device
-from .engine import Candidate, Declined, Engine, NumericalNote, Scratch
+from .engine import Candidate, Declined, Engine, NumericalNote
+from .group import Group
+from .matmul.engine import MATMUL
 from .operation import Operation
-from .partition import Group
 from .pointwise.engine import POINTWISE
 from .program import Evaluation, Program, Step
+from .reduction.rows import ROWS
+from .reduction.split import SPLIT_REDUCTION
+from .resample.engine import RESAMPLE
+from .rng.engine import RNG
+from .tensor import Scratch
 
 
 class _NoKnobs(NamedTuple):
@@ -33,7 +41,19 @@ def _evaluator_steps(group: Group, config: _NoKnobs, device: Device, scratch: Sc
 
 EVALUATOR = Engine("evaluator", (Operation, types.NoneType), _evaluator_candidates, _evaluator_steps)
 
-ENGINES = (IMPLICIT_GEMM, HOPPER_CONV, POINTWISE, EVALUATOR)
+ENGINES = (
+    IMPLICIT_GEMM,
+    HOPPER_CONV,
+    POINTWISE,
+    EVALUATOR,
+    DATA_GRADIENT,
+    FILTER_GRADIENT,
+    MATMUL,
+    ROWS,
+    SPLIT_REDUCTION,
+    RESAMPLE,
+    RNG,
+)
 """A position here is the engine's global index, so new engines go at the end. Estimated cost does the ranking."""
 
 
@@ -45,6 +65,7 @@ class Choice:
     config: Any
     notes: frozenset[NumericalNote] = frozenset()
     microseconds: float = field(default=0.0, compare=False)
+    unfused: bool = field(default=False, compare=False)
 
     @property
     def uses_tf32(self) -> bool:
@@ -74,18 +95,20 @@ def survey(group: Group, device: Device) -> Survey:
     for engine in ENGINES:
         if isinstance(group.anchor, engine.anchors):
             try:
-                choices += [Choice(engine, c.config, c.notes, c.microseconds) for c in engine.candidates(group, device)]
+                found = engine.candidates(group, device)
+                choices += [Choice(engine, c.config, c.notes, c.microseconds, c.unfused) for c in found]
             except Declined as reason:
                 declined[engine.name] = str(reason)
     if not choices:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
         raise NotSupportedError(f"no engine runs {group.describe()} on {device.name} ({reasons})")
-    return Survey(tuple(sorted(choices, key=lambda choice: choice.microseconds)), declined)
+    return Survey(tuple(sorted(choices, key=lambda choice: (choice.unfused, choice.microseconds))), declined)
 
 
 def lower(groups: Sequence[Group], choices: Sequence[Choice], device: Device) -> list[Sequence[Step]]:
     """The steps of each group."""
-    scratch = Scratch()
+    taken = (tensor.id for group in groups for operation in group.operations for tensor in operation.ports.values())
+    scratch = Scratch(min(0, *taken) - 1)
     return [choice.engine.lower(g, choice.config, device, scratch) for g, choice in zip(groups, choices, strict=True)]
 
 

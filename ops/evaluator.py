@@ -14,11 +14,11 @@ def evaluate(
     operations: Iterable[Operation], stored: Iterable[Tensor], bindings: Mapping[int, Any], device: torch.device
 ) -> None:
     """Run `operations` in order, then write the `stored` results to their bindings."""
-    results: dict[int, torch.Tensor] = {}
+    results: dict[object, torch.Tensor] = {}
 
     def read(tensor: Tensor) -> torch.Tensor:
-        if tensor.id in results:
-            return results[tensor.id].reshape(tensor.shape)
+        if tensor.view_key in results:
+            return results[tensor.view_key]
         if not tensor.is_by_value:
             return tensor.layout.read(bindings[tensor.id].detach())
         number = bindings[tensor.id] if tensor.const_value is None else tensor.const_value
@@ -27,7 +27,7 @@ def evaluate(
 
     for operation in operations:
         for tensor, value in zip(operation.outputs, operation.evaluate(read), strict=True):
-            results[tensor.id] = convert(value, tensor.data_type)
+            results[tensor.view_key] = convert(value, tensor.data_type)
     # A result can be a view of an input, and another output may be bound over that input.
-    for tensor, value in [(tensor, results[tensor.id].clone()) for tensor in stored]:
+    for tensor, value in [(tensor, results[tensor.view_key].clone()) for tensor in stored]:
         tensor.layout.write(bindings[tensor.id].detach(), value)

@@ -78,29 +78,29 @@ class HookWriter:
     def __init__(self, arguments: Arguments, space: Space) -> None:
         self.arguments, self.space = arguments, space
         names = list(space.coordinates)
-        self._lines = [f"{_tuple(names)} = coords", f"{_tuple([f'{name}_ok' for name in names])} = masks"]
-        self._values: dict[tuple[int, tuple[int, ...]], Value] = {}
+        self.lines = [f"{tuple_code(names)} = coords", f"{tuple_code([f'{name}_ok' for name in names])} = masks"]
+        self._values: dict[tuple[int, Layout], Value] = {}
 
     def finish(self, role: str, parameters: str, result: str | None = None) -> Hook:
-        return Hook(role, parameters, tuple(self._lines + ([f"return {result}"] if result else [])))
+        return Hook(role, parameters, tuple(self.lines + ([f"return {result}"] if result else [])))
 
     def emit(self, line: str) -> None:
-        self._lines.append(line)
+        self.lines.append(line)
 
     def assign(self, code: str, data_type: DataType) -> Value:
         if code.isidentifier():
             return Value(code, data_type)
-        name = f"v{len(self._lines) - 2}"
+        name = f"v{len(self.lines) - 2}"
         self.emit(f"{name} = {code}")
         return Value(name, data_type)
 
     def define(self, tensor: Tensor, value: Value) -> None:
-        self._values[tensor.id, tensor.shape] = value
+        self._values[tensor.view_key] = value
 
     def value(self, tensor: Tensor) -> Value:
-        if (tensor.id, tensor.shape) not in self._values:
+        if tensor.view_key not in self._values:
             self.define(tensor, self._scalar(tensor) if tensor.is_by_value else self.load(tensor))
-        return self._values[tensor.id, tensor.shape]
+        return self._values[tensor.view_key]
 
     def convert(self, value: Value, *types: DataType) -> Value:
         """Round to each of these types in turn."""
@@ -109,9 +109,15 @@ class HookWriter:
                 value = self.assign(f"convert({value.code}, {type_code(data_type)})", data_type)
         return value
 
+    def masked(self, value: Value, filler: float) -> Value:
+        """A whole tile, with `filler` wherever a mask is false."""
+        outside = f"constant({literal(filler)}, {type_code(value.data_type)})"
+        return self.assign(f"tl.where({self.mask()}, {value.code}, {outside})", value.data_type)
+
     def apply(self, operation: Pointwise) -> None:
         if operation.desc.mode is PointwiseMode.GEN_INDEX:
-            result = self._coordinate(operation.desc.axis, operation.y)
+            shape = operation.y.shape
+            result = self.position(Layout.strided(shape, [int(a == operation.desc.axis) for a in range(len(shape))]))
         else:
             code = operation.rule.device.format(**self._operands(operation), **_attributes(operation))
             made = DataType.BOOLEAN if operation.rule.kind is Kind.PREDICATE else operation.working_type
@@ -162,10 +168,10 @@ class HookWriter:
             code = f"constant({literal(tensor.const_value)}, {type_code(register_type)})"
         return self.convert(self.assign(code, register_type), tensor.data_type)
 
-    def _coordinate(self, axis: int, like: Tensor) -> Value:
-        counting = Layout.strided(like.shape, [int(other == axis) for other in range(len(like.shape))])
-        index_type = DataType.INT64 if like.shape[axis] >= INT32_LIMIT else DataType.INT32
-        total = " + ".join(self.offsets(counting).values()) or "0"
+    def position(self, layout: Layout) -> Value:
+        """Each element's offset in `layout`, as a number."""
+        index_type = DataType.INT64 if layout.span >= INT32_LIMIT else DataType.INT32
+        total = " + ".join(self.offsets(layout).values()) or "0"
         return self.assign(f"tl.cast({total}, {type_code(index_type)})", index_type)
 
     def _operands(self, operation: Pointwise) -> dict[str, str]:
@@ -180,41 +186,36 @@ class HookWriter:
         return operands
 
 
-def load_hook(role: str, arguments: Arguments, space: Space, tensor: Tensor, data_type: DataType) -> Hook:
-    """`LOAD(args, coords, masks)` gives a whole tile of `data_type`, with zeros wherever a mask is false."""
+def load_hook(
+    role: str,
+    arguments: Arguments,
+    space: Space,
+    tensor: Tensor,
+    data_type: DataType,
+    prologue: Sequence[Pointwise] = (),
+) -> Hook:
+    """`LOAD(args, coords, masks)` gives a whole tile of `data_type`, with zeros wherever a mask is false.
+
+    `prologue` computes the tensor, if it is not in memory.
+    """
     writer = HookWriter(arguments, space)
-    value = writer.convert(writer.load(tensor, whole_tile=True), data_type)
-    return writer.finish(role, "args, coords, masks", value.code)
+    only_copies = all(operation.is_copy for operation in prologue)
+    if only_copies and not (source := prologue[0].x if prologue else tensor).is_by_value:
+        writer.define(source, writer.load(source, whole_tile=True))
+    else:
+        only_copies = False
+    for operation in prologue:
+        writer.apply(operation)
+    value = writer.value(tensor)
+    if not only_copies:  # f(0) need not be 0
+        value = writer.masked(writer.convert(value, value.data_type.register_type), 0)
+    return writer.finish(role, "args, coords, masks", writer.convert(value, data_type).code)
 
 
 def fetch_hook(arguments: Arguments, space: Space, tensors: Sequence[Tensor]) -> Hook:
     """`FETCH(args, coords, masks)` gives these tensors, for a kernel that wants them early."""
     writer = HookWriter(arguments, space)
-    return writer.finish("fetch", "args, coords, masks", _tuple([writer.value(tensor).code for tensor in tensors]))
-
-
-def epilogue_hook(
-    arguments: Arguments,
-    space: Space,
-    operations: Iterable[Pointwise],
-    stored: Iterable[Tensor],
-    given: Sequence[Tensor] = (),
-    returned: Sequence[Tensor] = (),
-) -> Hook:
-    """`EPILOGUE(args, given, coords, masks)` applies the operations and stores their results.
-
-    The kernel supplies the `given` tensors, its accumulator among them, and itself stores those that are `returned`.
-    """
-    writer = HookWriter(arguments, space)
-    for index, tensor in enumerate(given):
-        writer.define(tensor, writer.assign(f"given[{index}]", tensor.data_type))
-    for operation in operations:
-        writer.apply(operation)
-    for tensor in stored:  # after every load, so that an output may share its buffer with an input
-        if tensor not in returned:
-            writer.store(tensor)
-    result = _tuple([writer.value(tensor).code for tensor in returned]) if returned else None
-    return writer.finish("epilogue", "args, given, coords, masks", result)
+    return writer.finish("fetch", "args, coords, masks", tuple_code([writer.value(tensor).code for tensor in tensors]))
 
 
 def _attributes(operation: Pointwise) -> dict[str, str]:
@@ -222,7 +223,7 @@ def _attributes(operation: Pointwise) -> dict[str, str]:
     return numbers | {"propagates_nan": str(operation.desc.propagates_nan)}
 
 
-def _tuple(items: Sequence[str]) -> str:
+def tuple_code(items: Sequence[str]) -> str:
     return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 

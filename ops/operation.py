@@ -1,15 +1,19 @@
 """What every operation has in common."""
 
 import abc
+import contextlib
 import dataclasses
 import enum
-from collections.abc import Callable
-from typing import ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 
-from ..layouts.errors import BadParamError
+from ..layouts.errors import BadParamError, NotSupportedError
 from .tensor import Tensor
+
+if TYPE_CHECKING:
+    from .formula import Formula
 
 Reader = Callable[[Tensor], torch.Tensor]
 """Gives a tensor's values in its logical shape and declared type."""
@@ -18,24 +22,59 @@ Reader = Callable[[Tensor], torch.Tensor]
 class OperationType(enum.Enum):
     CONVOLUTION_FORWARD = enum.auto()
     POINTWISE = enum.auto()
+    CONVOLUTION_BACKWARD_DATA = enum.auto()
+    CONVOLUTION_BACKWARD_FILTER = enum.auto()
+    MATMUL = enum.auto()
+    REDUCTION = enum.auto()
+    SOFTMAX_FORWARD = enum.auto()
+    SOFTMAX_BACKWARD = enum.auto()
+    RESAMPLE_FWD = enum.auto()
+    RESAMPLE_BWD = enum.auto()
+    NORM_FORWARD = enum.auto()
+    NORM_BACKWARD = enum.auto()
+    GEN_STATS = enum.auto()
+    BN_FINALIZE_STATISTICS = enum.auto()
+    BN_BWD_WEIGHTS = enum.auto()
+    RNG = enum.auto()
+    RESHAPE = enum.auto()
+    PAGED_CACHE_LOAD = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
 class Operation(abc.ABC):
-    """A node of a graph, valid from construction. Subclasses hold their tensors in fields named after the ports."""
+    """A node of a graph, valid from construction. Subclasses hold their tensors in fields named after the ports.
+
+    A primitive has kernels, and defines `evaluate`. Any other operation defines `expand`, and is spelled in primitives
+    before the graph is partitioned.
+    """
 
     type: ClassVar[OperationType]
-    output_ports: ClassVar[tuple[str, ...]]
-    """The fields that are written. An epilogue continues from the first."""
+    written: ClassVar[tuple[str, ...]]
+    """The ports that are outputs. An epilogue continues from the first."""
+    prologue_ports: ClassVar[tuple[str, ...]] = ()
+    """The inputs that the kernels can compute as they load them."""
 
     @property
     @abc.abstractmethod
     def tag(self) -> str:
         """cuDNN's short name for the operation."""
 
-    @abc.abstractmethod
     def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
-        """The operation's meaning in plain torch: one value per output, which the caller rounds to its type."""
+        """A primitive's meaning in plain torch: one value per output, which the caller rounds to its type."""
+        raise NotImplementedError(f"{self.tag} must be expanded first")
+
+    def expand(self, formula: "Formula") -> None:
+        """Add the primitives that this operation stands for."""
+        formula.add(self)
+
+    @property
+    def bands(self) -> Sequence[Sequence[int]]:
+        """The result's axes, as its kernels group them. An epilogue can reduce over whole bands, if there are any."""
+        return ()
+
+    @property
+    def output_ports(self) -> tuple[str, ...]:
+        return self.written
 
     @property
     def ports(self) -> dict[str, Tensor]:
@@ -62,6 +101,8 @@ class Operation(abc.ABC):
         return f"{self.tag}({names(self.inputs)}) -> {names(self.outputs)}"
 
     def __post_init__(self) -> None:
+        if not self.outputs:
+            raise self.refuse(f"it has no output, expected at least one of {', '.join(self.output_ports)}")
         for tensor in self.outputs:
             if tensor.is_by_value:
                 raise self.refuse(f"it writes {tensor.name}, which is by-value and so can only be read")
@@ -75,7 +116,33 @@ class Operation(abc.ABC):
         return BadParamError(f"{self.describe()}: {reason}")
 
     def require_shape(self, port: str, expected: tuple[int, ...]) -> None:
-        tensor = self.ports[port]
-        if tensor.shape != expected:
+        """The port, if it is given, has this shape."""
+        tensor = self.ports.get(port)
+        if tensor and tensor.shape != expected:
             lanes = f" (dim {list(tensor.dim)} times {tensor.vector_count} lanes)" if tensor.vector_count > 1 else ""
             raise self.refuse(f"{port} ({tensor.name}) has dim {list(tensor.shape)}{lanes}, expected {list(expected)}")
+
+    def require_broadcast(self, port: str, shape: tuple[int, ...]) -> None:
+        """The port, if it is given, has each extent of `shape` or 1."""
+        tensor = self.ports.get(port)
+        if tensor and not fits(tensor.shape, shape):
+            raise self.refuse(
+                f"{port} ({tensor.name}) has dim {list(tensor.shape)}, expected each axis as in {list(shape)} or 1"
+            )
+
+    def require_ports(self, purpose: str, *ports: str) -> None:
+        if missing := [port for port in ports if port not in self.ports]:
+            raise self.refuse(f"{purpose} needs {' and '.join(missing)} to be set")
+
+    @contextlib.contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Put this operation's name before the errors of checks that know only its tensors."""
+        try:
+            yield
+        except (BadParamError, NotSupportedError) as error:
+            raise type(error)(f"{self.describe()}: {error}") from None
+
+
+def fits(shape: Sequence[int], within: Sequence[int]) -> bool:
+    """Whether `shape` broadcasts to `within`."""
+    return len(shape) == len(within) and all(own in (1, extent) for own, extent in zip(shape, within, strict=True))

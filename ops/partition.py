@@ -1,63 +1,48 @@
 """Cut a graph into fusion groups.
 
-A group is an anchor, which is any operation that is not pointwise, with the pointwise operations that run on its
-result while that is still in registers. Pointwise work that follows no anchor floats: it is computed inside each group
-that needs it, and gets a group of its own only if it must be in memory.
+An anchor is a primitive with a kernel of its own, such as a convolution. Its group also holds the operations that run
+on its result while that is still in registers (the epilogue) and those that compute its operands as they are loaded
+(the prologue). A group without an anchor holds pointwise operations, and folds that all keep the same axes.
+
+Pointwise work that follows no anchor or fold floats: it is computed inside each group that needs it, and gets a group
+of its own only if it must be in memory.
 
 Groups run in the order in which they were opened. An operation joins the latest group that it depends on, so no group
 can ever wait for a later one.
 """
 
-from dataclasses import dataclass, field
-from functools import cached_property
+import math
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
+from .formula import primitives
 from .graph import Graph
-from .operation import Operation
+from .group import Group
+from .operation import Operation, fits
 from .pointwise.operation import Pointwise
+from .reduction.fold import Fold
 from .tensor import Tensor
 
+Member = TypeVar("Member", bound=Operation)
 
-@dataclass(frozen=True)
-class Group:
-    """Operations that one engine runs together."""
-
-    anchor: Operation | None
-    epilogue: tuple[Pointwise, ...]
-    stored: tuple[Tensor, ...]
-    """The results that go to memory: outputs of the graph, and what other groups read."""
-    domain: tuple[int, ...]
-    """The shape that the epilogue runs over. All its tensors broadcast to this."""
-
-    @property
-    def operations(self) -> tuple[Operation, ...]:
-        return (self.anchor, *self.epilogue) if self.anchor else self.epilogue
-
-    @cached_property
-    def inputs(self) -> tuple[Tensor, ...]:
-        """What the group takes from outside."""
-        made = {tensor.id for operation in self.operations for tensor in operation.outputs}
-        read = {t.id: t for operation in self.operations for t in operation.inputs if t.const_value is None}
-        return tuple(tensor for uid, tensor in read.items() if uid not in made)
-
-    @property
-    def traffic(self) -> int:
-        """Bytes moved, if each tensor is read or written once."""
-        return sum(min(t.nbytes, t.packed_element_count * t.data_type.size) for t in (*self.inputs, *self.stored))
-
-    def describe(self) -> str:
-        return " + ".join(operation.tag for operation in self.operations)
+_LONGEST_PROLOGUE = 8  # operations; they are repeated for every tile and tap that reads the operand
+_LOOK_BACK = 4  # groups, in the search for one that can take more work
 
 
 def partition(graph: Graph) -> tuple[Group, ...]:
-    return _Partitioner(graph).groups()
+    return _Partitioner(primitives(graph)).groups()
 
 
 @dataclass
 class _Draft:
     anchor: Operation | None
     domain: tuple[int, ...]
-    epilogue: dict[int, Pointwise] = field(default_factory=dict)
-    """By the id of the result."""
+    kept: tuple[int, ...] | None = None
+    """The shape of its folds' results, if it has folds and no anchor."""
+    prologue: dict[int, Pointwise] = field(default_factory=dict)
+    epilogue: dict[int, Pointwise | Fold] = field(default_factory=dict)
+    """Both are by the id of the result."""
 
 
 class _Partitioner:
@@ -69,11 +54,14 @@ class _Partitioner:
         self.home: dict[int, int] = {}  # the group that stores a tensor, if it is stored
         self.stage: dict[int, int] = {}
         self.floating: dict[int, Pointwise] = {}
+        self.widest_use = _widest_uses(graph)
 
     def groups(self) -> tuple[Group, ...]:
         for operation in self.graph.operations:
             if isinstance(operation, Pointwise):
                 self.place_pointwise(operation)
+            elif isinstance(operation, Fold):
+                self.place_fold(operation)
             else:
                 self.place_anchor(operation)
         for tensor in reversed(self.graph.outputs):
@@ -81,67 +69,133 @@ class _Partitioner:
         return self.finish()
 
     def place_anchor(self, anchor: Operation) -> None:
-        for tensor in anchor.inputs:
-            self.materialize(tensor)
-        index = len(self.drafts)
-        self.drafts.append(_Draft(anchor, anchor.output_tensor.shape))
+        draft = _Draft(anchor, anchor.output_tensor.shape)
+        for port, tensor in anchor.ports.items():
+            if port not in anchor.output_ports:
+                prologue = self.prologue_for(tensor)
+                if prologue and (port in anchor.prologue_ports or (anchor.prologue_ports and _is_view(prologue))):
+                    draft.prologue |= prologue
+                else:
+                    self.materialize(tensor)
+        self.drafts.append(draft)
         for position, tensor in enumerate(anchor.outputs):
-            self.home[tensor.id] = index
-            self.stage[tensor.id] = 2 * index + (position > 0)
+            self.home[tensor.id] = len(self.drafts) - 1
+            self.stage[tensor.id] = 2 * self.home[tensor.id] + (position > 0)
+
+    def prologue_for(self, tensor: Tensor) -> dict[int, Pointwise]:
+        """The operations that compute an operand, if they are few and none has to store its result."""
+        found = {} if self.is_another_view(tensor) else self.floating_sources([tensor], len(self.drafts), {})
+        worthwhile = len(found) <= _LONGEST_PROLOGUE and all(operation.y.is_virtual for operation in found.values())
+        return found if worthwhile else {}
 
     def place_pointwise(self, operation: Pointwise) -> None:
-        stage = max(self.stage_for(tensor, operation) for tensor in operation.inputs)
-        if stage % 2:
-            self.floating[operation.y.id] = operation
-            self.stage[operation.y.id] = stage
-        else:
+        stage = max(map(self.stage_of, operation.inputs))
+        if stage % 2 == 0 and fits(operation.y.shape, self.drafts[stage // 2].domain):
             self.join(operation, stage // 2)
+        else:
+            self.floating[operation.y.id] = operation
+            self.stage[operation.y.id] = stage | 1
 
-    def stage_for(self, tensor: Tensor, reader: Pointwise) -> int:
-        if tensor.id not in self.stage:
-            return -1
-        if tensor.shape != self.graph.tensors[tensor.id].shape:  # read at another rank, so through memory
+    def place_fold(self, fold: Fold) -> None:
+        stage = self.stage_of(fold.x)
+        if stage % 2 == 0 and self.ends_with(self.drafts[stage // 2], fold):
+            self.join(fold, stage // 2)
+            self.stage[fold.y.id] = stage + 1
+            return
+        index = self.group_for(fold.x.shape, stage, fold.y.shape)
+        self.drafts[index].kept = fold.y.shape
+        self.join(fold, index)
+
+    def ends_with(self, draft: _Draft, fold: Fold) -> bool:
+        """Whether an anchor's epilogue can take a fold, and should.
+
+        A result that is broadcast back over its source, as in a softmax, does better in one kernel with that work.
+        """
+        if not (draft.anchor and draft.anchor.bands and draft.domain == fold.x.shape):
+            return False
+        in_step = all(
+            len({fold.y.shape[axis] == 1 for axis in band if draft.domain[axis] > 1}) <= 1
+            for band in draft.anchor.bands
+        )
+        return in_step and self.widest_use.get(fold.y.id, 0) < math.prod(draft.domain)
+
+    def is_another_view(self, tensor: Tensor) -> bool:
+        """Whether a result is read in another arrangement than it was written, which takes a trip through memory."""
+        return tensor.id in self.stage and tensor.layout != self.graph.tensors[tensor.id].layout
+
+    def stage_of(self, tensor: Tensor) -> int:
+        if self.is_another_view(tensor):
             self.materialize(tensor)
             return 2 * self.home[tensor.id] + 1
-        return self.stage[tensor.id] | (tensor.shape != reader.y.shape)
+        return self.stage.get(tensor.id, -1)
 
     def materialize(self, tensor: Tensor) -> None:
         """See that some group stores a floating tensor."""
         if tensor.id in self.floating and tensor.id not in self.home:
             operation = self.floating[tensor.id]
-            last = len(self.drafts) - 1
-            if last < 0 or self.drafts[last].domain != operation.y.shape or self.stage[tensor.id] > 2 * last:
-                self.drafts.append(_Draft(None, operation.y.shape))
-            self.join(operation, len(self.drafts) - 1)
+            self.join(operation, self.group_for(operation.y.shape, self.stage[tensor.id]))
 
-    def join(self, operation: Pointwise, index: int) -> None:
+    def group_for(self, domain: tuple[int, ...], stage: int, kept: tuple[int, ...] | None = None) -> int:
+        """A recent group that runs over `domain` and is late enough, or else a new one. `kept` asks it for folds."""
+        for index in reversed(range(len(self.drafts))[-_LOOK_BACK:]):
+            draft = self.drafts[index]
+            takes_folds = draft.anchor is None and draft.kept in (None, kept)
+            if draft.domain == domain and stage <= 2 * index and (kept is None or takes_folds):
+                return index
+        self.drafts.append(_Draft(None, domain))
+        return len(self.drafts) - 1
+
+    def join(self, operation: Pointwise | Fold, index: int) -> None:
         """Add an operation to a group, with the floating ones that it needs."""
         epilogue = self.drafts[index].epilogue
+        pulled = self.floating_sources(operation.inputs, index, epilogue)
+        epilogue.update({**pulled, operation.y.id: operation})
         self.home[operation.y.id] = index
         self.stage[operation.y.id] = 2 * index
-        pending = [operation]
-        while pending:
-            member = pending.pop()
-            epilogue[member.y.id] = member
+        for member in pulled.values():
             if not member.y.is_virtual:
                 self.home.setdefault(member.y.id, index)
-            for tensor in member.inputs:
-                in_memory = self.home.get(tensor.id, index) < index
-                if tensor.id in self.floating and tensor.id not in epilogue and not in_memory:
-                    pending.append(self.floating[tensor.id])
+
+    def floating_sources(self, tensors: Iterable[Tensor], index: int, present: Container[int]) -> dict[int, Pointwise]:
+        """The floating operations that group `index` must run to have these tensors, beyond those `present`."""
+        found: dict[int, Pointwise] = {}
+        pending = list(tensors)
+        while pending:
+            uid = pending.pop().id
+            in_memory = self.home.get(uid, index) < index
+            if uid in self.floating and not (in_memory or uid in found or uid in present):
+                found[uid] = self.floating[uid]
+                pending += found[uid].inputs
+        return found
 
     def finish(self) -> tuple[Group, ...]:
         position = {uid: index for index, uid in enumerate(self.graph.writers)}
-        bare = [
-            Group(
-                d.anchor, tuple(d.epilogue[uid] for uid in sorted(d.epilogue, key=position.__getitem__)), (), d.domain
-            )
-            for d in self.drafts
-        ]
-        shared = {tensor.id for group in bare for tensor in group.inputs}
+
+        def in_order(members: Mapping[int, Member]) -> tuple[Member, ...]:
+            return tuple(members[uid] for uid in sorted(members, key=position.__getitem__))
+
+        groups = [Group(d.anchor, in_order(d.epilogue), (), d.domain, in_order(d.prologue)) for d in self.drafts]
+        shared = {tensor.id for group in groups for tensor in group.inputs}
 
         def stored(index: int) -> tuple[Tensor, ...]:
-            made = (tensor for operation in bare[index].operations for tensor in operation.outputs)
-            return tuple(t for t in made if self.home.get(t.id) == index and (t.id in shared or not t.is_virtual))
+            made = (tensor for operation in groups[index].operations for tensor in operation.outputs)
+            wanted = (t for t in made if self.home.get(t.id) == index and (t.id in shared or not t.is_virtual))
+            return tuple(dict.fromkeys(wanted))
 
-        return tuple(Group(g.anchor, g.epilogue, stored(index), g.domain) for index, g in enumerate(bare))
+        complete = (replace(group, stored=stored(index)) for index, group in enumerate(groups))
+        return tuple(group for group in complete if group.stored)
+
+
+def _is_view(prologue: Mapping[int, Pointwise]) -> bool:
+    return all(operation.is_copy and operation.x.data_type is operation.y.data_type for operation in prologue.values())
+
+
+def _widest_uses(graph: Graph) -> dict[int, int]:
+    """For each tensor, the most elements of any result that pointwise operations make from it."""
+    widest: dict[int, int] = {}
+    for operation in reversed(graph.operations):
+        if isinstance(operation, Pointwise):
+            size = max(operation.y.packed_element_count, widest.get(operation.y.id, 0))
+            for tensor in operation.inputs:
+                widest[tensor.id] = max(size, widest.get(tensor.id, 0))
+    return widest

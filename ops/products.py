@@ -1,6 +1,9 @@
 """The types in which sums of products are taken, for convolutions and matrix products alike."""
 
+import torch
+
 from ..layouts import DataType
+from ..layouts.dtypes import convert
 from ..layouts.errors import BadParamError, NotSupportedError
 from .tensor import Tensor
 
@@ -27,12 +30,23 @@ def operand_type(a: Tensor, b: Tensor, compute_type: DataType) -> DataType:
 
 
 def _common_type(a: Tensor, b: Tensor) -> DataType:
+    if a.data_type.is_fp8 and b.data_type.is_fp8:
+        return DataType.HALF  # holds both exactly, and unlike the FP8 instructions keeps all of a FLOAT sum's digits
     if a.data_type is b.data_type:
         return a.data_type
-    if a.data_type.is_fp8 and b.data_type.is_fp8:
-        return DataType.HALF  # holds both exactly
     if a.data_type.is_float and b.data_type.is_float:
         for wide, narrow in ((a, b), (b, a)):  # as in cuDNN, a fused result is rounded to match the other operand
             if wide.is_virtual and wide.data_type.size > narrow.data_type.size:
-                return narrow.data_type
+                return DataType.HALF if narrow.data_type.is_fp8 else narrow.data_type
     raise BadParamError(f"{a.name} is {a.data_type} and {b.name} is {b.data_type}, expected one data type")
+
+
+def host_operands(operands: DataType, *values: torch.Tensor) -> list[torch.Tensor]:
+    """Operands for torch to multiply. float64 holds integer sums exactly, and keeps a GPU from using TF32."""
+    narrow = operands.register_type is DataType.FLOAT and values[0].is_cpu
+    return [convert(value, operands).to(torch.float32 if narrow else torch.float64) for value in values]
+
+
+def host_sums(total: torch.Tensor, operands: DataType) -> torch.Tensor:
+    """torch's sums as a kernel's accumulator would hold them, which for integers means wrapped."""
+    return (total if operands.is_float else total.round().long()).to(operands.register_type.dtype)

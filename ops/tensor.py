@@ -1,6 +1,7 @@
 """The tensor descriptor."""
 
 import enum
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -114,6 +115,11 @@ class Tensor:
     def torch_stride(self) -> tuple[int, ...]:
         return (*(s * self.vector_count for s in self.stride), 1) if self.vector_count > 1 else self.stride
 
+    @cached_property
+    def view_key(self) -> tuple[int, Layout]:
+        """Equal for two descriptors exactly when they put the same element at every coordinate."""
+        return self.id, self.layout
+
     def unsqueeze(self, before: int, after: int = 0) -> "Tensor":
         """The same tensor with more axes of extent 1."""
         return replace(
@@ -185,3 +191,16 @@ class Tensor:
                 f"{self.name}: groups of {filters} filters straddle the int8x32 order's blocks of 8; "
                 f"describe the same bytes without the group axis, as K = {groups * filters}"
             ) from None
+
+
+class Scratch:
+    """Hands out temporaries. Their ids count down from `first`, which is negative, so they never meet a user's."""
+
+    def __init__(self, first: int = -1) -> None:
+        self._ids = itertools.count(first, -1)
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def tensor(self, shape: Sequence[int], data_type: DataType, order: Sequence[int] | None = None) -> Tensor:
+        return Tensor.scratch(self.new_id(), shape, data_type, order)

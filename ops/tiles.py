@@ -26,18 +26,26 @@ class Tiles(NamedTuple):
 
 
 def tile_candidates(
-    shape: tuple[int, int, int], batch: int, operands: DataType, traffic: int, device: Device, run: int = 0
+    shape: tuple[int, int, int],
+    batch: int,
+    operands: DataType,
+    traffic: int,
+    device: Device,
+    run: int = 0,
+    repeats: int = 1,
 ) -> list[Candidate]:
     """The best few tiles for `batch` products of this (M, N, K). FLOAT gets both exact and TF32 ones.
 
-    `run` is a length that block_k should divide if it can.
+    `run` is a length that block_k should divide if it can. A tile sums over K `repeats` times.
     """
     found = []
     for tf32 in (0, 1) if operands is DataType.FLOAT else (0,):
         exact_float = operands is DataType.FLOAT and not tf32
         notes = frozenset() if exact_float else frozenset({NumericalNote.TENSOR_CORE})
-        options = {_fit(block, shape, operands, tf32, device, run) for block in _SHAPES}
-        costs = sorted((_microseconds(tiles, shape, batch, operands, traffic, device), tiles) for tiles in options)
+        options = {_fit(block, shape, operands, tf32, device, run, repeats) for block in _SHAPES}
+        costs = sorted(
+            (_microseconds(tiles, shape, batch, operands, traffic, device, repeats), tiles) for tiles in options
+        )
         found += [Candidate(tiles, cost, notes) for cost, tiles in costs[:_KEPT]]
     return found
 
@@ -47,7 +55,13 @@ def _on_tensor_cores(operands: DataType, tf32: int) -> bool:
 
 
 def _fit(
-    block: tuple[int, int], shape: tuple[int, int, int], operands: DataType, tf32: int, device: Device, run: int
+    block: tuple[int, int],
+    shape: tuple[int, int, int],
+    operands: DataType,
+    tf32: int,
+    device: Device,
+    run: int,
+    repeats: int,
 ) -> Tiles:
     block_m, block_n, longest = (
         max(16, min(most, triton.next_power_of_2(extent)))
@@ -60,12 +74,18 @@ def _fit(
     if operands is DataType.DOUBLE:
         block_m, block_n = min(block_m, 64), min(block_n, 64)
     stage_bytes = (block_m + block_n) * block_k * operands.size
-    stages = max(2, min(4, device.shared_bytes // 2 // stage_bytes, math.ceil(shape[2] / block_k) + 1))
+    stages = max(2, min(4, device.shared_bytes // 2 // stage_bytes, repeats * math.ceil(shape[2] / block_k) + 1))
     return Tiles(block_m, block_n, block_k, 8 if block_m * block_n >= 128 * 128 else 4, stages, tf32)
 
 
 def _microseconds(
-    tiles: Tiles, shape: tuple[int, int, int], batch: int, operands: DataType, traffic: int, device: Device
+    tiles: Tiles,
+    shape: tuple[int, int, int],
+    batch: int,
+    operands: DataType,
+    traffic: int,
+    device: Device,
+    repeats: int,
 ) -> float:
     M, N, K = shape
     products_per_cycle = 3600 / operands.size if _on_tensor_cores(operands, tiles.tf32) else 90
@@ -74,6 +94,6 @@ def _microseconds(
     programs = batch * triton.cdiv(M, tiles.block_m) * triton.cdiv(N, tiles.block_n)
     waves = triton.cdiv(programs, device.multiprocessors)
     step = max(multiplying, loading) + min(multiplying, loading) / 4 + _STEP_LATENCY / min(waves, 3)
-    tile = triton.cdiv(K, tiles.block_k) * step + tiles.block_m * tiles.block_n / 32
+    tile = repeats * triton.cdiv(K, tiles.block_k) * step + tiles.block_m * tiles.block_n / 32
     busy, moving = waves * tile / CYCLES_PER_MICROSECOND, memory_microseconds(traffic, device)
     return LAUNCH_MICROSECONDS + max(busy, moving) + min(busy, moving) / 4

@@ -12,38 +12,20 @@ import triton.language as tl
 
 from ...layouts import DataType
 from ..device import Device
-from ..engine import Candidate, Engine, Scratch, require_triton
-from ..hooks import INT32_LIMIT, Arguments, Space, epilogue_hook, load_hook
-from ..partition import Group
+from ..engine import Candidate, Engine, require_triton
+from ..epilogue import Band, lower_epilogue
+from ..group import Group
+from ..hooks import INT32_LIMIT, Arguments, Space, load_hook
 from ..pointwise.engine import repack
 from ..program import Launch
 from ..runtime.language import TRITON_TYPES, await_inputs, multiply_add
-from ..tensor import Tensor, TensorReordering
+from ..tensor import Scratch, Tensor, TensorReordering
 from ..tiles import Tiles, tile_candidates
-from .descriptor import Window
-from .forward import ConvolutionForward
+from .gather import Axis, filter_space, image_space, input_position
 from .operands import channels_last
+from .operations import ConvolutionForward
 
 _SCATTERED_COST = 1.35  # of an x whose channels are not adjacent, relative to channels-last
-
-
-class Axis(NamedTuple):
-    size: int
-    outputs: int
-    taps: int
-    stride: int
-    dilation: int
-    padding: int
-    overhangs: bool
-    """Whether any tap lands outside the input."""
-
-    @classmethod
-    def of(cls, window: Window) -> "Axis":
-        last = (window.outputs - 1) * window.stride + window.reach - 1 - window.pre_padding
-        overhangs = window.pre_padding > 0 or last >= window.size
-        return cls(
-            window.size, window.outputs, window.taps, window.stride, window.dilation, window.pre_padding, overhangs
-        )
 
 
 class Geometry(NamedTuple):
@@ -64,13 +46,6 @@ class Geometry(NamedTuple):
     steps: int
     tf32: bool
     wide: bool
-
-
-@triton.jit
-def input_position(output: tl.tensor, tap: tl.tensor, A: tl.constexpr) -> tl.tuple:
-    """Where a tap of an output reads along one axis, and whether that lies inside x."""
-    position = (output % A.outputs).to(tl.int32) * A.stride - A.padding + tap % A.taps * A.dilation
-    return position, (position >= 0) & (position < A.size) if A.overhangs else tl.full((), True, tl.int1)
 
 
 @triton.jit
@@ -122,12 +97,12 @@ def implicit_gemm_kernel(
         tap, c, exists = reduction_indices(step, G, 1)
         weights = LOAD_W(args, (k, tl.abs(G.taps - 1 - tap) if G.flips else tap, c), (k_ok, exists, exists))
         acc = multiply_add(inputs, weights, acc, G.tf32)
-    EPILOGUE(args, (acc,), (pixel, k), (pixel_ok, k_ok))
+    EPILOGUE(args, (acc,), (pixel, k), (pixel_ok, k_ok), (pixel_tile, tile % (G.filter_tiles * G.groups)))
 
 
 def candidates(group: Group, device: Device) -> list[Candidate]:
     require_triton(group, device)
-    conv = _anchor(group)
+    conv = group.anchor_as(ConvolutionForward)
     problem = conv.problem
     shape = (problem.pixels, problem.group_filters, problem.taps * problem.group_channels)
     found = tile_candidates(shape, problem.groups, conv.operand_type, group.traffic, device, problem.group_channels)
@@ -136,16 +111,13 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 
 def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list[Launch]:
-    conv = _anchor(group)
+    conv = group.anchor_as(ConvolutionForward)
     problem, arguments, operands = conv.problem, Arguments(), conv.operand_type
     w, launches = conv.w, []
     if _worth_repacking(w, conv):
         w = channels_last(conv.w, problem, operands, scratch.new_id())
-        launches += repack(conv.w, w, device, scratch)
+        launches += repack(conv.w, w, device, scratch, group.prologue_of(conv.w))
 
-    depth, height, width = problem.axes_3d
-    x_space = Space(conv.x.shape, {"n": [0], "d": depth, "h": height, "w": width, "c": problem.channel_axes})
-    w_space = Space(w.shape, {"k": problem.filter_axes, "tap": problem.spatial_axes, "c": [problem.filter_axes.stop]})
     y_space = Space(group.domain, {"pixel": [0, *problem.spatial_axes], "k": problem.channel_axes})
     d_axis, h_axis, w_axis = map(Axis.of, problem.windows_3d)
     geometry = Geometry(
@@ -166,22 +138,22 @@ def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list
         tf32=bool(config.tf32),
         wide=problem.pixels + config.block_m >= INT32_LIMIT,
     )
+    pixel_tiles, column_tiles = triton.cdiv(problem.pixels, config.block_m), problem.groups * geometry.filter_tiles
+    load_x = load_hook("load_x", arguments, image_space(conv.x, problem), conv.x, operands, group.prologue_of(conv.x))
+    load_w = load_hook("load_w", arguments, filter_space(problem), w, operands, group.prologue_of(w))
+    bands = [Band(["pixel"], 0, pixel_tiles), Band(["k"], 1, column_tiles)]
+    epilogue = lower_epilogue(group, arguments, y_space, bands, device, scratch, conv.blend)
     constants = {
         "G": geometry,
         "ACCUMULATOR": TRITON_TYPES[operands.register_type],
-        "LOAD_X": load_hook("load_x", arguments, x_space, conv.x, operands),
-        "LOAD_W": load_hook("load_w", arguments, w_space, w, operands),
-        "EPILOGUE": epilogue_hook(arguments, y_space, (conv.blend, *group.epilogue), group.stored, [conv.blend.x]),
+        "LOAD_X": load_x,
+        "LOAD_W": load_w,
+        "EPILOGUE": epilogue.hook,
         "OVERLAP": device.overlaps_launches,
     }
-    programs = triton.cdiv(problem.pixels, config.block_m) * problem.groups * geometry.filter_tiles
+    programs = pixel_tiles * column_tiles
     main = Launch(implicit_gemm_kernel, programs, (arguments.collected(),), constants, config.warps, config.stages)
-    return [*launches, main]
-
-
-def _anchor(group: Group) -> ConvolutionForward:
-    assert isinstance(group.anchor, ConvolutionForward)
-    return group.anchor
+    return [*launches, main, *epilogue.finishing]
 
 
 def _worth_repacking(w: Tensor, conv: ConvolutionForward) -> bool:

@@ -7,18 +7,20 @@ they disagree, the columns follow the output and the rows follow the other order
 import itertools
 import math
 import types
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from ..device import Device
-from ..engine import LAUNCH_MICROSECONDS, Candidate, Engine, Scratch, memory_microseconds, require_triton
-from ..hooks import INT32_LIMIT, Arguments, Space, epilogue_hook
-from ..partition import Group
+from ..engine import LAUNCH_MICROSECONDS, Candidate, Declined, Engine, memory_microseconds, require_triton
+from ..epilogue import Band, lower_epilogue
+from ..group import Group
+from ..hooks import INT32_LIMIT, Arguments, Space
 from ..program import Launch
 from ..runtime.language import await_inputs
-from ..tensor import Tensor
+from ..tensor import Scratch, Tensor
 from .operation import Pointwise
 
 
@@ -43,11 +45,12 @@ def pointwise_kernel(args: tl.tuple, G: tl.constexpr, EPILOGUE: tl.constexpr, OV
     row = (tile // G.column_tiles * G.block_rows + tl.arange(0, G.block_rows))[:, None]
     column = (tile % G.column_tiles * G.block_columns + tl.arange(0, G.block_columns))[None, :]
     await_inputs(OVERLAP)
-    EPILOGUE(args, (), (row, column), (row < G.rows, column < G.columns))
+    slots = (tile // G.column_tiles, tile % G.column_tiles)
+    EPILOGUE(args, (), (row, column), (row < G.rows, column < G.columns), slots)
 
 
 def _space(group: Group) -> Space:
-    layouts = [t.layout for t in (*group.stored, *group.inputs) if t.shape == group.domain]
+    layouts = group.full_layouts
     order = [axis for axis in layouts[0].order if group.domain[axis] > 1]
     strides = [factor.stride for factor in layouts[0].merge([order]).factors]
     if strides != sorted(strides, reverse=True):  # vectorised: the lanes are innermost, their axis is not
@@ -64,8 +67,10 @@ def _space(group: Group) -> Space:
 
 def candidates(group: Group, device: Device) -> list[Candidate]:
     require_triton(group, device)
+    if group.folds:
+        raise Declined("the group has reductions")
     rows, columns = (triton.next_power_of_2(extent) for extent in _space(group).extents)
-    narrowest = min(tensor.data_type.size for tensor in (*group.inputs, *group.stored) if not tensor.is_by_value)
+    narrowest = group.narrowest_element
     microseconds = LAUNCH_MICROSECONDS + memory_microseconds(group.traffic, device)
     found: dict[Config, Candidate] = {}
     for rank, (loads, warps) in enumerate(itertools.product((2, 1), (4, 8))):
@@ -79,22 +84,30 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
-    space, arguments = _space(group), Arguments()
+    return launch_tiles(group, _space(group), config, device, scratch)
+
+
+def launch_tiles(group: Group, space: Space, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
+    """Run a group over the "row" and "column" of a space. Any reductions in it must cover just one of the two."""
     rows, columns = space.extents
-    column_tiles = triton.cdiv(columns, config.block_columns)
+    row_tiles, column_tiles = triton.cdiv(rows, config.block_rows), triton.cdiv(columns, config.block_columns)
     wide = max(rows + config.block_rows, columns + config.block_columns) >= INT32_LIMIT
+    arguments, bands = Arguments(), [Band(["row"], 0, row_tiles), Band(["column"], 1, column_tiles)]
+    epilogue = lower_epilogue(group, arguments, space, bands, device, scratch)
     constants = {
         "G": Geometry(rows, columns, config.block_rows, config.block_columns, column_tiles, wide),
-        "EPILOGUE": epilogue_hook(arguments, space, group.epilogue, group.stored),
+        "EPILOGUE": epilogue.hook,
         "OVERLAP": device.overlaps_launches,
     }
-    programs = triton.cdiv(rows, config.block_rows) * column_tiles
-    return [Launch(pointwise_kernel, programs, (arguments.collected(),), constants, config.warps)]
+    main = Launch(pointwise_kernel, row_tiles * column_tiles, (arguments.collected(),), constants, config.warps)
+    return [main, *epilogue.finishing]
 
 
-def repack(source: Tensor, destination: Tensor, device: Device, scratch: Scratch) -> list[Launch]:
-    """Copy a tensor to another layout or type."""
-    group = Group(None, (Pointwise.copy(source, destination),), (destination,), destination.shape)
+def repack(
+    source: Tensor, destination: Tensor, device: Device, scratch: Scratch, prologue: Sequence[Pointwise] = ()
+) -> list[Launch]:
+    """Copy a tensor to another layout or type. `prologue` computes it, if it is not in memory."""
+    group = Group(None, (*prologue, Pointwise.copy(source, destination)), (destination,), destination.shape)
     return lower(group, candidates(group, device)[0].config, device, scratch)
 
 

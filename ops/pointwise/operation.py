@@ -12,6 +12,8 @@ from ..tensor import Tensor
 from .descriptor import PointwiseDesc, PointwiseMode
 from .modes import RULES, Kind, Rule
 
+_ACCUMULATOR_ID = -(2**62)  # it lives in registers, so one id serves every kernel
+
 
 def broadcast_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...] | None:
     """The shape that these of equal rank broadcast to, if there is one."""
@@ -26,7 +28,7 @@ class Pointwise(Operation):
     """y = f(alpha * x, alpha2 * b, t). In a backward mode b is dy and y is dx."""
 
     type = OperationType.POINTWISE
-    output_ports = ("y",)
+    written = ("y",)
 
     desc: PointwiseDesc
     x: Tensor
@@ -57,8 +59,9 @@ class Pointwise(Operation):
         return cls(PointwiseDesc(PointwiseMode.IDENTITY, source.data_type), source, destination)
 
     @classmethod
-    def blend(cls, result: Tensor, y: Tensor, alpha: float, beta: float) -> "Pointwise":
-        """y = alpha * result + beta * y, the way that convolutions and resampling end. With beta 0, y is not read."""
+    def blend(cls, accumulator: DataType, y: Tensor, alpha: float = 1.0, beta: float = 0.0) -> "Pointwise":
+        """y = alpha * x + beta * y, where x is a kernel's accumulator. With beta 0, y is not read."""
+        result = Tensor.scratch(_ACCUMULATOR_ID, y.shape, accumulator)
         if alpha == 1 and beta == 0:
             return cls.copy(result, y)
         wide = result.data_type is DataType.DOUBLE or y.data_type in (DataType.DOUBLE, DataType.INT32, DataType.INT64)
@@ -74,6 +77,10 @@ class Pointwise(Operation):
     @property
     def rule(self) -> Rule:
         return RULES[self.desc.mode]
+
+    @property
+    def is_copy(self) -> bool:
+        return self.desc.mode is PointwiseMode.IDENTITY and self.alpha == 1
 
     @property
     def scaled_operands(self) -> dict[str, tuple[Tensor, float]]:
@@ -95,7 +102,7 @@ class Pointwise(Operation):
     @property
     def working_type(self) -> DataType:
         """The register type in which the function is applied. A plain copy needs none."""
-        if self.desc.mode is PointwiseMode.IDENTITY and self.alpha == 1:
+        if self.is_copy:
             return self.compute_type
         needs_reals = self.rule.kind is Kind.REAL or any(factor != 1 for _, factor in self.scaled_operands.values())
         return DataType.DOUBLE if needs_reals and not self.compute_type.is_float else self.compute_type.register_type

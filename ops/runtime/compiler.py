@@ -16,8 +16,9 @@ from triton.compiler import ASTSource
 
 from ...layouts.errors import NotSupportedError
 from ..device import INTERPRETING, Device
-from ..pointwise import functions
+from ..pointwise import functions as pointwise_functions
 from ..program import Argument, Hook, Launch, Leaf, Pointer, Scalar, Table, TensorMap
+from ..reduction import functions as reduction_functions
 from ..tensor import VECTOR_BYTES
 from .language import TRITON_TYPES
 
@@ -44,7 +45,7 @@ def hook_function(hook: Hook) -> Any:
     """A hook as a jit function, with the device functions in scope."""
     filename = f"<tridnn {hook.name}>"
     linecache.cache[filename] = (len(hook.source), None, hook.source.splitlines(keepends=True), filename)
-    scope = dict(vars(functions))
+    scope = vars(pointwise_functions) | vars(reduction_functions)
     exec(compile(hook.source, filename, "exec"), scope)
     return triton.jit(scope[hook.name])
 

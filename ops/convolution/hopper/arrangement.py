@@ -9,12 +9,12 @@ import triton
 from ....layouts import DataType
 from ...device import Device
 from ...engine import Declined
+from ...group import Group
 from ...hooks import Space
-from ...partition import Group
 from ...tensor import Tensor
 from ..descriptor import Window
-from ..forward import ConvolutionForward
 from ..operands import channels_last
+from ..operations import ConvolutionForward
 from .geometry import Axis
 from .maps import PANEL_BYTES, Boxable, boxable
 from .schedule import choose_box
@@ -47,8 +47,7 @@ class Arrangement:
 
     @property
     def conv(self) -> ConvolutionForward:
-        assert isinstance(self.group.anchor, ConvolutionForward)
-        return self.group.anchor
+        return self.group.anchor_as(ConvolutionForward)
 
     @cached_property
     def w(self) -> Boxable:
@@ -56,7 +55,7 @@ class Arrangement:
         conv, problem = self.conv, self.conv.problem
         axes = [problem.spatial_axes, problem.filter_axes, [problem.filter_axes.stop]]
         for tensor in (conv.w, channels_last(conv.w, problem, conv.operand_type, self.scratch_ids[1])):
-            if tensor.data_type is conv.operand_type and (found := boxable(tensor, tensor.layout.merge(axes))):
+            if self._is_ready(tensor) and (found := boxable(tensor, tensor.layout.merge(axes))):
                 return found
         raise Declined(f"{conv.w.name} is too large for a tensor map")
 
@@ -76,9 +75,9 @@ class Arrangement:
         def over(tensor: Tensor, folding: list[list[int]]) -> Boxable | None:
             return boxable(tensor, tensor.layout.merge([*folding, problem.channel_axes]))
 
-        readable = conv.x.data_type is conv.operand_type and not self.config.repack and over(conv.x, foldings[-1])
+        readable = self._is_ready(conv.x) and not self.config.repack and over(conv.x, foldings[-1])
         x = conv.x if readable else channels_last(conv.x, problem, conv.operand_type, self.scratch_ids[0])
-        wanted = [x, *(t for t in (*self.tile_inputs, *self.group.stored) if over(t, foldings[-1]))]
+        wanted = [x, *(t for t in (*self.tile_inputs, *self.tile_outputs) if over(t, foldings[-1]))]
         for folding in foldings:
             if all(over(tensor, folding) for tensor in wanted) and (found := over(x, folding)):
                 return folding, found
@@ -104,6 +103,10 @@ class Arrangement:
     def tile_inputs(self) -> list[Tensor]:
         return [tensor for tensor in self.epilogue_inputs if tensor.shape == self.group.domain]
 
+    @property
+    def tile_outputs(self) -> list[Tensor]:
+        return [tensor for tensor in self.group.stored if tensor.shape == self.group.domain]
+
     @cached_property
     def fetched(self) -> list[Tensor]:
         """Inputs that do not vary with the pixel."""
@@ -119,7 +122,11 @@ class Arrangement:
 
     @cached_property
     def outputs(self) -> list[Boxable]:
-        return self._staged([t for t in self.group.stored if t.shape == self.group.domain], written=True)
+        return self._staged(self.tile_outputs, written=True)
+
+    def _is_ready(self, operand: Tensor) -> bool:
+        """Whether an operand's bytes can go to the tensor cores as they are."""
+        return operand.data_type is self.conv.operand_type and not self.group.prologue_of(operand)
 
     def _staged(self, tensors: list[Tensor], written: bool) -> list[Boxable]:
         numeric = (t for t in tensors if t.data_type is not DataType.BOOLEAN)
@@ -156,6 +163,8 @@ class Arrangement:
         config = self.config
         buffers = sum(b.tensor.data_type.size for b in (*self.inputs, *self.outputs[self.recycles :]))
         room = self.device.shared_bytes - _RESERVED_BYTES - config.consumers * config.block_m * config.block_n * buffers
+        if self.group.folds:  # the warps of a consumer exchange their sums, of up to 8 bytes
+            room -= config.consumers * 8 * max(config.warps * config.block_n, config.block_m)
         stages = room // ((config.block_m + config.block_n) * self.block_c * self.conv.operand_type.size)
         if stages < _MIN_STAGES:
             raise Declined("its tiles leave too little shared memory for the pipeline")

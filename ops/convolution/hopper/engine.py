@@ -7,15 +7,17 @@ import triton
 
 from ....layouts import DataType
 from ...device import Backend, Device
-from ...engine import LAUNCH_MICROSECONDS, Candidate, Declined, Engine, NumericalNote, Scratch, memory_microseconds
-from ...hooks import Arguments, epilogue_hook, fetch_hook
-from ...partition import Group
+from ...engine import LAUNCH_MICROSECONDS, Candidate, Declined, Engine, NumericalNote, memory_microseconds
+from ...epilogue import Band, lower_epilogue
+from ...group import Group
+from ...hooks import Arguments, fetch_hook
 from ...pointwise.engine import repack
 from ...program import Launch, Table
 from ...runtime.compiler import TRITON_VERSION
+from ...tensor import Scratch
 from ...tiles import CYCLES_PER_MICROSECOND
-from ..forward import ConvolutionForward
 from ..operands import repack_microseconds
+from ..operations import ConvolutionForward
 from .arrangement import Arrangement, Config
 from .geometry import Geometry
 from .schedule import balance, live_taps, tile_taps
@@ -52,7 +54,7 @@ def estimate(plan: Arrangement) -> float:
     row_bytes = plan.x.lanes * size or step_bytes
     loading = config.block_m * step_bytes / row_bytes * (1.6 + row_bytes / 80) + config.block_n * 2
     main = taps * plan.channel_steps * (max(multiplying, loading) + (plan.stages < 4) * 50)
-    unstaged = len(plan.tile_inputs) + len(plan.group.stored) - len(plan.inputs) - len(plan.outputs)
+    unstaged = len(plan.tile_inputs) + len(plan.tile_outputs) - len(plan.inputs) - len(plan.outputs)
     ending = 400 + config.block_m * config.block_n * (1 + 4 * unstaged) / (4 * config.warps)
     waves = triton.cdiv(tiles, device.multiprocessors)
     cycles = waves * max(main, (main + ending) / 2) + ending if config.consumers == 2 else waves * (main + ending)
@@ -62,8 +64,7 @@ def estimate(plan: Arrangement) -> float:
 
 
 def candidates(group: Group, device: Device) -> list[Candidate]:
-    conv = group.anchor
-    assert isinstance(conv, ConvolutionForward)
+    conv = group.anchor_as(ConvolutionForward)
     if device.backend is not Backend.CUDA:
         raise Declined("Gluon kernels run only compiled, on a CUDA device")
     if device.capability != 90:
@@ -83,7 +84,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     for config in (Config(*shape, *variant) for shape in _SHAPES for variant in variants):
         try:
             cost = estimate(Arrangement(group, config, device))
-            found.append(Candidate(config, cost, frozenset({NumericalNote.TENSOR_CORE})))
+            found.append(Candidate(config, cost, frozenset({NumericalNote.TENSOR_CORE}), bool(group.prologue)))
         except Declined as reason:
             refusal = reason
     if not found:
@@ -99,7 +100,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     launches = []
     for source, operand in ((conv.w, plan.w), (conv.x, plan.x)):
         if operand.tensor is not source:
-            launches += repack(source, operand.tensor, device, scratch)
+            launches += repack(source, operand.tensor, device, scratch, group.prologue_of(source))
 
     rows = balance(tile_taps(plan.axes, plan.filter_tiles), device.multiprocessors)
     row_length = max(map(len, rows)) + 2
@@ -131,14 +132,12 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         recycles=plan.recycles,
     )
     args = Arguments()
-    given = [conv.blend.x, *plan.fetched, *(operand.tensor for operand in plan.inputs)]
+    fetch = fetch_hook(args, plan.space, plan.fetched)
+    given = [*plan.fetched, *(operand.tensor for operand in plan.inputs)]
     returned = [operand.tensor for operand in plan.outputs]
-    constants = {
-        "G": geometry,
-        "FETCH": fetch_hook(args, plan.space, plan.fetched),
-        "EPILOGUE": epilogue_hook(args, plan.space, (conv.blend, *group.epilogue), group.stored, given, returned),
-        "OVERLAP": device.overlaps_launches,
-    }
+    bands = [Band("ndhw", 0, math.prod(axis.tiles for axis in plan.axes)), Band("k", 1, plan.filter_tiles)]
+    epilogue = lower_epilogue(group, args, plan.space, bands, device, scratch, conv.blend, given, returned)
+    constants = {"G": geometry, "FETCH": fetch, "EPILOGUE": epilogue.hook, "OVERLAP": device.overlaps_launches}
     arguments = (
         plan.x.tensor_map(box, config.block_m, plan.block_c, [axis.stride for axis in plan.axes]),
         plan.w.tensor_map([1, config.block_n], config.block_n, plan.block_c),
@@ -148,7 +147,8 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         schedule,
     )
     # Three warpgroups start with 168 registers a thread, and the loader's then gives most of its own away.
-    return [*launches, Launch(hopper_conv_kernel, len(rows), arguments, constants, config.warps, registers=168)]
+    main = Launch(hopper_conv_kernel, len(rows), arguments, constants, config.warps, registers=168)
+    return [*launches, main, *epilogue.finishing]
 
 
 HOPPER_CONV = Engine("hopper_conv", (ConvolutionForward,), candidates, lower, portable=False)

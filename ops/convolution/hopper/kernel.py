@@ -90,9 +90,9 @@ def load_tiles(
     STAGE_BYTES: gl.constexpr = (G.box_pixels + G.block_n) * G.block_c * x.dtype.primitive_bitwidth // 8
     stage = 0
     phase = 1  # the ring starts drained
-    for slot in range(count):
+    for turn in range(count):
         n, o, p, q, k = tile_origin(tile, G)
-        tile = gl.load(tiles + slot + 1)
+        tile = gl.load(tiles + turn + 1)
         first_channel = k // G.group_filters * G.group_channels
         d_first, d_end = live_taps(o, G.d)
         h_first, h_end = live_taps(p, G.h)
@@ -199,12 +199,13 @@ def consume_tiles(
         output_buffers += (input_buffers[0] if G.recycles and i == 0 else buffer_for(outputs[i]),)
 
     first = 0
-    for slot in range(count):
+    for turn in range(count):
         origin = tile_origin(tile, G)
-        tile = gl.load(tiles + slot + 1)
+        slots = (tile // G.filter_tiles, tile % G.filter_tiles)
+        tile = gl.load(tiles + turn + 1)
         end = first + step_count(origin, G)
-        if slot % G.consumers == ME:
-            lap = slot // G.consumers & 1
+        if turn % G.consumers == ME:
+            lap = turn // G.consumers & 1
             if len(inputs) > 0:
                 request_inputs(inputs, input_buffers, arrived, origin, G)
             coords, masks = tile_coordinates(origin, G, LAYOUT)
@@ -222,9 +223,9 @@ def consume_tiles(
                 mbarrier.wait(arrived[i], lap)
                 given += (as_matrix(input_buffers[i], G.block_m, G.block_n).load(LAYOUT),)
             if len(outputs) > 0:
-                send_outputs(outputs, output_buffers, EPILOGUE(args, given, coords, masks), acc, origin, G)
+                send_outputs(outputs, output_buffers, EPILOGUE(args, given, coords, masks, slots), acc, origin, G)
             else:
-                EPILOGUE(args, given, coords, masks)
+                EPILOGUE(args, given, coords, masks, slots)
         first = end
     tma.store_wait(0)
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from ..layouts.errors import BadParamError
+from ...layouts.errors import BadParamError
 
 
 class Builder:

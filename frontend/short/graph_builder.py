@@ -3,21 +3,29 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from ..layouts import DataType, fields
-from ..layouts.errors import BadParamError
-from ..ops.graph import Graph
-from ..ops.operation import Operation
-from ..ops.pointwise.operation import Pointwise
-from ..ops.tensor import VECTOR_BYTES, Tensor, TensorReordering
-from .descriptors import TensorBuilder
-from .graph import OperationGraph
-from .handle import Handle
+from ...layouts import DataType, fields
+from ...layouts.errors import BadParamError
+from ...ops.graph import Graph
+from ...ops.norm.statistics import GenStats
+from ...ops.operation import Operation
+from ...ops.pointwise.operation import Pointwise
+from ...ops.reduction.operation import Reduction
+from ...ops.resample.operations import ResampleForward
+from ...ops.rng.operation import Rng, RngDesc, RngDistribution
+from ...ops.tensor import VECTOR_BYTES, Tensor, TensorReordering
+from ..builders.descriptors import RngDescBuilder
+from ..builders.tensor import TensorBuilder
+from ..graph import OperationGraph
+from ..handle import Handle
 from .symbol import Symbol
 
 _FIRST_ID = 1000  # past the characters, so that messages show these ids as numbers
+
+Counter = int | Symbol
 
 
 class GraphBuilder:
@@ -42,7 +50,7 @@ class GraphBuilder:
         reordered: bool = False,
     ) -> Symbol:
         """An input described as `TensorBuilder` would. With `lanes`, axis 1 and the strides count vectors."""
-        return Symbol.of_input(self, self._describe(dim, dtype, stride, lanes, reordered).build())
+        return Symbol.of(self, self._describe(dim, dtype, stride, lanes, reordered).build())
 
     def input_like(self, example: torch.Tensor, *, vectorized: bool = False, reordered: bool = False) -> Symbol:
         """An input with this tensor's shape, strides and type. Its values are not kept.
@@ -68,14 +76,31 @@ class GraphBuilder:
             self._devices.add(example.device)
             if example.data_ptr() % VECTOR_BYTES:
                 builder.set_alignment(example.element_size())
-        return Symbol.of_input(self, builder.build())
+        return Symbol.of(self, builder.build())
 
     def scalar(self, dtype: DataType | torch.dtype = DataType.FLOAT) -> Symbol:
         """A by-value input: a Python number that may change with every call. Fixed numbers can be used directly."""
-        return Symbol.of_input(self, self._describe([1], dtype).set_by_value().build())
+        return Symbol.of(self, self._describe([1], dtype).set_by_value().build())
 
     def constant(self, value: float, dtype: DataType | torch.dtype = DataType.FLOAT) -> Symbol:
-        return Symbol.of_input(self, self._describe([1], dtype).set_const_value(value).build())
+        return Symbol.of(self, self._describe([1], dtype).set_const_value(value).build())
+
+    def bernoulli(self, shape: Sequence[int], p: float = 0.5, *, seed: Counter = 0, offset: Counter = 0) -> Symbol:
+        """1 with probability p, else 0. The seed and offset are integers, or symbols such as `scalar(torch.int64)`."""
+        desc = RngDescBuilder().set_rng_distribution(RngDistribution.BERNOULLI).set_bernoulli_dist_probability(p)
+        return self._random(desc.build(), shape, seed, offset)
+
+    def uniform(
+        self, shape: Sequence[int], low: float = 0, high: float = 1, *, seed: Counter = 0, offset: Counter = 0
+    ) -> Symbol:
+        desc = RngDescBuilder().set_rng_distribution(RngDistribution.UNIFORM).set_uniform_dist_params(high, low)
+        return self._random(desc.build(), shape, seed, offset)
+
+    def normal(
+        self, shape: Sequence[int], mean: float = 0, std: float = 1, *, seed: Counter = 0, offset: Counter = 0
+    ) -> Symbol:
+        desc = RngDescBuilder().set_rng_distribution(RngDistribution.NORMAL).set_normal_dist_params(mean, std)
+        return self._random(desc.build(), shape, seed, offset)
 
     def build(self) -> OperationGraph:
         """The graph of all that the outputs depend on."""
@@ -85,7 +110,7 @@ class GraphBuilder:
         if self._handle is None and len(self._devices) > 1:
             raise BadParamError(f"the inputs are on devices {sorted(map(str, self._devices))}, expected one")
         handle = self._handle or Handle(next(iter(self._devices), None))
-        return OperationGraph(handle, Graph.of(recorded.needed_for(tensor.id for tensor in recorded.outputs)))
+        return OperationGraph(handle, Graph.of(_tidied(recorded.needed_for(tensor.id for tensor in recorded.outputs))))
 
     def new_id(self) -> int:
         """An id that no other tensor of this builder has."""
@@ -111,6 +136,12 @@ class GraphBuilder:
 
         return lift(tensor) if before or after else tensor
 
+    def _random(self, desc: RngDesc, shape: Sequence[int], seed: Counter, offset: Counter) -> Symbol:
+        y = Symbol.of(self, self._describe(shape, DataType.FLOAT).set_virtual().build())
+        seed_desc, offset_desc = (y.number(value, DataType.INT64) for value in (seed, offset))
+        self.add_operation(Rng(desc, y.tensor, seed_desc=seed_desc, offset_desc=offset_desc))
+        return y
+
     def _describe(
         self,
         dim: Sequence[int],
@@ -123,3 +154,38 @@ class GraphBuilder:
         builder.set_vector_count_and_dimension(lanes, 1)
         builder.set_reorder_type(TensorReordering.INT8x32 if reordered else TensorReordering.NONE)
         return builder if stride is None else builder.set_stride(stride)
+
+
+def _tidied(operations: Sequence[Operation]) -> list[Operation]:
+    """Drop the optional results that nothing reads, and let results that are finished late go straight to an output.
+
+    A copy after a reduction or a pooling index cannot join their launch, and would need its own.
+    """
+    readers: dict[int, list[Operation]] = {}
+    for operation in operations:
+        for tensor in operation.inputs:
+            readers.setdefault(tensor.id, []).append(operation)
+    tidy, absorbed = [], set()
+    for operation in operations:
+        changes: dict[str, Any] = {}
+        for port in set(operation.output_ports) & operation.ports.keys():
+            tensor = operation.ports[port]
+            users = readers.get(tensor.id, [])
+            is_late = isinstance(operation, Reduction | GenStats) or (
+                isinstance(operation, ResampleForward) and port == "idx"
+            )
+            if tensor.is_virtual and not users:
+                changes[port] = None
+            elif (
+                is_late
+                and len(users) == 1
+                and isinstance(copy := users[0], Pointwise)
+                and copy.is_copy
+                and copy.x == tensor
+            ):
+                if not copy.y.is_virtual and (port != "idx" or copy.y.data_type is tensor.data_type):
+                    changes[port] = copy.y
+                    absorbed.add(id(copy))
+        if id(operation) not in absorbed:
+            tidy.append(dataclasses.replace(operation, **changes) if changes else operation)
+    return tidy

@@ -3,9 +3,9 @@
 import numbers
 from collections.abc import Sequence
 
-from ..layouts import fields
-from ..layouts.errors import BadParamError
-from ..ops.convolution.descriptor import Window
+from ...layouts import fields
+from ...layouts.errors import BadParamError
+from ...ops.convolution.descriptor import Window
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]

@@ -1,0 +1,1 @@
+"""cuDNN's builders of descriptors and operations."""

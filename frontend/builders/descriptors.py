@@ -1,0 +1,255 @@
+"""Builders for the descriptors of operations."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, Self
+
+import torch
+
+from ...layouts import DataType, fields
+from ...layouts.errors import BadParamError, NotSupportedError
+from ...ops.convolution.descriptor import ConvDesc, ConvolutionMode
+from ...ops.matmul.operation import MatMulDesc
+from ...ops.pointwise.descriptor import NanPropagation, PointwiseDesc, PointwiseMode
+from ...ops.reduction.operation import ReductionDesc, ReductionMode
+from ...ops.reduction.softmax import SoftmaxDesc
+from ...ops.resample.descriptor import PaddingMode, ResampleDesc, ResampleMode
+from ...ops.rng.operation import RngDesc, RngDistribution
+from .base import Builder
+
+Fractions = Sequence[int | Fraction | tuple[int, int]]
+
+
+class _ComputingBuilder(Builder):
+    def set_compute_type(self, compute_type: DataType | torch.dtype) -> Self:
+        """FLOAT by default. Products of int8 need INT32, and those of float64 need DOUBLE."""
+        return self._set(compute_type=compute_type)
+
+    def _compute_type(self, owner: str) -> DataType:
+        return DataType.for_compute(self._fields.get("compute_type", DataType.FLOAT), f"{owner} compute_type")
+
+
+class ConvDescBuilder(_ComputingBuilder):
+    """Every field has a default. As in cuDNN, the math mode's is CONVOLUTION, which flips the filter."""
+
+    def set_math_mode(self, mode: ConvolutionMode) -> Self:
+        return self._set(math_mode=mode)
+
+    def set_spatial_dim_count(self, count: int) -> Self:
+        return self._set(spatial_dim_count=count)
+
+    def set_spatial_stride(self, stride: Sequence[int]) -> Self:
+        return self._set(spatial_stride=stride)
+
+    def set_dilation(self, dilation: Sequence[int]) -> Self:
+        return self._set(dilation=dilation)
+
+    def set_pre_padding(self, padding: Sequence[int]) -> Self:
+        return self._set(pre_padding=padding)
+
+    def set_post_padding(self, padding: Sequence[int]) -> Self:
+        """Independent of the pre-padding, and 0 unless it is set."""
+        return self._set(post_padding=padding)
+
+    def build(self) -> ConvDesc:
+        given, owner = self._fields, "the convolution's"
+        count = given.get("spatial_dim_count")
+        least = {"spatial_stride": 1, "dilation": 1, "pre_padding": 0, "post_padding": 0}
+        return ConvDesc(
+            self._compute_type(owner),
+            fields.instance(given.get("math_mode", ConvolutionMode.CONVOLUTION), ConvolutionMode, f"{owner} math_mode"),
+            None if count is None else fields.integer(count, f"{owner} spatial_dim_count", least=1),
+            **{name: fields.integers(given.get(name, ()), f"{owner} {name}", least[name]) for name in least},
+        )
+
+
+class PointwiseDescBuilder(_ComputingBuilder):
+    """Needs a mode."""
+
+    def set_mode(self, mode: PointwiseMode | NanPropagation) -> Self:
+        """As in C++, this also takes RELU's NaN propagation, which is on by default."""
+        return self._set(nan_propagation=mode) if isinstance(mode, NanPropagation) else self._set(mode=mode)
+
+    def set_relu_lower_clip(self, clip: float) -> Self:
+        return self._set(relu_lower_clip=clip)
+
+    def set_relu_upper_clip(self, clip: float) -> Self:
+        return self._set(relu_upper_clip=clip)
+
+    def set_clipping(self, lower: float, upper: float) -> Self:
+        return self._set(relu_lower_clip=lower, relu_upper_clip=upper)
+
+    def set_relu_lower_clip_slope(self, slope: float) -> Self:
+        return self._set(relu_lower_clip_slope=slope)
+
+    def set_elu_alpha(self, alpha: float) -> Self:
+        return self._set(elu_alpha=alpha)
+
+    def set_softplus_beta(self, beta: float) -> Self:
+        return self._set(softplus_beta=beta)
+
+    def set_swish_beta(self, beta: float) -> Self:
+        return self._set(swish_beta=beta)
+
+    def set_axis(self, axis: int) -> Self:
+        """The axis that GEN_INDEX counts along."""
+        return self._set(axis=axis)
+
+    def build(self) -> PointwiseDesc:
+        self._required("mode")
+        return pointwise_desc(**self._fields)
+
+
+def pointwise_desc(
+    mode: object,
+    compute_type: object = DataType.FLOAT,
+    nan_propagation: object = NanPropagation.PROPAGATE_NAN,
+    axis: object = -1,
+    **numbers: object,
+) -> PointwiseDesc:
+    """A descriptor from unchecked values."""
+    owner = "the pointwise descriptor's"
+    known = [name for name, value in vars(PointwiseDesc).items() if isinstance(value, float)]
+    attributes: dict[str, Any] = {name: fields.real(value, f"{owner} {name}") for name, value in numbers.items()}
+    for name, value in attributes.items():
+        if name not in known:
+            raise BadParamError(f"a pointwise descriptor has no attribute {name}, expected one of {', '.join(known)}")
+        if math.isnan(value):
+            raise BadParamError(f"{owner} {name} is nan, expected a number")
+    return PointwiseDesc(
+        fields.instance(mode, PointwiseMode, f"{owner} mode"),
+        DataType.for_compute(compute_type, f"{owner} compute_type"),
+        fields.instance(nan_propagation, NanPropagation, f"{owner} NaN propagation"),
+        axis=fields.integer(axis, f"{owner} axis"),
+        **attributes,
+    )
+
+
+class MatMulDescBuilder(_ComputingBuilder):
+    def set_padding_value(self, value: float) -> Self:
+        raise NotSupportedError("the padding value belongs to matmul size overrides, which are not supported")
+
+    def build(self) -> MatMulDesc:
+        return MatMulDesc(self._compute_type("the matmul's"))
+
+
+class ReductionDescBuilder(_ComputingBuilder):
+    """Needs a reduction op."""
+
+    def set_reduction_op(self, mode: ReductionMode) -> Self:
+        return self._set(reduction_op=mode)
+
+    def set_is_deterministic(self, deterministic: bool = True) -> Self:
+        """Changes nothing: every reduction is deterministic."""
+        return self
+
+    def build(self) -> ReductionDesc:
+        mode = fields.instance(self._required("reduction_op"), ReductionMode, "the reduction op")
+        return ReductionDesc(mode, self._compute_type("the reduction's"))
+
+
+class SoftmaxDescBuilder(_ComputingBuilder):
+    def set_axis(self, axis: int) -> Self:
+        """The last by default."""
+        return self._set(axis=axis)
+
+    def set_log(self, log: bool = True) -> Self:
+        return self._set(log=log)
+
+    def build(self) -> SoftmaxDesc:
+        owner = "the softmax's"
+        axis = fields.integer(self._fields.get("axis", -1), f"{owner} axis")
+        log = fields.instance(self._fields.get("log", False), bool, f"{owner} log")
+        return SoftmaxDesc(axis, log, self._compute_type(owner))
+
+
+class ResampleDescBuilder(_ComputingBuilder):
+    """Needs a mode, and for pooling a window. For interpolation a value may be a Fraction, or a pair for one."""
+
+    def set_resample_mode(self, mode: ResampleMode) -> Self:
+        return self._set(resample_mode=mode)
+
+    def set_padding_mode(self, mode: PaddingMode) -> Self:
+        """By default NEG_INF_PAD for MAXPOOL, and otherwise ZERO_PAD."""
+        return self._set(padding_mode=mode)
+
+    def set_nan_propagation(self, propagation: NanPropagation) -> Self:
+        return self._set(nan_propagation=propagation)
+
+    def set_spatial_dim(self, window: Fractions) -> Self:
+        """The window's size along each spatial axis."""
+        return self._set(window_dim=window)
+
+    def set_spatial_stride(self, stride: Fractions) -> Self:
+        return self._set(spatial_stride=stride)
+
+    def set_pre_padding(self, padding: Fractions) -> Self:
+        return self._set(pre_padding=padding)
+
+    def set_post_padding(self, padding: Fractions) -> Self:
+        return self._set(post_padding=padding)
+
+    def build(self) -> ResampleDesc:
+        given, owner = self._fields, "the resampling's"
+        mode = fields.instance(self._required("resample_mode"), ResampleMode, f"{owner} mode")
+        natural = PaddingMode.NEG_INF_PAD if mode is ResampleMode.MAXPOOL else PaddingMode.ZERO_PAD
+        propagation = given.get("nan_propagation", NanPropagation.PROPAGATE_NAN)
+        arrays = ("window_dim", "spatial_stride", "pre_padding", "post_padding")
+        return ResampleDesc(
+            mode,
+            fields.instance(given.get("padding_mode", natural), PaddingMode, f"{owner} padding_mode"),
+            self._compute_type(owner),
+            fields.instance(propagation, NanPropagation, f"{owner} nan_propagation"),
+            **{name: _fractions(given.get(name, ()), f"{owner} {name}") for name in arrays},
+        )
+
+
+def _fractions(values: object, what: str) -> tuple[int | Fraction, ...]:
+    def exact(value: object) -> int | Fraction:
+        if isinstance(value, tuple | list) and len(value) == 2:
+            value = Fraction(
+                fields.integer(value[0], what), fields.integer(value[1], f"a denominator in {what}", least=1)
+            )
+        if isinstance(value, Fraction):
+            return value if value.denominator > 1 else value.numerator
+        return fields.integer(value, f"a value of {what}")
+
+    return tuple(map(exact, fields.sequence(values, what)))
+
+
+class RngDescBuilder(Builder):
+    """Needs a distribution. The defaults are the standard normal, uniform on [0, 1), and a fair coin."""
+
+    def set_rng_distribution(self, distribution: RngDistribution) -> Self:
+        return self._set(rng_distribution=distribution)
+
+    def set_normal_dist_params(self, mean: float, std_dev: float) -> Self:
+        return self._set(normal_dist_mean=mean, normal_dist_std_dev=std_dev)
+
+    def set_normal_dist_mean(self, mean: float) -> Self:
+        return self._set(normal_dist_mean=mean)
+
+    def set_normal_dist_std_dev(self, std_dev: float) -> Self:
+        return self._set(normal_dist_std_dev=std_dev)
+
+    def set_uniform_dist_params(self, maximum: float, minimum: float) -> Self:
+        """The maximum comes first, as in cuDNN."""
+        return self._set(uniform_dist_max=maximum, uniform_dist_min=minimum)
+
+    def set_uniform_dist_max(self, maximum: float) -> Self:
+        return self._set(uniform_dist_max=maximum)
+
+    def set_uniform_dist_min(self, minimum: float) -> Self:
+        return self._set(uniform_dist_min=minimum)
+
+    def set_bernoulli_dist_probability(self, probability: float) -> Self:
+        """Of a 1, so dropout passes one less its rate."""
+        return self._set(bernoulli_dist_probability=probability)
+
+    def build(self) -> RngDesc:
+        distribution = fields.instance(self._required("rng_distribution"), RngDistribution, "the RNG's distribution")
+        numbers = {name: value for name, value in self._fields.items() if name != "rng_distribution"}
+        return RngDesc(
+            distribution, **{name: fields.real(value, f"the RNG's {name}") for name, value in numbers.items()}
+        )

@@ -1,0 +1,1 @@
+"""The short way: `GraphBuilder`, and the methods of its symbols."""

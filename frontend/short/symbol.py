@@ -1,0 +1,13 @@
+"""A tensor of a `GraphBuilder`."""
+
+from .norms import NormMethods
+from .products import ProductMethods
+from .reductions import ReductionMethods
+from .shapes import ShapeMethods
+
+
+class Symbol(ProductMethods, ReductionMethods, NormMethods, ShapeMethods):
+    """Its methods add operations and infer their results.
+
+    Results stay in FLOAT (or DOUBLE, or a 32- or 64-bit integer) until `to` or `output` rounds them.
+    """

@@ -1,0 +1,194 @@
+"""The filter gradient of a convolution.
+
+Per group it is a matrix product: M counts the group's filters, N its taps and channels, and the reduction runs over all
+the pixels of dy. That is a long sum for few tiles, so it is split among programs. A second launch adds the parts in a
+fixed order, and runs the epilogue.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..device import Device
+from ..engine import LAUNCH_MICROSECONDS, Candidate, Engine, require_triton
+from ..epilogue import lower_epilogue
+from ..group import Group
+from ..hooks import INT32_LIMIT, Arguments, Space, load_hook
+from ..program import Launch, Pointer
+from ..runtime.language import TRITON_TYPES, await_inputs, multiply_add
+from ..tensor import Scratch
+from ..tiles import tile_candidates
+from .gather import Axis, filter_space, image_space, input_position
+from .operations import ConvolutionBackwardFilter
+
+_LEAST_STEPS = 8  # per part, below which splitting costs more than it gains
+_MOST_PARTS_BYTES = 32 << 20
+_FINISH_BLOCK = 256
+
+
+class Config(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+    tf32: int
+    splits: int
+
+
+class Geometry(NamedTuple):
+    d: Axis
+    h: Axis
+    w: Axis
+    pixels: int
+    groups: int
+    channels: int
+    """Per group, like `filters`."""
+    filters: int
+    taps: int
+    flips: bool
+    block_m: int
+    block_n: int
+    block_k: int
+    row_tiles: int
+    column_tiles: int
+    splits: int
+    steps: int
+    """Per part."""
+    tf32: bool
+    wide: bool
+
+
+@triton.jit
+def filter_gradient_kernel(
+    args: tl.tuple,
+    parts: tl.tuple,
+    G: tl.constexpr,
+    ACCUMULATOR: tl.constexpr,
+    LOAD_DY: tl.constexpr,
+    LOAD_X: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    # Neighbouring programs sum over the same pixels, so x and dy come from memory once.
+    tile = tl.program_id(0)
+    group = tile // (G.column_tiles * G.row_tiles) % G.groups
+    split = (tile // (G.column_tiles * G.row_tiles * G.groups)).to(tl.int64 if G.wide else tl.int32)
+    within_group = (tile // G.column_tiles % G.row_tiles * G.block_m + tl.arange(0, G.block_m))[:, None]
+    term = (tile % G.column_tiles * G.block_n + tl.arange(0, G.block_n))[None, :]
+    k, k_ok = group * G.filters + within_group, within_group < G.filters
+    tap, c, term_ok = term // G.channels, term % G.channels, term < G.taps * G.channels
+    visited = tl.abs(G.taps - 1 - tap) if G.flips else tap
+
+    await_inputs(OVERLAP)
+    acc = tl.zeros((G.block_m, G.block_n), ACCUMULATOR)
+    for step in range(G.steps):
+        pixels = (split * G.steps + step) * G.block_k + tl.arange(0, G.block_k)
+        gradients = LOAD_DY(args, (pixels[None, :], k), (pixels[None, :] < G.pixels, k_ok))
+        pixel = pixels[:, None]
+        row = pixel // G.w.outputs
+        plane = row // G.h.outputs
+        d, d_ok = input_position(plane, visited // (G.w.taps * G.h.taps), G.d)
+        h, h_ok = input_position(row, visited // G.w.taps, G.h)
+        w, w_ok = input_position(pixel, visited, G.w)
+        masks = (pixel < G.pixels, d_ok, h_ok, w_ok, term_ok)
+        inputs = LOAD_X(args, (plane // G.d.outputs, d, h, w, group * G.channels + c), masks)
+        acc = multiply_add(gradients, inputs, acc, G.tf32)
+    if G.splits == 1:
+        EPILOGUE(args, (acc,), (k, tap, c), (k_ok, term_ok, term_ok), ())
+    else:
+        tl.store(parts[0] + (split * G.groups * G.filters + k) * (G.taps * G.channels) + term, acc, mask=k_ok & term_ok)
+
+
+@triton.jit
+def add_parts_kernel(
+    args: tl.tuple,
+    parts: tl.tensor,
+    G: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    SIZE: tl.constexpr = G.groups * G.filters * G.taps * G.channels
+    element = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    exists = element < SIZE
+    await_inputs(OVERLAP)
+    acc = tl.zeros((BLOCK,), parts.dtype.element_ty)
+    for split in tl.range(G.splits, loop_unroll_factor=4):
+        acc += tl.load(parts + split * SIZE + element, mask=exists, other=0)
+    coords = (element // (G.taps * G.channels), element // G.channels % G.taps, element % G.channels)
+    EPILOGUE(args, (acc,), coords, (exists, exists, exists), ())
+
+
+def candidates(group: Group, device: Device) -> list[Candidate]:
+    require_triton(group, device)
+    conv = group.anchor_as(ConvolutionBackwardFilter)
+    problem, operands = conv.problem, conv.operand_type
+    rows, columns = problem.group_filters, problem.taps * problem.group_channels
+    large_tiles = problem.groups * triton.cdiv(rows, 128) * triton.cdiv(columns, 128)
+    part_bytes = math.prod(conv.w.shape) * operands.register_type.size
+    most = max(1, min(problem.pixels // (64 * _LEAST_STEPS), _MOST_PARTS_BYTES // part_bytes))
+    found = []
+    for splits in {min(most, max(1, waves * device.multiprocessors // large_tiles)) for waves in (1, 2)}:
+        shape, extra = (rows, columns, triton.cdiv(problem.pixels, splits)), splits > 1
+        traffic = group.traffic + extra * 2 * splits * part_bytes
+        for tiles in tile_candidates(shape, problem.groups * splits, operands, traffic, device):
+            microseconds = tiles.microseconds + extra * LAUNCH_MICROSECONDS
+            found.append(Candidate(Config(*tiles.config[:6], splits), microseconds, tiles.notes))  # type: ignore[call-arg]
+    return found
+
+
+def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
+    conv = group.anchor_as(ConvolutionBackwardFilter)
+    problem, operands, arguments = conv.problem, conv.operand_type, Arguments()
+    d, h, w = map(Axis.of, problem.windows_3d)
+    steps = triton.cdiv(problem.pixels, config.splits * config.block_k)
+    geometry = Geometry(
+        d,
+        h,
+        w,
+        pixels=problem.pixels,
+        groups=problem.groups,
+        channels=problem.group_channels,
+        filters=problem.group_filters,
+        taps=problem.taps,
+        flips=conv.desc.flips,
+        block_m=config.block_m,
+        block_n=config.block_n,
+        block_k=config.block_k,
+        row_tiles=triton.cdiv(problem.group_filters, config.block_m),
+        column_tiles=triton.cdiv(problem.taps * problem.group_channels, config.block_n),
+        splits=config.splits,
+        steps=steps,
+        tf32=bool(config.tf32),
+        wide=steps * config.splits * config.block_k >= INT32_LIMIT,
+    )
+    dy_space = Space(conv.y.shape, {"pixel": [0, *problem.spatial_axes], "k": problem.channel_axes})
+    is_split, overlap = config.splits > 1, device.overlaps_launches
+    ending = Arguments() if is_split else arguments
+    load_dy = load_hook("load_dy", arguments, dy_space, conv.y, operands, group.prologue_of(conv.y))
+    load_x = load_hook("load_x", arguments, image_space(conv.x, problem), conv.x, operands, group.prologue_of(conv.x))
+    epilogue = lower_epilogue(group, ending, filter_space(problem), (), device, scratch, conv.blend).hook
+    size = math.prod(conv.w.shape)
+    parts = scratch.tensor([config.splits, size], operands.register_type)
+    constants = {
+        "G": geometry,
+        "ACCUMULATOR": TRITON_TYPES[operands.register_type],
+        "LOAD_DY": load_dy,
+        "LOAD_X": load_x,
+        "EPILOGUE": None if is_split else epilogue,
+        "OVERLAP": overlap,
+    }
+    programs = config.splits * problem.groups * geometry.row_tiles * geometry.column_tiles
+    given = (arguments.collected(), (Pointer(parts, written=True),) * is_split)
+    launches = [Launch(filter_gradient_kernel, programs, given, constants, config.warps, config.stages)]
+    if is_split:
+        constants = {"G": geometry, "BLOCK": _FINISH_BLOCK, "EPILOGUE": epilogue, "OVERLAP": overlap}
+        programs = triton.cdiv(size, _FINISH_BLOCK)
+        launches.append(Launch(add_parts_kernel, programs, (ending.collected(), Pointer(parts)), constants, warps=2))
+    return launches
+
+
+FILTER_GRADIENT = Engine("filter_gradient", (ConvolutionBackwardFilter,), candidates, lower)

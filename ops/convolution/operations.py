@@ -1,0 +1,144 @@
+"""Convolution and its two gradients: their checks and their meaning.
+
+All three relate the same x, w and y, and differ in which one they write. So dx is `x`, dw is `w` and dy is `y`.
+"""
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn import grad
+
+from ...layouts import DataType
+from ..operation import Operation, OperationType, Reader
+from ..pointwise.operation import Pointwise
+from ..products import host_operands, host_sums, operand_type
+from ..tensor import Tensor
+from .descriptor import ConvDesc
+from .problem import Problem
+
+
+@dataclass(frozen=True)
+class Convolution(Operation):
+    """output = alpha * result + beta * output."""
+
+    desc: ConvDesc
+    x: Tensor
+    w: Tensor
+    y: Tensor
+    alpha: float = 1.0
+    beta: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        with self.naming_errors():
+            expected, operands = self.problem.y_shape, self.operand_type
+        self.require_shape("y", expected)
+        output = self.output_tensor
+        if self.beta and output.is_virtual:
+            raise self.refuse(f"beta is {self.beta}, expected 0: virtual {output.name} has no earlier contents")
+        if output.data_type is DataType.BOOLEAN:
+            raise self.refuse(f"{output.name} is BOOLEAN, expected a numeric type for {operands} data")
+
+    @cached_property
+    def problem(self) -> Problem:
+        return Problem(self.desc, self.x, self.w)
+
+    @property
+    def operand_type(self) -> DataType:
+        first, second = self.inputs
+        return operand_type(first, second, self.desc.compute_type)
+
+    @cached_property
+    def blend(self) -> Pointwise:
+        return Pointwise.blend(self.operand_type.register_type, self.output_tensor, self.alpha, self.beta)
+
+    @property
+    def bands(self) -> Sequence[Sequence[int]]:
+        return [0, *self.problem.spatial_axes], self.problem.channel_axes
+
+    def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
+        total = self._in_torch(*host_operands(self.operand_type, *map(read, self.inputs)))
+        total = host_sums(total, self.operand_type).reshape(self.output_tensor.shape)
+        return self.blend.evaluate(lambda tensor: total if tensor is self.blend.x else read(tensor))
+
+    @abc.abstractmethod
+    def _in_torch(self, first: torch.Tensor, second: torch.Tensor, /) -> torch.Tensor:
+        """The sums, from the inputs in the order x, w, y."""
+
+    def _image(self, values: torch.Tensor) -> torch.Tensor:
+        return values.flatten(1, self.problem.channel_axes[-1])
+
+    def _padded(self, x: torch.Tensor, sign: int = 1) -> torch.Tensor:
+        """With a sign of -1, the padding is taken off."""
+        return F.pad(
+            x, [sign * side for w in reversed(self.problem.windows) for side in (w.pre_padding, w.post_padding)]
+        )
+
+    def _oriented(self, w: torch.Tensor) -> torch.Tensor:
+        return w.flip(list(range(-len(self.problem.windows), 0))) if self.desc.flips else w
+
+    def _filter(self, w: torch.Tensor) -> torch.Tensor:
+        return self._oriented(w.flatten(0, self.problem.filter_axes[-1]))
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        windows = self.problem.windows
+        strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
+        return {"stride": strides, "dilation": dilations, "groups": self.problem.groups}
+
+
+class ConvolutionForward(Convolution):
+    type = OperationType.CONVOLUTION_FORWARD
+    written = ("y",)
+    prologue_ports = ("x",)
+
+    @property
+    def tag(self) -> str:
+        return "ConvFwd"
+
+    def _in_torch(self, x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+        convolve = (F.conv1d, F.conv2d, F.conv3d)[len(self.problem.windows) - 1]
+        return convolve(self._padded(self._image(x)), self._filter(w), **self._options)
+
+
+class ConvolutionBackwardData(Convolution):
+    """Several sizes of x fit one strided y, so x's descriptor decides. What no tap reaches is zero."""
+
+    type = OperationType.CONVOLUTION_BACKWARD_DATA
+    written = ("x",)
+    prologue_ports = ("y",)
+
+    @property
+    def tag(self) -> str:
+        return "ConvBwdData"
+
+    def _in_torch(self, w: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
+        problem = self.problem
+        gradient = (grad.conv1d_input, grad.conv2d_input, grad.conv3d_input)[len(problem.windows) - 1]
+        padded_shape = [problem.N, problem.C, *(window.padded_size for window in problem.windows)]
+        return self._padded(gradient(padded_shape, self._filter(w), self._image(dy), **self._options), -1)
+
+
+class ConvolutionBackwardFilter(Convolution):
+    type = OperationType.CONVOLUTION_BACKWARD_FILTER
+    written = ("w",)
+    prologue_ports = ("x", "y")
+
+    @property
+    def tag(self) -> str:
+        return "ConvBwdFilter"
+
+    @property
+    def bands(self) -> Sequence[Sequence[int]]:
+        return ()
+
+    def _in_torch(self, x: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
+        problem = self.problem
+        gradient = (grad.conv1d_weight, grad.conv2d_weight, grad.conv3d_weight)[len(problem.windows) - 1]
+        shape = [problem.K, problem.group_channels, *(window.taps for window in problem.windows)]
+        return self._oriented(gradient(self._padded(self._image(x)), shape, self._image(dy), **self._options))

@@ -1,0 +1,105 @@
+"""Lower a group's epilogue: its hook, and the launches that finish its reductions.
+
+A tile folds what it holds, and stores that partial result in a slot of its own. A later launch combines the slots in a
+fixed order, so the result does not depend on how the tiles were scheduled.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..layouts import Layout
+from .device import Device
+from .group import Group
+from .hooks import INT32_LIMIT, Arguments, HookWriter, Space, tuple_code
+from .pointwise.operation import Pointwise
+from .program import Hook, Launch
+from .reduction import rows
+from .reduction.fold import Fold
+from .tensor import Scratch, Tensor
+
+
+class Band(NamedTuple):
+    """Coordinates that a kernel tiles together. It passes the hook each band's tile number, in `slots`."""
+
+    coordinates: Sequence[str]
+    tile_axis: int | None
+    """None if the coordinates are scalars."""
+    slots: int
+
+
+class Epilogue(NamedTuple):
+    hook: Hook
+    finishing: list[Launch]
+
+
+def lower_epilogue(
+    group: Group,
+    arguments: Arguments,
+    space: Space,
+    bands: Sequence[Band],
+    device: Device,
+    scratch: Scratch,
+    blend: Pointwise | None = None,
+    given: Sequence[Tensor] = (),
+    returned: Sequence[Tensor] = (),
+) -> Epilogue:
+    """`EPILOGUE(args, given, coords, masks, slots)` applies the operations and stores their results.
+
+    The kernel supplies its accumulator, which `blend` turns into the anchor's result, and then the `given` tensors.
+    It stores the `returned` ones itself.
+    """
+    writer = HookWriter(arguments, space)
+    for index, tensor in enumerate([blend.x, *given] if blend else given):
+        writer.define(tensor, writer.assign(f"given[{index}]", tensor.data_type))
+    unfinished: dict[tuple[int, ...], list[Fold]] = {}
+    for operation in (blend, *group.epilogue) if blend else group.epilogue:
+        if isinstance(operation, Pointwise):
+            writer.apply(operation)
+        elif operation.y in group.stored:
+            partials = _store_partial(writer, operation, bands, scratch)
+            unfinished.setdefault(operation.y.shape, []).append(replace(operation, x=partials))
+    elsewhere = {*returned, *(fold.y for fold in group.folds)}
+    for tensor in group.stored:  # after every load, so that an output may share its buffer with an input
+        if tensor not in elsewhere:
+            writer.store(tensor)
+    result = tuple_code([writer.value(tensor).code for tensor in returned]) if returned else None
+
+    finishing = []
+    for folds in unfinished.values():
+        rest = Group(None, tuple(folds), tuple(fold.y for fold in folds), folds[0].x.shape)
+        finishing += rows.lower(rest, rows.candidates(rest, device)[0].config, device, scratch)
+    return Epilogue(writer.finish("epilogue", "args, given, coords, masks, slots", result), finishing)
+
+
+def _store_partial(writer: HookWriter, fold: Fold, bands: Sequence[Band], scratch: Scratch) -> Tensor:
+    """Returns the partial results: y's shape, with the slots along one of the reduced axes."""
+    space, shape = writer.space, fold.y.shape
+    slot, count, tile_axes = "0", 1, []
+    kept: list[str] = []
+    for index, band in enumerate(bands):
+        if all(shape[axis] == 1 for name in band.coordinates for axis in space.coordinates[name]):
+            slot = f"slots[{index}]" if count == 1 else f"({slot}) * {band.slots} + slots[{index}]"
+            count *= band.slots
+            tile_axes += [band.tile_axis] if band.tile_axis is not None else []
+        else:
+            kept += band.coordinates
+    along = next(axis for axis, extent in enumerate(shape) if extent < space.shape[axis])
+    order = [along, *(axis for axis in fold.y.layout.order if axis != along)]
+    partials = scratch.tensor(
+        [count if a == along else extent for a, extent in enumerate(shape)], fold.working_type, order
+    )
+
+    total = rows.terms_of(writer, fold).code
+    for axis in sorted(tile_axes, reverse=True):
+        total = f"fold_along({total}, {axis}, {fold.kind.name})"
+    if len(tile_axes) == 1:
+        total = f"tl.expand_dims({total}, {tile_axes[0]})"
+    if partials.layout.span >= INT32_LIMIT:
+        slot = f"tl.cast({slot}, tl.int64)"
+    offsets = writer.offsets(Layout.strided(shape, partials.stride), whole_tile=True)
+    address = [writer.arguments.slot(partials, written=True), f"({slot}) * {partials.stride[along]}"]
+    address += [f"({offsets[name]})" for name in kept]
+    mask = f", mask={writer.mask(kept)}" if kept else ""
+    writer.emit(f"tl.store({' + '.join(address)}, {writer.assign(total, fold.working_type).code}{mask})")
+    return partials

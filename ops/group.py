@@ -1,0 +1,86 @@
+"""A fusion group: the operations that one engine runs together."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from ..layouts import Layout
+from ..layouts.algebra import packed_strides
+from .operation import Operation
+from .pointwise.operation import Pointwise
+from .reduction.fold import Fold
+from .tensor import Tensor
+
+Member = TypeVar("Member", bound=Operation)
+
+
+@dataclass(frozen=True)
+class Group:
+    anchor: Operation | None
+    epilogue: tuple[Pointwise | Fold, ...]
+    stored: tuple[Tensor, ...]
+    """The results that go to memory: outputs of the graph, and what other groups read."""
+    domain: tuple[int, ...]
+    """The shape that the epilogue runs over. All its tensors broadcast to this."""
+    prologue: tuple[Pointwise, ...] = ()
+
+    @property
+    def operations(self) -> tuple[Operation, ...]:
+        return (*self.prologue, self.anchor, *self.epilogue) if self.anchor else self.epilogue
+
+    @property
+    def folds(self) -> list[Fold]:
+        return [operation for operation in self.epilogue if isinstance(operation, Fold)]
+
+    def anchor_as(self, kind: type[Member]) -> Member:
+        assert isinstance(self.anchor, kind)
+        return self.anchor
+
+    def prologue_of(self, operand: Tensor) -> list[Pointwise]:
+        return sources(self.prologue, [operand])
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """What the group takes from outside."""
+        found: dict[int, Tensor] = {}
+        head = (*self.prologue, self.anchor) if self.anchor else ()
+        # The prologue's results never reach the epilogue, which computes or loads whatever it shares with them.
+        for part, known in ((head, ()), (self.epilogue, head[-1:])):
+            made = {tensor.view_key for operation in (*known, *part) for tensor in operation.outputs}
+            found |= {
+                t.id: t
+                for operation in part
+                for t in operation.inputs
+                if t.view_key not in made and t.const_value is None
+            }
+        return tuple(found.values())
+
+    @property
+    def traffic(self) -> int:
+        """Bytes moved, if each tensor is read or written once."""
+        return sum(min(t.nbytes, t.packed_element_count * t.data_type.size) for t in (*self.inputs, *self.stored))
+
+    @property
+    def full_layouts(self) -> list[Layout]:
+        """Of the tensors in memory that span the whole domain, outputs first. There is always at least one."""
+        layouts = [tensor.layout for tensor in (*self.stored, *self.inputs) if tensor.shape == self.domain]
+        return layouts or [Layout.strided(self.domain, packed_strides(self.domain))]
+
+    @property
+    def narrowest_element(self) -> int:
+        """The fewest bytes per element among the tensors in memory."""
+        return min(tensor.data_type.size for tensor in (*self.inputs, *self.stored) if not tensor.is_by_value)
+
+    def describe(self) -> str:
+        return " + ".join(operation.tag for operation in self.operations)
+
+
+def sources(operations: Sequence[Member], wanted: Iterable[Tensor]) -> list[Member]:
+    """The operations, in order, that compute these tensors. The search includes a fold, and stops there."""
+    views, found = {tensor.view_key for tensor in wanted}, []
+    for operation in reversed(operations):
+        if operation.output_tensor.view_key in views:
+            found.append(operation)
+            views.update(tensor.view_key for tensor in operation.inputs if not isinstance(operation, Fold))
+    return found[::-1]

@@ -1,0 +1,119 @@
+"""The portable matrix product. One program computes an M x N tile of one batch entry, summing over K."""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..device import Device
+from ..engine import Candidate, Engine, require_triton
+from ..epilogue import Band, lower_epilogue
+from ..group import Group
+from ..hooks import INT32_LIMIT, Arguments, Space, load_hook
+from ..program import Hook, Launch
+from ..runtime.language import TRITON_TYPES, await_inputs, multiply_add
+from ..tensor import Scratch, Tensor
+from ..tiles import Tiles, tile_candidates
+from .operation import MatMul
+
+STRIPE = tl.constexpr(8)  # row tiles that run side by side, so that a wave's operands stay in the cache
+
+
+class Geometry(NamedTuple):
+    M: int
+    N: int
+    K: int
+    block_m: int
+    block_n: int
+    block_k: int
+    row_tiles: int
+    column_tiles: int
+    steps: int
+    tf32: bool
+    wide: bool
+
+
+@triton.jit
+def matmul_kernel(
+    args: tl.tuple,
+    G: tl.constexpr,
+    ACCUMULATOR: tl.constexpr,
+    LOAD_A: tl.constexpr,
+    LOAD_B: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    batch = tl.program_id(0) // (G.row_tiles * G.column_tiles)
+    tile = tl.program_id(0) % (G.row_tiles * G.column_tiles)
+    first_row = tile // (STRIPE * G.column_tiles) * STRIPE
+    height = tl.minimum(G.row_tiles - first_row, STRIPE)
+    row_tile = first_row + tile % (STRIPE * G.column_tiles) % height
+    column_tile = tile % (STRIPE * G.column_tiles) // height
+    INDEX: tl.constexpr = tl.int64 if G.wide else tl.int32
+    m = (row_tile.to(INDEX) * G.block_m + tl.arange(0, G.block_m))[:, None]
+    n = (column_tile.to(INDEX) * G.block_n + tl.arange(0, G.block_n))[None, :]
+    batch_ok, m_ok, n_ok = tl.full((), True, tl.int1), m < G.M, n < G.N
+
+    await_inputs(OVERLAP)
+    acc = tl.zeros((G.block_m, G.block_n), ACCUMULATOR)
+    for step in range(G.steps):
+        k = tl.cast(step, INDEX) * G.block_k + tl.arange(0, G.block_k)
+        a = LOAD_A(args, (batch, m, k[None, :]), (batch_ok, m_ok, k[None, :] < G.K))
+        b = LOAD_B(args, (batch, k[:, None], n), (batch_ok, k[:, None] < G.K, n_ok))
+        acc = multiply_add(a, b, acc, G.tf32)
+    EPILOGUE(args, (acc,), (batch, m, n), (batch_ok, m_ok, n_ok), (batch, row_tile, column_tile))
+
+
+def candidates(group: Group, device: Device) -> list[Candidate]:
+    require_triton(group, device)
+    product = group.anchor_as(MatMul)
+    *batch, M, N = product.c.shape
+    return tile_candidates((M, N, product.a.shape[-1]), math.prod(batch), product.operand_type, group.traffic, device)
+
+
+def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list[Launch]:
+    product, arguments = group.anchor_as(MatMul), Arguments()
+    (*batch, M, N), K = product.c.shape, product.a.shape[-1]
+
+    def space(tensor: Tensor, rows: str, columns: str) -> Space:
+        return Space((*batch, *tensor.shape[-2:]), dict(zip(("batch", rows, columns), product.bands, strict=True)))
+
+    def load(role: str, tensor: Tensor, rows: str, columns: str) -> Hook:
+        over = space(tensor, rows, columns)
+        return load_hook(role, arguments, over, tensor, product.operand_type, group.prologue_of(tensor))
+
+    geometry = Geometry(
+        M,
+        N,
+        K,
+        block_m=config.block_m,
+        block_n=config.block_n,
+        block_k=config.block_k,
+        row_tiles=triton.cdiv(M, config.block_m),
+        column_tiles=triton.cdiv(N, config.block_n),
+        steps=triton.cdiv(K, config.block_k),
+        tf32=bool(config.tf32),
+        wide=max(M, N, K) + max(config) >= INT32_LIMIT,
+    )
+    load_a, load_b = load("load_a", product.a, "m", "k"), load("load_b", product.b, "k", "n")
+    bands = [
+        Band(["batch"], None, math.prod(batch)),
+        Band("m", 0, geometry.row_tiles),
+        Band("n", 1, geometry.column_tiles),
+    ]
+    epilogue = lower_epilogue(group, arguments, space(product.c, "m", "n"), bands, device, scratch, product.blend)
+    constants = {
+        "G": geometry,
+        "ACCUMULATOR": TRITON_TYPES[product.operand_type.register_type],
+        "LOAD_A": load_a,
+        "LOAD_B": load_b,
+        "EPILOGUE": epilogue.hook,
+        "OVERLAP": device.overlaps_launches,
+    }
+    programs = math.prod(band.slots for band in bands)
+    main = Launch(matmul_kernel, programs, (arguments.collected(),), constants, config.warps, config.stages)
+    return [main, *epilogue.finishing]
+
+
+MATMUL = Engine("matmul", (MatMul,), candidates, lower)

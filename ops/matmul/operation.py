@@ -1,0 +1,75 @@
+"""The matrix product: its checks and its meaning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from ...layouts import DataType
+from ...layouts.errors import BadParamError
+from ..operation import Operation, OperationType, Reader
+from ..pointwise.operation import Pointwise, broadcast_shape
+from ..products import host_operands, host_sums, operand_type
+from ..tensor import Tensor
+
+
+@dataclass(frozen=True)
+class MatMulDesc:
+    compute_type: DataType = DataType.FLOAT
+
+    def describe(self) -> str:
+        return f"matmul in {self.compute_type}"
+
+
+def product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    given = f"a ({a.name}) has dim {list(a.shape)} and b ({b.name}) has dim {list(b.shape)}"
+    if len(a.shape) != len(b.shape) or len(a.shape) < 2:
+        raise BadParamError(f"{given}, expected [..., M, K] and [..., K, N] of one rank")
+    if a.shape[-1] != b.shape[-2]:
+        raise BadParamError(f"{given}, expected a's {a.shape[-1]} columns to equal b's {b.shape[-2]} rows")
+    batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
+    if batch is None:
+        raise BadParamError(f"{given}, whose batch axes do not broadcast")
+    return (*batch, a.shape[-2], b.shape[-1])
+
+
+@dataclass(frozen=True)
+class MatMul(Operation):
+    """c = a @ b. Batch axes of size 1 broadcast, and a transpose is a matter of strides."""
+
+    type = OperationType.MATMUL
+    written = ("c",)
+    prologue_ports = ("a", "b")
+
+    desc: MatMulDesc
+    a: Tensor
+    b: Tensor
+    c: Tensor
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        with self.naming_errors():
+            expected, _ = product_shape(self.a, self.b), self.operand_type
+        self.require_shape("c", expected)
+
+    @property
+    def tag(self) -> str:
+        return "Matmul"
+
+    @property
+    def operand_type(self) -> DataType:
+        return operand_type(self.a, self.b, self.desc.compute_type)
+
+    @cached_property
+    def blend(self) -> Pointwise:
+        return Pointwise.blend(self.operand_type.register_type, self.c)
+
+    @property
+    def bands(self) -> Sequence[Sequence[int]]:
+        rank = len(self.c.shape)
+        return range(rank - 2), [rank - 2], [rank - 1]
+
+    def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
+        a, b = host_operands(self.operand_type, read(self.a), read(self.b))
+        return (host_sums(a @ b, self.operand_type),)

@@ -1,0 +1,87 @@
+"""Which axes a norm takes its statistics over."""
+
+import contextlib
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ...layouts.errors import BadParamError
+from ..formula import Formula
+from ..tensor import MAX_RANK, Tensor, TensorReordering
+
+
+class NormMode(enum.Enum):
+    LAYER_NORM = 0
+    INSTANCE_NORM = 1
+    BATCH_NORM = 2
+    GROUP_NORM = 3
+    RMS_NORM = 4
+    ADA_LAYER_NORM = 5
+
+
+def per_channel(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(extent if axis == 1 else 1 for axis, extent in enumerate(shape))
+
+
+def statistics_shape(
+    mode: NormMode, x: Tensor, statistic: Tensor | None, parameter: Tensor | None, groups: int | None
+) -> tuple[int, ...]:
+    """The mean's shape. What the mode leaves open, a saved `statistic` settles, or else a scale or bias."""
+    shape, rank = x.shape, len(x.shape)
+    if mode in (NormMode.LAYER_NORM, NormMode.RMS_NORM, NormMode.ADA_LAYER_NORM):
+        if statistic is not None:
+            return statistic.shape
+        varying = [axis for axis, extent in enumerate(parameter.shape) if axis and extent > 1] if parameter else []
+        first = min(varying, default=min(1, rank - 1))
+        return shape[:first] + (1,) * (rank - first)
+    if rank < 2:
+        raise BadParamError(f"x ({x.name}) has dim {list(shape)}, expected [N, C, ...] for {mode.name}")
+    if mode is NormMode.BATCH_NORM:
+        return per_channel(shape)
+    if mode is NormMode.INSTANCE_NORM:
+        return shape[:2] + (1,) * (rank - 2)
+    if groups is None and (statistic is None or len(statistic.shape) < 2):
+        raise BadParamError("GROUP_NORM needs set_group_count, or saved statistics of dim [N, G, 1, ...]")
+    groups = statistic.shape[1] if groups is None and statistic else groups
+    if not groups or shape[1] % groups or rank == MAX_RANK:
+        raise BadParamError(
+            f"x ({x.name}) has dim {list(shape)}, expected channels that divide into {groups} groups, "
+            f"and fewer than {MAX_RANK} axes"
+        )
+    return (shape[0], groups) + (1,) * (rank - 2)
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """Views tensors with axis 1 cut into `groups`, if there are any, which makes a group norm one over whole axes."""
+
+    formula: Formula
+    groups: int | None
+
+    def shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if self.groups is None:
+            return shape
+        outer = min(self.groups, shape[1])
+        return (shape[0], outer, shape[1] // outer, *shape[2:])
+
+    def input(self, tensor: Tensor) -> Tensor:
+        if self._needs_copy(tensor):
+            tensor = self.formula.copy(tensor, self.formula.scratch.tensor(tensor.shape, tensor.data_type))
+        return self._view(tensor)
+
+    @contextlib.contextmanager
+    def output(self, tensor: Tensor) -> Iterator[Tensor]:
+        """The view to write, inside the block."""
+        plain = self.formula.scratch.tensor(tensor.shape, tensor.data_type) if self._needs_copy(tensor) else tensor
+        yield self._view(plain)
+        if plain is not tensor:
+            self.formula.copy(plain, tensor)
+
+    def _needs_copy(self, tensor: Tensor) -> bool:
+        return self.groups is not None and (tensor.vector_count > 1 or tensor.reorder_type is not TensorReordering.NONE)
+
+    def _view(self, tensor: Tensor) -> Tensor:
+        if self.groups is None:
+            return tensor
+        dim, (batch, channel, *rest) = self.shape(tensor.shape), tensor.stride
+        return replace(tensor, dim=dim, stride=(batch, channel * dim[2], channel, *rest))

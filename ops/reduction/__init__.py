@@ -1,0 +1,1 @@
+"""Reductions, and the kernels that run them together with the pointwise work around them."""

@@ -1,0 +1,77 @@
+"""cuDNN's nine reductions."""
+
+import enum
+import math
+from dataclasses import dataclass
+
+from ...layouts import DataType
+from ...layouts.dtypes import promote
+from ..formula import Formula
+from ..operation import Operation, OperationType
+from ..pointwise.descriptor import PointwiseMode
+from ..tensor import Tensor
+from .fold import FoldKind
+
+
+class ReductionMode(enum.Enum):
+    ADD = 0
+    MUL = 1
+    MIN = 2
+    MAX = 3
+    AMAX = 4
+    AVG = 5
+    NORM1 = 6
+    NORM2 = 7
+    MUL_NO_ZEROS = 8
+
+
+_KINDS = {
+    ReductionMode.MUL: FoldKind.PRODUCT,
+    ReductionMode.MUL_NO_ZEROS: FoldKind.PRODUCT,
+    ReductionMode.MIN: FoldKind.MINIMUM,
+    ReductionMode.MAX: FoldKind.MAXIMUM,
+    ReductionMode.AMAX: FoldKind.MAXIMUM,
+}
+
+
+@dataclass(frozen=True)
+class ReductionDesc:
+    reduction_op: ReductionMode
+    compute_type: DataType = DataType.FLOAT
+
+    def describe(self) -> str:
+        return f"reduction {self.reduction_op.name} in {self.compute_type}"
+
+
+@dataclass(frozen=True)
+class Reduction(Operation):
+    """Reduces the axes that are 1 in y and larger in x."""
+
+    type = OperationType.REDUCTION
+    written = ("y",)
+
+    desc: ReductionDesc
+    x: Tensor
+    y: Tensor
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_broadcast("y", self.x.shape)
+
+    @property
+    def tag(self) -> str:
+        return "Reduction"
+
+    def expand(self, formula: Formula) -> None:
+        mode, working = self.desc.reduction_op, promote(self.desc.compute_type)
+        if mode in (ReductionMode.AVG, ReductionMode.NORM2) and not working.is_float:
+            working = DataType.DOUBLE
+        terms = formula.term(self.x, working)
+        if mode in (ReductionMode.AMAX, ReductionMode.NORM1):
+            terms = terms.apply(PointwiseMode.ABS)
+        elif mode is ReductionMode.NORM2:
+            terms = terms * terms
+        elif mode is ReductionMode.MUL_NO_ZEROS:
+            terms = terms.apply(PointwiseMode.BINARY_SELECT, 1, terms)
+        count = math.prod(self.x.shape) // math.prod(self.y.shape) if mode is ReductionMode.AVG else 1
+        terms.fold_into(self.y, _KINDS.get(mode, FoldKind.SUM), count, root=mode is ReductionMode.NORM2)

@@ -1,0 +1,204 @@
+"""Folds and the pointwise work between them in one launch: softmax, the norms, and whatever is spelled like them.
+
+The kept axes are the rows and the reduced axes the columns. A program owns some rows, and passes over their columns
+once per phase: the folds of one phase may use the results of earlier ones. A last pass stores the outputs. If the
+columns fit one tile, the compiler merges the passes, and each element is loaded once.
+"""
+
+import math
+import types
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..device import Device
+from ..engine import LAUNCH_MICROSECONDS, Candidate, Declined, Engine, memory_microseconds, require_triton
+from ..group import Group, sources
+from ..hooks import INT32_LIMIT, Arguments, HookWriter, Space, Value, tuple_code, type_code
+from ..operation import fits
+from ..program import Hook, Launch
+from ..runtime.language import await_inputs
+from ..tensor import Scratch, Tensor
+from .fold import Fold
+from .functions import combine, fold_along
+
+_LARGEST_TILE = 16384  # values of 4 bytes, which 16 warps hold in registers
+_LOOPING_TILE = 4096
+_PASS_MICROSECONDS = 0.4  # the latency of one tile's loads
+
+
+class Config(NamedTuple):
+    block_rows: int
+    block_columns: int
+    warps: int
+
+
+class Geometry(NamedTuple):
+    rows: int
+    columns: int
+    block_rows: int
+    block_columns: int
+    chunks: int
+    stored_chunks: int
+    """1 if no output varies along the columns."""
+    kinds: tuple[tuple[int, ...], ...]
+    """Of each phase's folds."""
+    wide: bool
+
+
+@triton.jit
+def chunk_of(row: tl.tensor, chunk: tl.tensor, G: tl.constexpr) -> tl.tuple:
+    """The coordinates and masks of a tile."""
+    column = (tl.cast(chunk, row.dtype) * G.block_columns + tl.arange(0, G.block_columns))[None, :]
+    return (row, column), (row < G.rows, column < G.columns)
+
+
+@triton.jit
+def combine_each(totals: tl.tuple, terms: tl.tuple, KINDS: tl.constexpr) -> tl.tuple:
+    combined = (combine(totals[0], terms[0], KINDS[0]),)
+    for i in tl.static_range(1, len(terms)):
+        combined += (combine(totals[i], terms[i], KINDS[i]),)  # type: ignore[assignment]
+    return combined
+
+
+@triton.jit
+def run_phase(
+    args: tl.tuple, known: tl.tuple, row: tl.tensor, PHASE: tl.constexpr, G: tl.constexpr, TERMS: tl.constexpr
+) -> tl.tuple:
+    """`known`, and after it the totals of this phase's folds."""
+    coords, masks = chunk_of(row, 0, G)
+    totals = TERMS(args, known, coords, masks, PHASE)
+    if G.chunks > 1:
+        for chunk in range(1, G.chunks):
+            coords, masks = chunk_of(row, chunk, G)
+            totals = combine_each(totals, TERMS(args, known, coords, masks, PHASE), G.kinds[PHASE])
+    for i in tl.static_range(len(totals)):
+        known += (fold_along(totals[i], 1, G.kinds[PHASE][i])[:, None],)
+    return known
+
+
+@triton.jit
+def rows_kernel(
+    args: tl.tuple, G: tl.constexpr, TERMS: tl.constexpr, RESULTS: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    tile = tl.program_id(0).to(tl.int64 if G.wide else tl.int32)
+    row = (tile * G.block_rows + tl.arange(0, G.block_rows))[:, None]
+    await_inputs(OVERLAP)
+    known = run_phase(args, (), row, 0, G, TERMS)
+    for phase in tl.static_range(1, len(G.kinds)):
+        known = run_phase(args, known, row, phase, G, TERMS)
+    for chunk in range(G.stored_chunks):
+        coords, masks = chunk_of(row, chunk, G)
+        RESULTS(args, known, coords, masks)
+
+
+def phases_of(group: Group) -> list[list[Fold]]:
+    """The folds, each in the earliest phase at which its terms can be computed."""
+    ready: dict[int, int] = {}
+    phases: list[list[Fold]] = []
+    for operation in group.epilogue:
+        phase = max(ready.get(tensor.id, 0) for tensor in operation.inputs)
+        ready[operation.y.id] = phase + isinstance(operation, Fold)
+        if isinstance(operation, Fold):
+            phases += [[] for _ in range(phase + 1 - len(phases))]
+            phases[phase].append(operation)
+    return phases
+
+
+def space_of(group: Group) -> Space:
+    if not group.folds:
+        raise Declined("the group has no reductions")
+    kept, order = group.folds[0].y.shape, group.full_layouts[0].order
+    return Space(group.domain, {"row": [a for a in order if kept[a] > 1], "column": [a for a in order if kept[a] == 1]})
+
+
+def rows_are_adjacent(group: Group) -> bool:
+    """Whether memory runs across the rows, as it does over the channels of a channels-last batch norm."""
+    return group.folds[0].y.shape[group.full_layouts[0].order[-1]] > 1
+
+
+def terms_of(writer: HookWriter, fold: Fold) -> Value:
+    return writer.masked(writer.convert(writer.value(fold.x), fold.working_type), fold.identity)
+
+
+def candidates(group: Group, device: Device) -> list[Candidate]:
+    require_triton(group, device)
+    rows, columns = space_of(group).extents
+    phases, most_rows = phases_of(group), triton.next_power_of_2(rows)
+    live = max(sum(fold.working_type.size // 4 for fold in phase) for phase in phases)
+    line_bytes = (32, 128) if rows_are_adjacent(group) else (0,)
+    found = {}
+    for least_rows in (min(most_rows, max(1, line // group.narrowest_element)) for line in line_bytes):
+        whole = triton.next_power_of_2(columns)
+        room = (
+            _LARGEST_TILE if least_rows * whole * live <= _LARGEST_TILE else _LOOPING_TILE
+        ) // triton.next_power_of_2(min(live, 4))
+        block_columns = max(1, min(whole, room // least_rows))
+        block_rows = max(
+            least_rows, min(1024 // block_columns, triton.next_power_of_2(rows // device.multiprocessors or 1))
+        )
+        config = Config(block_rows, block_columns, min(16, max(4, block_rows * block_columns // 512)))
+        programs, chunks = triton.cdiv(rows, block_rows), triton.cdiv(columns, block_columns)
+        passes = len(phases) + (_stored_chunks(group, 2) > 1) if chunks > 1 else 1
+        moving = memory_microseconds(group.traffic * (1 + passes) // 2, device) * max(
+            1, device.multiprocessors / programs / 2
+        )
+        waiting = passes * chunks * _PASS_MICROSECONDS * math.ceil(programs / (4 * device.multiprocessors))
+        found[config] = Candidate(config, LAUNCH_MICROSECONDS + max(moving, waiting))
+    return sorted(found.values(), key=lambda candidate: candidate.microseconds)
+
+
+def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
+    space, arguments, phases = space_of(group), Arguments(), phases_of(group)
+    folds = [fold for phase in phases for fold in phase]
+
+    def computing(tensors: Sequence[Tensor]) -> HookWriter:
+        writer = HookWriter(arguments, space)
+        for operation in sources(group.epilogue, tensors):
+            if isinstance(operation, Fold):
+                _complete(writer, operation, f"known[{folds.index(operation)}]")
+            else:
+                writer.apply(operation)
+        return writer
+
+    branches = []
+    for number, phase in enumerate(phases):
+        writer = computing([fold.x for fold in phase])
+        writer.emit(f"terms = {tuple_code([terms_of(writer, fold).code for fold in phase])}")
+        branches += [f"if PHASE == {number}:", *(f"    {line}" for line in writer.lines)]
+    results = computing(group.stored)
+    for tensor in group.stored:
+        results.store(tensor)
+
+    rows, columns = space.extents
+    chunks = triton.cdiv(columns, config.block_columns)
+    kinds = tuple(tuple(int(fold.kind) for fold in phase) for phase in phases)
+    wide = max(rows + config.block_rows, columns + config.block_columns) >= INT32_LIMIT
+    constants = {
+        "G": Geometry(
+            rows, columns, config.block_rows, config.block_columns, chunks, _stored_chunks(group, chunks), kinds, wide
+        ),
+        "TERMS": Hook("terms", "args, known, coords, masks, PHASE: tl.constexpr", (*branches, "return terms")),
+        "RESULTS": results.finish("results", "args, known, coords, masks"),
+        "OVERLAP": device.overlaps_launches,
+    }
+    return [
+        Launch(rows_kernel, triton.cdiv(rows, config.block_rows), (arguments.collected(),), constants, config.warps)
+    ]
+
+
+def _stored_chunks(group: Group, chunks: int) -> int:
+    kept = group.folds[0].y.shape
+    return 1 if all(fits(tensor.shape, kept) for tensor in group.stored) else chunks
+
+
+def _complete(writer: HookWriter, fold: Fold, total: str) -> None:
+    if fold.divisor != 1:
+        total = f"divide({total}, constant({float(fold.divisor)}, {type_code(fold.working_type)}))"
+    value = writer.assign(f"square_root({total})" if fold.root else total, fold.working_type)
+    writer.define(fold.y, writer.convert(value, fold.y.data_type))
+
+
+ROWS = Engine("rows", (types.NoneType,), candidates, lower)

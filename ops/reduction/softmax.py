@@ -1,0 +1,89 @@
+"""Softmax and log-softmax along one axis, forward and backward."""
+
+from dataclasses import dataclass
+
+from ...layouts import DataType
+from ...layouts.dtypes import promote
+from ..formula import Formula, Term
+from ..operation import Operation, OperationType
+from ..pointwise.descriptor import PointwiseMode
+from ..tensor import Tensor
+from .fold import FoldKind
+
+
+@dataclass(frozen=True)
+class SoftmaxDesc:
+    axis: int = -1
+    """Counts from the end if it is negative."""
+    log: bool = False
+    compute_type: DataType = DataType.FLOAT
+
+    def describe(self) -> str:
+        return f"{'log-' * self.log}softmax along axis {self.axis} in {self.compute_type}"
+
+
+@dataclass(frozen=True)
+class _Softmax(Operation):
+    desc: SoftmaxDesc
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        shape = self.inputs[0].shape
+        if not -len(shape) <= self.desc.axis < len(shape):
+            raise self.refuse(f"axis is {self.desc.axis}, expected {-len(shape)} to {len(shape) - 1}")
+        for port in self.ports:
+            self.require_shape(port, shape)
+
+    def _term(self, formula: Formula, tensor: Tensor) -> Term:
+        return formula.term(tensor, promote(self.desc.compute_type, DataType.FLOAT))
+
+    @property
+    def _row_shape(self) -> tuple[int, ...]:
+        shape = self.inputs[0].shape
+        return tuple(1 if axis == self.desc.axis % len(shape) else extent for axis, extent in enumerate(shape))
+
+
+@dataclass(frozen=True)
+class SoftmaxForward(_Softmax):
+    type = OperationType.SOFTMAX_FORWARD
+    written = ("y",)
+
+    x: Tensor
+    y: Tensor
+
+    @property
+    def tag(self) -> str:
+        return "Softmax_fwd"
+
+    def expand(self, formula: Formula) -> None:
+        x = self._term(formula, self.x)
+        shifted = x - x.fold(self._row_shape, FoldKind.MAXIMUM)
+        weights = shifted.apply(PointwiseMode.EXP)
+        total = weights.fold(self._row_shape)
+        if self.desc.log:
+            (shifted - total.apply(PointwiseMode.LOG)).store(self.y)
+        else:
+            (weights * total.apply(PointwiseMode.RECIPROCAL)).store(self.y)
+
+
+@dataclass(frozen=True)
+class SoftmaxBackward(_Softmax):
+    """y is the forward result."""
+
+    type = OperationType.SOFTMAX_BACKWARD
+    written = ("dx",)
+
+    y: Tensor
+    dy: Tensor
+    dx: Tensor
+
+    @property
+    def tag(self) -> str:
+        return "Softmax_bwd"
+
+    def expand(self, formula: Formula) -> None:
+        y, dy = self._term(formula, self.y), self._term(formula, self.dy)
+        if self.desc.log:
+            (dy - y.apply(PointwiseMode.EXP) * dy.fold(self._row_shape)).store(self.dx)
+        else:
+            (y * (dy - (y * dy).fold(self._row_shape))).store(self.dx)

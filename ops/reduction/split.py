@@ -1,0 +1,69 @@
+"""Reductions with too few rows to fill the device, such as a batch norm's or a sum of everything.
+
+Each phase is cut into tiles along the reduced axes as well. It takes one launch for the partial results and one to
+combine them, and a pointwise launch stores whatever needs the last phase.
+"""
+
+import types
+
+import triton
+
+from ..device import Device
+from ..engine import LAUNCH_MICROSECONDS, Candidate, Declined, Engine, memory_microseconds, require_triton
+from ..group import Group, sources
+from ..pointwise import engine as pointwise
+from ..pointwise.operation import Pointwise
+from ..program import Launch
+from ..tensor import Scratch, Tensor
+from .fold import Fold
+from .rows import phases_of, rows_are_adjacent, space_of
+
+_TILES = ((8192, 8), (4096, 4))  # elements and warps
+
+
+def candidates(group: Group, device: Device) -> list[Candidate]:
+    require_triton(group, device)
+    rows, columns = (triton.next_power_of_2(extent) for extent in space_of(group).extents)
+    block_rows = min(rows, 128 // group.narrowest_element) if rows_are_adjacent(group) else 1
+    phases, passes = len(phases_of(group)), len(_passes(group))
+    microseconds = (phases + passes) * LAUNCH_MICROSECONDS + memory_microseconds(
+        group.traffic * (1 + passes) // 2, device
+    )
+    configs = [pointwise.Config(block_rows, elements // block_rows, warps) for elements, warps in _TILES]
+    found = [Candidate(config, microseconds * 1.05) for config in configs if config.block_columns < columns]
+    if not found:
+        raise Declined("the reduced axes fit one tile")
+    return found
+
+
+def lower(group: Group, config: pointwise.Config, device: Device, scratch: Scratch) -> list[Launch]:
+    launches = []
+    for part in _passes(group):
+        if part.folds:
+            launches += pointwise.launch_tiles(part, space_of(group), config, device, scratch)
+        else:
+            launches += pointwise.lower(part, pointwise.candidates(part, device)[0].config, device, scratch)
+    return launches
+
+
+def _passes(group: Group) -> list[Group]:
+    """Outputs are stored by the last pass, when nothing will read the inputs that they may replace."""
+
+    def part(folds: list[Fold], outputs: list[Tensor], domain: tuple[int, ...]) -> Group:
+        needed = sources(group.epilogue, [*(fold.x for fold in folds), *outputs])
+        operations: tuple[Pointwise | Fold, ...] = (
+            *(operation for operation in needed if isinstance(operation, Pointwise)),
+            *folds,
+        )
+        return Group(None, operations, (*(fold.y for fold in folds), *outputs), domain)
+
+    *early, last = phases_of(group)
+    outputs = [tensor for tensor in group.stored if all(tensor != fold.y for fold in group.folds)]
+    parts = [part(folds, [], group.domain) for folds in early]
+    if not set(last).intersection(sources(group.epilogue, outputs)):
+        return [*parts, part(last, outputs, group.domain)]
+    widest = tuple(map(max, zip(*(tensor.shape for tensor in outputs), strict=True)))
+    return [*parts, part(last, [], group.domain), part([], outputs, widest)]
+
+
+SPLIT_REDUCTION = Engine("split_reduction", (types.NoneType,), candidates, lower)

@@ -1,0 +1,1 @@
+"""Pooling and interpolation, forward and backward."""

@@ -1,0 +1,162 @@
+"""One kernel for all resampling. A tile is destination pixels by channels, and gathers from the source.
+
+Along each axis, an output o takes input i with a whole-number weight, over a divisor that depends on o alone. Forward,
+a pixel sums over the inputs that it covers. Backward, it sums over the outputs that cover it, so no two programs write
+one element. Max pooling keeps the largest in the place of the sum, and its gradient follows the stored index.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..pointwise.functions import divide
+from ..runtime.language import await_inputs
+from .descriptor import ResampleMode
+
+NEAREST = tl.constexpr(ResampleMode.NEAREST.value)
+BILINEAR = tl.constexpr(ResampleMode.BILINEAR.value)
+MAXPOOL = tl.constexpr(ResampleMode.MAXPOOL.value)
+EXCLUDING = tl.constexpr(ResampleMode.AVGPOOL_EXCLUDE_PADDING.value)
+
+
+class Axis(NamedTuple):
+    mode: int
+    inputs: int
+    outputs: int
+    window: int
+    stride: int
+    padding: int
+    repeats_edges: bool
+    backward: bool
+    destinations: int
+    """`inputs` if backward, else `outputs`. `sources` is the other."""
+    sources: int
+    visits: int
+    """The most sources that one destination takes."""
+
+
+class Geometry(NamedTuple):
+    d: Axis
+    h: Axis
+    w: Axis
+    pixels: int
+    channels: int
+    block_pixels: int
+    block_channels: int
+    channel_tiles: int
+    pads_with_zeros: bool
+    propagates_nan: bool
+    index_type: tl.dtype
+
+
+@triton.jit
+def centre(o: tl.tensor, A: tl.constexpr) -> tl.tensor:
+    """Where a bilinear output samples, in units of 1 / (2 * outputs)."""
+    return tl.minimum(tl.maximum((2 * o + 1) * A.inputs - A.outputs, 0), 2 * A.outputs * (A.inputs - 1))
+
+
+@triton.jit
+def first_source(destination: tl.tensor, A: tl.constexpr) -> tl.tensor:
+    if A.mode == NEAREST:
+        first = (destination * A.sources + (A.destinations - 1 if A.backward else 0)) // A.destinations
+    elif A.mode == BILINEAR and A.backward:
+        first = tl.maximum((2 * destination - 1) * A.outputs - A.inputs, 0) // (2 * A.inputs)
+    elif A.mode == BILINEAR:
+        first = centre(destination, A) // (2 * A.outputs)
+    elif A.backward:
+        first = (tl.maximum(destination + A.padding - A.window + 1, 0) + A.stride - 1) // A.stride
+        if A.repeats_edges:
+            first = tl.where(destination == 0, 0, first)
+    else:
+        first = destination * A.stride - A.padding
+    return first
+
+
+@triton.jit
+def weight(o: tl.tensor, i: tl.tensor, A: tl.constexpr) -> tl.tensor:
+    if A.mode == NEAREST:
+        result = (o * A.inputs // A.outputs == i).to(o.dtype)
+    elif A.mode == BILINEAR:
+        result = 2 * A.outputs - tl.abs(centre(o, A) - 2 * A.outputs * i)
+    else:  # the taps of the window that land on i
+        start = o * A.stride - A.padding
+        low = tl.where(i == 0, start, i) if A.repeats_edges else i
+        high = tl.where(i == A.inputs - 1, start + A.window, i + 1) if A.repeats_edges else i + 1
+        result = tl.minimum(high, start + A.window) - tl.maximum(low, start)
+    return result
+
+
+@triton.jit
+def divisor(o: tl.tensor, A: tl.constexpr, WORKING: tl.constexpr) -> tl.tensor:
+    if A.mode == EXCLUDING:
+        start = o * A.stride - A.padding
+        result = tl.maximum(tl.minimum(start + A.window, A.inputs) - tl.maximum(start, 0), 1)
+    else:
+        result = tl.full(
+            o.shape, 2 * A.outputs if A.mode == BILINEAR else 1 if A.mode == MAXPOOL else A.window, o.dtype
+        )
+    return result.to(WORKING)
+
+
+@triton.jit
+def visit(destination: tl.tensor, number: tl.tensor, A: tl.constexpr, WORKING: tl.constexpr) -> tl.tuple:
+    """One source of a destination: where it is, whether it counts, and its weight."""
+    source = first_source(destination, A) + number % A.visits
+    share = weight(source, destination, A) if A.backward else weight(destination, source, A)
+    return source, (source >= 0) & (source < A.sources) & (share > 0), share.to(WORKING)
+
+
+@triton.jit
+def resample_kernel(
+    args: tl.tuple,
+    G: tl.constexpr,
+    WORKING: tl.constexpr,
+    LOAD: tl.constexpr,
+    LOAD_INDEX: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    pixel_tile = tl.program_id(0) // G.channel_tiles
+    channel_tile = tl.program_id(0) % G.channel_tiles
+    pixel = (pixel_tile.to(G.index_type) * G.block_pixels + tl.arange(0, G.block_pixels))[:, None]
+    c = (channel_tile * G.block_channels + tl.arange(0, G.block_channels))[None, :]
+    w = pixel % G.w.destinations
+    h = pixel // G.w.destinations % G.h.destinations
+    d = pixel // (G.w.destinations * G.h.destinations) % G.d.destinations
+    n = pixel // (G.w.destinations * G.h.destinations * G.d.destinations)
+    pixel_ok, c_ok = pixel < G.pixels, c < G.channels
+    SEEKS_MAXIMUM: tl.constexpr = G.w.mode == MAXPOOL and not G.w.backward
+
+    await_inputs(OVERLAP)
+    acc = tl.full((G.block_pixels, G.block_channels), float("-inf") if SEEKS_MAXIMUM else 0, WORKING)
+    chosen = tl.full((G.block_pixels, G.block_channels), -1, tl.int32)
+    for number in tl.range(
+        G.d.visits * G.h.visits * G.w.visits, loop_unroll_factor=G.w.visits if G.w.visits < 5 else 1
+    ):
+        o, o_ok, o_weight = visit(d, number // (G.w.visits * G.h.visits), G.d, WORKING)
+        p, p_ok, p_weight = visit(h, number // G.w.visits, G.h, WORKING)
+        q, q_ok, q_weight = visit(w, number, G.w, WORKING)
+        coords, masks = (n, o, p, q, c), (pixel_ok, o_ok, p_ok, q_ok, c_ok)
+        value = LOAD(args, coords, masks)
+        if SEEKS_MAXIMUM:
+            if not G.propagates_nan:
+                value = tl.where(value == value, value, float("-inf"))
+            better = (chosen < 0) | (~(value <= acc) & (acc == acc))
+            if not G.pads_with_zeros:
+                better &= o_ok & p_ok & q_ok
+            acc = tl.where(better, value, acc)
+            chosen = tl.where(better, number, chosen)
+        elif G.w.mode == MAXPOOL:
+            tap = d + G.d.padding - o * G.d.stride
+            tap = tap * G.h.window + h + G.h.padding - p * G.h.stride
+            tap = tap * G.w.window + w + G.w.padding - q * G.w.stride
+            acc += tl.where(LOAD_INDEX(args, coords, masks) == tap, value, 0)
+        elif G.w.backward:
+            below = divisor(o, G.d, WORKING) * divisor(p, G.h, WORKING) * divisor(q, G.w, WORKING)
+            acc += value * divide(o_weight * p_weight * q_weight, below)
+        else:
+            acc += value * (o_weight * p_weight * q_weight)
+    if G.w.mode != MAXPOOL and not G.w.backward:
+        acc = divide(acc, divisor(d, G.d, WORKING) * divisor(h, G.h, WORKING) * divisor(w, G.w, WORKING))
+    EPILOGUE(args, (acc, chosen), (pixel, c), (pixel_ok, c_ok), (pixel_tile, channel_tile))

@@ -1,0 +1,151 @@
+"""Resampling: its checks and its meaning."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from ...layouts import DataType
+from ...layouts.dtypes import convert, promote
+from ..convolution.problem import MAX_PADDED_SIZE
+from ..formula import Formula
+from ..operation import Operation, OperationType, Reader
+from ..pointwise.operation import Pointwise
+from ..tensor import Tensor
+from . import in_torch
+from .descriptor import ResampleDesc, ResampleMode
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resample(Operation):
+    """output = alpha * result + beta * output. `idx` is each maximum's row-major position inside its window."""
+
+    desc: ResampleDesc
+    idx: Tensor | None = None
+    alpha: float = 1.0
+    beta: float = 0.0
+
+    @property
+    def source(self) -> Tensor:
+        return self.ports[self.prologue_ports[0]]
+
+    @property
+    def working_type(self) -> DataType:
+        return promote(self.desc.compute_type, DataType.FLOAT)
+
+    @cached_property
+    def blend(self) -> Pointwise:
+        return Pointwise.blend(self.working_type, self.output_tensor, self.alpha, self.beta)
+
+    @property
+    def bands(self) -> Sequence[Sequence[int]]:
+        return [0, *range(2, len(self.source.shape))], [1]
+
+    def _check(self, x_port: str, y_port: str) -> None:
+        x, y, desc = self.ports[x_port], self.ports[y_port], self.desc
+        count = desc.spatial_dim_count
+        if len(x.shape) not in ([count + 2] if count else [3, 4, 5]):
+            raise self.refuse(
+                f"{x_port} ({x.name}) has dim {list(x.shape)}, expected [N, C] and {count or '1 to 3'} spatial axes"
+            )
+        sizes = desc.output_sizes(x.shape[2:]) if count else (y.shape + (1,) * 3)[2 : len(x.shape)]
+        if min(sizes) < 1:
+            raise self.refuse(
+                f"the window {list(desc.window_dim)} does not fit the padded {list(x.shape[2:])} of {x.name}"
+            )
+        if max(*x.shape[2:], *sizes, *desc.spatial_stride, *desc.window_dim) > MAX_PADDED_SIZE // 4:
+            raise self.refuse(f"a size, window or stride exceeds {MAX_PADDED_SIZE // 4}")
+        self.require_shape(y_port, x.shape[:2] + sizes)
+        self.require_shape("idx", y.shape)
+        if self.source.is_by_value:
+            raise self.refuse(f"{self.source.name} is by-value, expected a tensor in memory")
+        if self.beta and self.output_tensor.is_virtual:
+            raise self.refuse(
+                f"beta is {self.beta}, expected 0: virtual {self.output_tensor.name} has no earlier contents"
+            )
+        if self.idx:
+            if desc.mode is not ResampleMode.MAXPOOL:
+                raise self.refuse(f"idx ({self.idx.name}) is set, but only MAXPOOL has an index")
+            dtype, positions = self.idx.data_type.dtype, math.prod(desc.window_dim)
+            if dtype.is_floating_point or dtype == torch.bool or positions > torch.iinfo(dtype).max + 1:
+                raise self.refuse(
+                    f"idx ({self.idx.name}) is {self.idx.data_type}, "
+                    f"expected an integer type that holds {positions} positions"
+                )
+
+    def _blended(self, result: torch.Tensor, read: Reader) -> torch.Tensor:
+        result = result.to(self.working_type.dtype)
+        return self.blend.evaluate(lambda tensor: result if tensor is self.blend.x else read(tensor))[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResampleForward(Resample):
+    type = OperationType.RESAMPLE_FWD
+    written = ("y", "idx")
+    prologue_ports = ("x",)
+
+    x: Tensor
+    y: Tensor | None = None
+    """May be left out if only the index is wanted."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("x", "y" if self.y else "idx")
+
+    def expand(self, formula: Formula) -> None:
+        shape, order = self.output_tensor.shape, self.output_tensor.layout.order
+        formula.add(
+            self if self.y else replace(self, y=formula.scratch.tensor(shape, self.working_type, order), beta=0.0)
+        )
+
+    @property
+    def tag(self) -> str:
+        return "Resample_fwd"
+
+    def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
+        x = convert(read(self.x), self.working_type).double()
+        if self.desc.mode is not ResampleMode.MAXPOOL:
+            return (self._blended(in_torch.linear(self.desc, x, self.output_tensor.shape[2:]), read),)
+        largest, index = in_torch.max_pool(self.desc, x)
+        return (self._blended(largest, read), index)[: len(self.outputs)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResampleBackward(Resample):
+    """MAXPOOL needs `idx`, or else `x` to find it again. y is accepted, as in cuDNN, and never read."""
+
+    type = OperationType.RESAMPLE_BWD
+    written = ("dx",)
+    prologue_ports = ("dy",)
+
+    dy: Tensor
+    dx: Tensor
+    x: Tensor | None = None
+    y: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("dx", "dy")
+        self.require_shape("x", self.dx.shape)
+        self.require_shape("y", self.dy.shape)
+        if self.desc.mode is ResampleMode.MAXPOOL and not self.idx:
+            self.require_ports("MAXPOOL without idx", "x")
+
+    @property
+    def tag(self) -> str:
+        return "Resample_bwd"
+
+    def expand(self, formula: Formula) -> None:
+        index = self.idx
+        if self.desc.mode is ResampleMode.MAXPOOL and self.x and not index:
+            narrowest = DataType.INT8 if math.prod(self.desc.window_dim) <= 128 else DataType.INT32
+            index = formula.scratch.tensor(self.dy.shape, narrowest, self.dy.layout.order)
+            ResampleForward(desc=self.desc, x=self.x, idx=index).expand(formula)
+        formula.add(replace(self, idx=index, x=None, y=None))
+
+    def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
+        dy = convert(read(self.dy), self.working_type).double()
+        index = read(self.idx) if self.idx else None
+        return (self._blended(in_torch.gradient(self.desc, dy, index, self.dx.shape), read),)

@@ -1,0 +1,1 @@
+"""Random numbers that depend only on a seed, an offset and each element's position."""

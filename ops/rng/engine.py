@@ -1,0 +1,91 @@
+"""The kernel for RNG. It walks y in the order of its memory, and numbers the elements in logical order."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...layouts import DataType, Layout
+from ...layouts.algebra import packed_strides
+from ..device import Device
+from ..engine import LAUNCH_MICROSECONDS, Candidate, Engine, memory_microseconds, require_triton
+from ..epilogue import lower_epilogue
+from ..group import Group
+from ..hooks import INT32_LIMIT, Arguments, HookWriter, Space, tuple_code
+from ..program import Launch
+from ..runtime.language import await_inputs
+from ..tensor import Scratch, Tensor
+from .operation import UNIT, Rng, RngDistribution
+
+BERNOULLI, UNIFORM, NORMAL = (tl.constexpr(distribution.value) for distribution in RngDistribution)
+STEP = tl.constexpr(UNIT)
+
+
+class Config(NamedTuple):
+    block: int
+    warps: int
+
+
+class Geometry(NamedTuple):
+    size: int
+    block: int
+    distribution: int
+    probability: float
+    scale: float
+    shift: float
+    wide: bool
+
+
+@triton.jit
+def rng_kernel(
+    args: tl.tuple, G: tl.constexpr, COUNTER: tl.constexpr, EPILOGUE: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    element = tl.program_id(0).to(tl.int64 if G.wide else tl.int32) * G.block + tl.arange(0, G.block)
+    coords, masks = (element,), (element < G.size,)
+    await_inputs(OVERLAP)
+    seed, index, offset = COUNTER(args, coords, masks)
+    index += tl.zeros((G.block,), tl.int64)
+    offset += tl.zeros((G.block,), tl.int64)
+    words = tl.philox(
+        seed, index.to(tl.uint32), (index >> 32).to(tl.uint32), offset.to(tl.uint32), (offset >> 32).to(tl.uint32)
+    )
+    value = (words[0] >> 8).to(tl.float32) * STEP
+    if G.distribution == BERNOULLI:
+        value = (value < G.probability).to(tl.float32)
+    elif G.distribution == NORMAL:
+        angle = (words[1] >> 8).to(tl.float32) * STEP * 6.283185307179586
+        value = tl.sqrt_rn(-2 * tl.log(value + STEP)) * tl.cos(angle)
+    EPILOGUE(args, (value * G.scale + G.shift,), coords, masks, ())
+
+
+def candidates(group: Group, device: Device) -> list[Candidate]:
+    require_triton(group, device)
+    return [Candidate(Config(1024, 4), LAUNCH_MICROSECONDS + memory_microseconds(group.traffic, device))]
+
+
+def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
+    rng, arguments = group.anchor_as(Rng), Arguments()
+    space = Space(group.domain, {"element": group.full_layouts[0].order})
+    writer, ones = HookWriter(arguments, space), (1,) * len(group.domain)
+
+    def number(tensor: Tensor | None, default: int) -> str:
+        scalar = tensor or Tensor(scratch.new_id(), ones, ones, DataType.INT64, is_by_value=True, const_value=default)
+        return writer.convert(writer.value(replace(scalar, dim=ones, stride=ones)), DataType.INT64).code
+
+    index = writer.convert(writer.position(Layout.strided(group.domain, packed_strides(group.domain))), DataType.INT64)
+    counter = tuple_code([number(rng.seed_desc, rng.seed), index.code, number(rng.offset_desc, 0)])
+    size, desc = rng.y.packed_element_count, rng.desc
+    wide = size + config.block >= INT32_LIMIT
+    constants = {
+        "G": Geometry(
+            size, config.block, desc.distribution.value, desc.bernoulli_dist_probability, *desc.scale_and_shift, wide
+        ),
+        "COUNTER": writer.finish("counter", "args, coords, masks", counter),
+        "EPILOGUE": lower_epilogue(group, arguments, space, (), device, scratch, rng.blend).hook,
+        "OVERLAP": device.overlaps_launches,
+    }
+    return [Launch(rng_kernel, triton.cdiv(size, config.block), (arguments.collected(),), constants, config.warps)]
+
+
+RNG = Engine("rng", (Rng,), candidates, lower)
