@@ -14,6 +14,8 @@ from tridnn.ops import device
 
 def pytest_addoption(parser):
     parser.addoption("--all-configs", action="store_true", help="run every config of every engine in each value test")
+    parser.addoption("--graphs", type=int, help="how many random graphs to try, for a longer run than the default")
+    parser.addoption("--first-seed", type=int, default=0, help="the seed of the first random graph")
 
 
 def pytest_configure(config):

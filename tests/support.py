@@ -200,3 +200,30 @@ def main_launches(plan):
     """The launches of a plan, less those that only repack an operand."""
     ids = plan.engine_config.graph.tensors
     return [launch for launch in plan.launches if any(tensor.id in ids for tensor in launch.writes)]
+
+
+def short_graph(handle, function, *tensors):
+    """Apply `function` to symbols for these tensors. Gives the graph, its data and what `function` returned."""
+    g = fe.GraphBuilder(handle)
+    data = {g.input_like(t): t for t in (t.to(handle.device) for t in tensors)}
+    results = function(*data)
+    return g.build(), data, results
+
+
+def compute(handle, function, *tensors):
+    """The output of `function`, which returns one output symbol, and the plan."""
+    graph, data, y = short_graph(handle, function, *tensors)
+    plan = graph.plan()
+    return plan(data)[y].cpu(), plan
+
+
+def check_short(handle, function, tensors, expected):
+    """`function` returns output symbols, to be compared with `expected` on each engine. Returns the plans."""
+    graph, data, symbols = short_graph(handle, function, *tensors)
+    plans = list(plans_of(graph))
+    for plan in plans:
+        results = plan(data)
+        for index, (symbol, exact) in enumerate(zip(symbols, expected, strict=True)):
+            label = f"output {index} by {plan.engine_config.describe()}"
+            assert_matches(results[symbol].cpu(), exact.detach().reshape(symbol.shape), uses_tf32(plan), label)
+    return plans

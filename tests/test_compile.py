@@ -25,12 +25,21 @@ needs_known_triton = pytest.mark.skipif(compiler.TRITON_VERSION != KNOWN_TRITON,
 
 
 @pytest.fixture(scope="module")
-def compiled():
-    """Gives the binaries of a graph, for each config of an engine that `wanted` selects."""
+def compiler_process():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
             pool.submit(int).result()
-        yield lambda *arguments, **options: pool.submit(compile_graph, *arguments, **options).result()
+        yield pool
+
+
+@pytest.fixture
+def compiled(compiler_process):
+    """Gives the binaries of a graph, for each config of an engine that `wanted` selects."""
+    return lambda *arguments, **options: compiler_process.submit(compile_graph, *arguments, **options).result()
+
+
+def on_tensor_cores(ptx):
+    return any(name in ptx for name in ("mma.sync", "wgmma.mma_async", "tcgen05.mma"))
 
 
 def compile_graph(operations, gpu, engine, wanted=slice(1), tf32=False):
@@ -88,8 +97,7 @@ def test_implicit_gemm(compiled, gpu, dtype, layout, tf32):
     ((*_, binary),) = compiled(layer(dtype, layout), gpu, "implicit_gemm", tf32=tf32)
     assert binary.shared_bytes <= gpu.shared_bytes
     if dtype != torch.float64:
-        on_tensor_cores = any(name in binary.ptx for name in ("mma.sync", "wgmma.mma_async", "tcgen05.mma"))
-        assert on_tensor_cores == (tf32 or dtype != torch.float32)
+        assert on_tensor_cores(binary.ptx) == (tf32 or dtype != torch.float32)
     if layout in ("nhwc", "x32"):
         assert "cp.async" in binary.ptx
 
@@ -158,3 +166,96 @@ def test_the_hopper_engine_declines_with_a_reason(gpu, operations, reason):
     found = engines.survey(group, gpu)
     assert {choice.engine.name for choice in found.choices} == {"implicit_gemm"}
     assert re.search(reason, found.declined["hopper_conv"])
+
+
+def gradients(g, dtype):
+    x, w, dy = g.input([8, 64, 15, 14], dtype), g.input([32, 64, 3, 3], dtype), g.input([8, 32, 8, 7], dtype)
+    dx = x.relu_backward((dy * 2).conv_backward_data(w, x.shape, stride=2, padding=1))
+    return (
+        dx,
+        dx.sum([0, 2, 3]),
+        dy.conv_backward_filter(x, w.shape, stride=2, padding=1),
+        dy.conv_backward_data(w, [8, 64, 10, 9]),
+    )
+
+
+def products(g, dtype):
+    c = g.input([3, 200, 96], dtype).abs().to(dtype) @ g.input([1, 100, 96], dtype).transpose()
+    return c, c.sum(0), c.min(1), c.prod(2), c.abs_max()
+
+
+def statistics(g, dtype):
+    y = (g.input([4, 64, 9, 9], dtype) + 1).to(dtype).conv(g.input([64, 64, 3, 3], dtype))
+    return y, *y.gen_stats(), y.max(1), y.abs_max()
+
+
+def norms(g, dtype):
+    x, scale = g.input([16, 32, 40, 40], dtype), g.input([32], dtype)
+    batch = x.norm(fe.NormMode.BATCH_NORM, scale, running=(scale, scale))
+    return (
+        batch.y,
+        batch.running_var,
+        x.softmax(1),
+        x.layer_norm(),
+        *x.norm_backward(fe.NormMode.GROUP_NORM, x, scale, groups=4),
+    )
+
+
+def resampling(g, dtype):
+    x = g.input([2, 32, 12, 12], dtype)
+    y, index = x.max_pool_with_index(3, 2, 1)
+    backward = y.max_pool_backward(index, x.shape, 3, 2, 1), y.avg_pool_backward(x.shape, 3, 2, 1, False)
+    scaled = [(x.interpolate(17, mode), y.interpolate_backward(x.shape, mode)) for mode in ("nearest", "bilinear")]
+    return y, index, x.avg_pool(2), *backward, *scaled[0], *scaled[1]
+
+
+def noise(g, dtype):
+    return g.normal([5, 7], seed=g.scalar(torch.int64)).to(dtype), g.bernoulli([1], offset=g.input([1], torch.int64))
+
+
+def compile_engines(build, dtype, gpu):
+    """The PTX of each engine's best config for every group, by engine."""
+    g, found = fe.GraphBuilder(fe.Handle("cpu")), {}
+    for symbol in build(g, dtype):
+        symbol.output()
+    for group in g.build().groups:
+        for choice in {c.engine: c for c in reversed(engines.survey(group, gpu).choices) if not c.uses_tf32}.values():
+            for launch in engines.program_for([group], [choice], gpu).launches:
+                found[choice.engine.name] = found.get(choice.engine.name, "") + compiler.compile_launch(launch, gpu).ptx
+    return found
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype"),
+    [
+        (device.A100, torch.bfloat16),
+        (device.H100, torch.float16),
+        (device.H100, torch.float64),
+        (device.B200, torch.float16),
+    ],
+    ids=["sm_80-bf16", "sm_90-fp16", "sm_90-fp64", "sm_100-fp16"],
+)
+@pytest.mark.parametrize(
+    ("build", "names"),
+    [
+        (gradients, ["data_gradient", "filter_gradient"]),
+        (products, ["matmul"]),
+        (statistics, ["implicit_gemm"]),
+        (norms, ["rows", "split_reduction"]),
+        (resampling, ["resample"]),
+        (noise, ["rng"]),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_the_other_engines(compiler_process, gpu, dtype, build, names):
+    ptx = compiler_process.submit(compile_engines, build, dtype, gpu).result()
+    assert ptx.keys() >= set(names)
+    if build in (gradients, products, statistics) and dtype != torch.float64:
+        assert all(on_tensor_cores(ptx[name]) for name in names)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+@pytest.mark.parametrize("build", [products, statistics])
+def test_products_of_bytes(compiler_process, build, dtype):
+    ptx = compiler_process.submit(compile_engines, build, dtype, device.H100).result()
+    assert on_tensor_cores(ptx["matmul" if build is products else "implicit_gemm"])

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from support import configs_of, plan_of, plans_of
+from support import assert_matches, configs_of, plan_of, plans_of, short_graph
 
 import tridnn.frontend as fe
 from tridnn import layouts
@@ -115,3 +115,63 @@ def test_offsets_past_32_bits():
     exact = F.conv2d(images[[0, -1]].double(), weights.double(), padding=1).round().clamp(-128, 127)
     for plan in plans_of(g.build()):
         assert torch.equal(plan({x: images, w: weights})[y][[0, -1]].double(), exact)
+
+
+def whole(*shape):
+    return torch.randint(-2, 3, shape, device="cuda").half().movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def check_every_config(handle, function, tensors, expected):
+    """Also that each config repeats its own bits."""
+    graph, data, symbols = short_graph(handle, function, *tensors)
+    for plan in plans_of(graph, every_config=True):
+        first, *later = (plan(data) for _ in range(4))
+        for symbol, exact in zip(symbols, expected, strict=True):
+            assert_matches(first[symbol], exact.reshape(symbol.shape), label=plan.engine_config.describe())
+            assert all(torch.equal(results[symbol], first[symbol]) for results in later)
+
+
+def test_prologue_and_statistics_at_full_size(handle):
+    x, shift, w = whole(37, 96, 29, 31), whole(1, 96, 1, 1), whole(160, 96, 3, 3)
+    exact = F.conv2d((x + shift).relu().double(), w.double(), padding=1)
+
+    def layer(x, shift, w):
+        y = (x + shift).relu().conv(w, padding=1)
+        return [symbol.output() for symbol in (y, *y.gen_stats(), y.max(1), y.abs_max())]
+
+    sums = [values.sum((0, 2, 3)) for values in (exact, exact.square())]
+    check_every_config(handle, layer, (x, shift, w), (exact, *sums, exact.amax(1), exact.abs().max()))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_gradients_at_full_size(handle, stride):
+    x, w = whole(37, 96, 29, 31), whole(160, 96, 3, 3)
+    leaves = [t.double().requires_grad_() for t in (x, w)]
+    y = F.conv2d(*leaves, None, stride, 1)
+    dy = whole(*y.shape)
+    dx, dw = torch.autograd.grad(y, leaves, dy.double())
+
+    def layer(x, w, dy):
+        data = dy.conv_backward_data(w, x.shape, stride=stride, padding=1)
+        weights = dy.conv_backward_filter(x, w.shape, stride=stride, padding=1)
+        return data.output(), data.sum([0, 2, 3]).output(), weights.output(torch.float32)
+
+    check_every_config(handle, layer, (x, w, dy), (dx, dx.sum((0, 2, 3)), dw))
+
+
+def test_matmul_at_full_size(handle):
+    a, b = whole(3, 1500, 520).contiguous(), whole(1, 520, 1100)
+    exact = a.double() @ b.double()
+    check_every_config(handle, lambda a, b: [(c := a @ b).output(), c.sum(1).output()], (a, b), (exact, exact.sum(1)))
+
+
+def test_norms_and_softmax_at_full_size(handle):
+    x = torch.randn(33, 96, 57, 55, device="cuda").to(torch.float16, memory_format=torch.channels_last)
+
+    def layers(x):
+        results = x.norm(fe.NormMode.BATCH_NORM).y, x.layer_norm(trailing_axes=3), x.softmax(1), x.max_pool(3, 2, 1)
+        return [symbol.output() for symbol in results]
+
+    wide = x.double()
+    batch, layer = F.batch_norm(wide, None, None, training=True), F.layer_norm(wide, x.shape[1:])
+    check_every_config(handle, layers, [x], (batch, layer, wide.softmax(1), F.max_pool2d(wide, 3, 2, 1)))

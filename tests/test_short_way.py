@@ -3,21 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches, main_launches, random, reference_conv, uses_tf32
+from support import assert_matches, compute, main_launches, random, reference_conv, uses_tf32
 
 import tridnn.frontend as fe
 from tridnn import layouts
 
 HALF = torch.float16
-
-
-def compute(handle, function, *tensors):
-    """Apply `function` to symbols for these tensors. Returns its output, and the plan."""
-    g = fe.GraphBuilder(handle)
-    data = {g.input_like(t): t for t in (t.to(handle.device) for t in tensors)}
-    y = function(*data)
-    plan = g.build().plan()
-    return plan(data)[y].cpu(), plan
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)

@@ -29,7 +29,7 @@ def _reflected(mode: PointwiseMode) -> Callable[[S, float], S]:
 
 
 class PointwiseMethods(SymbolCore):
-    """`minimum` and `maximum` drop a NaN operand, as cuDNN does. The backward modes go through `pointwise`."""
+    """`minimum` and `maximum` drop a NaN operand, as cuDNN does. The other backward modes go through `pointwise`."""
 
     def pointwise(self, mode: PointwiseMode, *others: Self | float, **attributes: object) -> Self:
         """Any mode, with `PointwiseDesc`'s attributes by name. Operands broadcast as in torch.
@@ -102,6 +102,10 @@ class PointwiseMethods(SymbolCore):
     tanh = _unary(PointwiseMode.TANH_FWD)
     sigmoid = _unary(PointwiseMode.SIGMOID_FWD)
     relu = _unary(PointwiseMode.RELU_FWD)
+
+    def relu_backward(self, dy: Self) -> Self:
+        """dy where this value is positive, and 0 elsewhere."""
+        return self.pointwise(PointwiseMode.RELU_BWD, dy)
 
     def leaky_relu(self, negative_slope: float = 0.01) -> Self:
         return self.pointwise(PointwiseMode.RELU_FWD, relu_lower_clip_slope=negative_slope)
