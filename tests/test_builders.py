@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support import conv, conv_desc, graph_of, operation, plan_of, pointwise, tensor, virtual
+from support import configured, conv, conv_desc, graph_of, operation, plan_of, pointwise, tensor, virtual
 
 import tridnn.frontend as fe
 
@@ -88,6 +88,18 @@ def described(**changes):
     return builder.build()
 
 
+def pooling(**setters):
+    return configured(fe.ResampleDescBuilder().set_resample_mode(fe.ResampleMode.MAXPOOL), setters)
+
+
+def norm(mode, **setters):
+    phase = fe.NormFwdPhase.INFERENCE
+    return operation(
+        "NORM_FORWARD", normalization_mode=fe.NormMode[mode], norm_fwd_phase=phase, x_desc=V, y_desc=Y, **setters
+    )
+
+
+MATMUL, SUM = fe.MatMulDescBuilder().build(), fe.ReductionDescBuilder().set_reduction_op(fe.ReductionMode.ADD).build()
 REFUSALS = {
     "call set_id": lambda: described(id=None),
     "tensor 'x': dim is not set": lambda: described(dim=None),
@@ -142,6 +154,39 @@ REFUSALS = {
     ),
     "beta is 1.0, expected 0: virtual tensor 'v'": lambda: conv(X, W, V, beta=1),
     "gives several elements one address": lambda: conv(X, W, tensor("y", Y.dim, stride=[0, 9, 1, 1])),
+    "a's 5 columns to equal b's 3 rows": lambda: operation(
+        "MATMUL", matmul_desc=MATMUL, a_mat_desc=X, b_mat_desc=W, c_mat_desc=Y
+    ),
+    "batch axes do not broadcast": lambda: operation(
+        "MATMUL", matmul_desc=MATMUL, a_mat_desc=V, b_mat_desc=W, c_mat_desc=Y
+    ),
+    r"ConvBwdData.*y \(tensor 'y'\) has dim \[1, 8, 3, 3\], expected \[1, 8, 2, 2\]": lambda: operation(
+        "CONVOLUTION_BACKWARD_DATA", dx_desc=X, w_desc=W, dy_desc=Y, c_desc=conv_desc(stride=[2, 2])
+    ),
+    r"Reduction.*expected each axis as in \[1, 4, 5, 5\] or 1": lambda: operation(
+        "REDUCTION", reduction_desc=SUM, x_desc=X, y_desc=Y
+    ),
+    "axis is 4, expected -4 to 3": lambda: operation(
+        "SOFTMAX_FORWARD", softmax_desc=fe.SoftmaxDescBuilder().set_axis(4).build(), x_desc=V, y_desc=Y
+    ),
+    "no window holds only padding": lambda: pooling(spatial_dim=[2, 2], pre_padding=[0, 2]),
+    "expected whole numbers for pooling": lambda: pooling(spatial_dim=[2, 2], spatial_stride=[(1, 2), 1]),
+    r"window \[7, 2\] does not fit": lambda: operation(
+        "RESAMPLE_FWD", resample_desc=pooling(spatial_dim=[7, 2]), x_desc=X, y_desc=Y
+    ),
+    "MAXPOOL without idx needs x": lambda: operation(
+        "RESAMPLE_BWD", resample_desc=pooling(spatial_dim=[1, 1]), dy_desc=V, dx_desc=Y
+    ),
+    "call set_normalization_mode": lambda: operation("NORM_BACKWARD", x_desc=V, dy_desc=V, dx_desc=Y),
+    "GROUP_NORM needs set_group_count": lambda: norm("GROUP_NORM"),
+    "channels that divide into 3 groups": lambda: norm("GROUP_NORM", group_count=3),
+    r"scale \(tensor 'x'\) has dim": lambda: norm("LAYER_NORM", scale=X),
+    "INFERENCE needs saved_mean and saved_inv_var": lambda: norm("BATCH_NORM"),
+    "it has no output": lambda: operation("GEN_STATS", x_desc=X),
+    "takes the maximum first": lambda: (
+        fe.RngDescBuilder().set_rng_distribution(fe.RngDistribution.UNIFORM).set_uniform_dist_params(0, 1).build()
+    ),
+    "expected the 100 elements": lambda: operation("RESHAPE", x_desc=X, y_desc=Y),
     "no operations": lambda: graph_of(None),
     "reads virtual tensor 'v', which no operation writes": lambda: graph_of(None, pointwise("EXP", Y, V)),
     "writes virtual tensor 'v', which no operation reads": lambda: graph_of(None, conv(X, W, V)),
@@ -163,3 +208,18 @@ def test_bad_input_is_named(message):
     assert isinstance(caught.value, ValueError)
     assert isinstance(caught.value, fe.Error)
     assert caught.value.status is fe.Status.BAD_PARAM
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda: fe.OperationBuilder(fe.OperationType.PAGED_CACHE_LOAD),
+        lambda: fe.TensorBuilder().set_ragged_offset(X),
+        lambda: fe.OperationBuilder(fe.OperationType.MATMUL).set_k_override_desc(X),
+        lambda: fe.MatMulDescBuilder().set_padding_value(0),
+        lambda: fe.OperationBuilder(fe.OperationType.NORM_FORWARD).add_peer_stat_tensor(X),
+    ],
+)
+def test_what_is_out_of_scope_says_so(ask):
+    with pytest.raises(fe.NotSupportedError, match="not supported"):
+        ask()

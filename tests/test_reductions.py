@@ -67,7 +67,8 @@ def test_nan_and_infinities(any_handle, mode):
 )
 @pytest.mark.parametrize("log", [False, True])
 def test_softmax_forward_and_backward(any_handle, shape, axis, log):
-    x, dy = (random(shape, torch.float64) * 3 + 500).requires_grad_(), random(shape, torch.float64)
+    x = (random(shape, torch.float64) * 3 + 500).requires_grad_()
+    dy = torch.randint(-16, 17, shape).double() / 8  # whose sum is exact, in the reference too
     y = x.log_softmax(axis) if log else x.softmax(axis)
     check_short(any_handle, lambda x: [x.softmax(axis, log=log).output()], [x], [y])
     check_short(
