@@ -1,0 +1,65 @@
+"""Random graphs over all operations, layouts and types, against float64 torch.
+
+Each seed is one test. For a long run, or to repeat one seed:
+
+    pytest tests/random_graphs --graphs 2000 --first-seed 1000
+"""
+
+import random
+
+import pytest
+from growth import grow
+from sketch import TYPES
+from support import configs_of, graph_of, plan_of, run
+
+import tridnn.frontend as fe
+
+QUICK_GRAPHS = 120
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        first, count = metafunc.config.getoption("--first-seed"), metafunc.config.getoption("--graphs")
+        metafunc.parametrize("seed", range(first, first + (count or QUICK_GRAPHS)))
+
+
+def test_random_graph(any_handle, seed):
+    case = grow(seed)
+    config = some_config(graph_of(any_handle, *case.operations), random.Random(seed))
+    results = run(plan_of(config), case.inputs)
+    assert results.keys() == case.expected.keys()
+    faults = [fault(desc, results[desc].double(), expected) for desc, expected in case.expected.items()]
+    if any(faults):
+        pytest.fail("\n".join([f"seed {seed} by {config.describe()}", *filter(None, faults), *listing(case)]), False)
+
+
+def test_quick_seeds_cover_the_interface():
+    operations = [operation for seed in range(QUICK_GRAPHS) for operation in grow(seed).operations]
+    tensors = [tensor for operation in operations for tensor in operation.ports.values()]
+    assert {op.type for op in operations} == set(fe.OperationType) - {fe.OperationType.PAGED_CACHE_LOAD}
+    assert {op.desc.mode for op in operations if op.type is fe.OperationType.POINTWISE} == set(fe.PointwiseMode)
+    assert {tensor.data_type.dtype for tensor in tensors} >= set(TYPES)
+    assert {tensor.vector_count for tensor in tensors} == {1, 4, 32}
+
+
+def some_config(graph, rng):
+    """The best or any other, of those that do not use TF32."""
+    exact = [config for config in configs_of(graph) if not any(choice.uses_tf32 for choice in config.choices)]
+    return rng.choice([exact[0], rng.choice(exact)])
+
+
+def fault(desc, actual, expected):
+    assert actual.shape == expected.shape
+    wrong = (~expected.contains(actual)).nonzero()
+    if not len(wrong):
+        return None
+    at = tuple(wrong[0].tolist())
+    return (
+        f"{desc.name}: {len(wrong)} of {actual.numel()} elements are wrong. At {at} it is {actual[at].item()}, "
+        f"expected {expected.low[at].item()} to {expected.high[at].item()}"
+    )
+
+
+def listing(case):
+    tensors = {tensor.id: tensor for operation in case.operations for tensor in operation.ports.values()}
+    return [item.describe() for item in (*case.operations, *tensors.values())]
