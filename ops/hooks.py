@@ -177,6 +177,9 @@ class HookWriter:
     def _operands(self, operation: Pointwise) -> dict[str, str]:
         operands = {}
         for port, (tensor, factor) in operation.scaled_operands.items():
+            if not factor:
+                operands[port] = f"constant(0, {type_code(operation.working_type)})"
+                continue
             value = self.convert(self.value(tensor), operation.compute_type, operation.working_type)
             if factor != 1:
                 value = self.assign(f"{value.code} * {literal(factor)}", value.data_type)

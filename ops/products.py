@@ -44,7 +44,8 @@ def _common_type(a: Tensor, b: Tensor) -> DataType:
 def host_operands(operands: DataType, *values: torch.Tensor) -> list[torch.Tensor]:
     """Operands for torch to multiply. float64 holds integer sums exactly, and keeps a GPU from using TF32."""
     narrow = operands.register_type is DataType.FLOAT and values[0].is_cpu
-    return [convert(value, operands).to(torch.float32 if narrow else torch.float64) for value in values]
+    # Contiguous, because oneDNN's channels-last filter gradient can write out of bounds.
+    return [convert(value, operands).to(torch.float32 if narrow else torch.float64).contiguous() for value in values]
 
 
 def host_sums(total: torch.Tensor, operands: DataType) -> torch.Tensor:

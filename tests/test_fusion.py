@@ -50,6 +50,12 @@ def test_residual_bias_relu(any_handle):
     layer.check(any_handle, operations, {y: F.relu(0.5 * layer.exact + 2 * layer[z] + layer[b])})
 
 
+def test_a_side_input_scaled_by_zero_is_not_read(any_handle):
+    layer = Layer()
+    z, y = layer.input("z", SHAPE, scale=float("nan")), output("y")
+    layer.check(any_handle, [pointwise("ADD", y, layer.c, z, alpha2=0.0)], {y: layer.exact})
+
+
 def test_a_diamond_with_outputs_of_several_types_and_layouts(any_handle):
     stored = output("s", dtype=torch.float32)
     layer = Layer(stored)

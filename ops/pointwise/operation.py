@@ -25,7 +25,7 @@ def broadcast_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...] | None
 
 @dataclass(frozen=True)
 class Pointwise(Operation):
-    """y = f(alpha * x, alpha2 * b, t). In a backward mode b is dy and y is dx."""
+    """y = f(alpha * x, alpha2 * b, t). In a backward mode b is dy and y is dx. An operand scaled by 0 is not read."""
 
     type = OperationType.POINTWISE
     written = ("y",)
@@ -90,7 +90,9 @@ class Pointwise(Operation):
     @property
     def operands_read(self) -> tuple[Tensor, ...]:
         """The inputs whose values matter."""
-        return () if self.desc.mode is PointwiseMode.GEN_INDEX else self.inputs
+        if self.desc.mode is PointwiseMode.GEN_INDEX:
+            return ()
+        return (*(tensor for tensor, factor in self.scaled_operands.values() if factor), *filter(None, [self.t]))
 
     @property
     def compute_type(self) -> DataType:
@@ -118,7 +120,7 @@ class Pointwise(Operation):
         operands = []
         for tensor, factor in self.scaled_operands.values():
             value = convert(convert(read(tensor), self.compute_type), self.working_type)
-            operands.append(value if factor == 1 else value * factor)
+            operands.append(value if factor == 1 else value * factor if factor else torch.zeros_like(value))
         if self.t:
             operands.append(convert(read(self.t), DataType.BOOLEAN))
         return (convert(self.rule.host(self.desc, *operands), self.result_type),)
