@@ -1,7 +1,7 @@
 """What an engine is: two functions, and the words that they use."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -30,6 +30,16 @@ class NumericalNote(enum.Enum):
     STRICT_NAN_PROP = 9
 
 
+class BehaviorNote(enum.Enum):
+    """cuDNN's notes on how a config behaves. No engine here requires a reordered filter or bias."""
+
+    RUNTIME_COMPILATION = 0
+    REQUIRES_FILTER_INT8x32_REORDER = 1
+    REQUIRES_BIAS_INT8x32_REORDER = 2
+    SUPPORTS_CUDA_GRAPH_NATIVE_API = 3
+    CUBLASLT_DEPENDENCY = 4
+
+
 class Declined(Exception):
     """An engine does not serve a group. The message says why."""
 
@@ -52,8 +62,16 @@ class Engine:
     candidates: Callable[[Group, Device], Sequence[Candidate]] = field(compare=False, repr=False)
     """The configs worth trying. Raises Declined if there are none."""
     lower: Callable[[Group, Any, Device, Scratch], Sequence[Step]] = field(compare=False, repr=False)
+    knobs: Mapping[str, Sequence[int]] = field(default_factory=dict, compare=False, repr=False)
+    """The values that a config's fields may be given. Any other field keeps to the values that candidates have."""
+    check: Callable[[Group, Any, Device], None] | None = field(default=None, compare=False, repr=False)
+    """Raises Declined for a combination of those values that does not work."""
     portable: bool = True
     """Whether it runs on every device that Triton does."""
+
+
+def powers_of_two(least: int, most: int) -> tuple[int, ...]:
+    return tuple(2**power for power in range(least.bit_length() - 1, most.bit_length()))
 
 
 def require_triton(group: Group, device: Device) -> None:

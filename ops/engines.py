@@ -2,15 +2,21 @@
 
 import functools
 import types
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from ..layouts.errors import NotSupportedError
+from ..layouts.errors import BadParamError, NotSupportedError
 from .convolution.data_gradient import DATA_GRADIENT
+from .convolution.direct import DIRECT
+from .convolution.fft.engines import FFT, FFT_TILING
 from .convolution.filter_gradient import FILTER_GRADIENT
+from .convolution.gemm.explicit import EXPLICIT_GEMM
+from .convolution.gemm.implicit import IMPLICIT_GEMM
+from .convolution.gemm.precomputed import PRECOMPUTED_GEMM
 from .convolution.hopper.engine import HOPPER_CONV
-from .convolution.implicit_gemm import IMPLICIT_GEMM
+from .convolution.winograd.fused import WINOGRAD
+from .convolution.winograd.nonfused import WINOGRAD_NONFUSED
 from .device import Backend, Device
 from .engine import Candidate, Declined, Engine, NumericalNote
 from .group import Group
@@ -53,6 +59,13 @@ ENGINES = (
     SPLIT_REDUCTION,
     RESAMPLE,
     RNG,
+    PRECOMPUTED_GEMM,
+    EXPLICIT_GEMM,
+    DIRECT,
+    WINOGRAD,
+    WINOGRAD_NONFUSED,
+    FFT,
+    FFT_TILING,
 )
 """A position here is the engine's global index, so new engines go at the end. Estimated cost does the ranking."""
 
@@ -70,6 +83,11 @@ class Choice:
     @property
     def uses_tf32(self) -> bool:
         return bool(getattr(self.config, "tf32", False))
+
+    @property
+    def transforms(self) -> frozenset[NumericalNote]:
+        """The notes of methods that mix many inputs before they multiply, and so round and spread NaN differently."""
+        return self.notes & {NumericalNote.WINOGRAD, NumericalNote.FFT}
 
     @property
     def tag(self) -> str:
@@ -103,6 +121,45 @@ def survey(group: Group, device: Device) -> Survey:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
         raise NotSupportedError(f"no engine runs {group.describe()} on {device.name} ({reasons})")
     return Survey(tuple(sorted(choices, key=lambda choice: (choice.unfused, choice.microseconds))), declined)
+
+
+def knob_ranges(engine: Engine, group: Group, device: Device) -> dict[str, tuple[int, ...]]:
+    """The values of each field of the engine's configs. Empty if it declines the group."""
+    configs = [choice.config for choice in survey(group, device).choices if choice.engine == engine]
+    names = configs[0]._fields if configs else ()
+    return {name: tuple(sorted({*engine.knobs.get(name, ()), *(getattr(c, name) for c in configs)})) for name in names}
+
+
+def choice_with(engine: Engine, knobs: Mapping[str, int], group: Group, device: Device) -> Choice:
+    """The engine's best choice with these knobs. Raises, with the cause, unless they are in range and work together."""
+    found, ranges = survey(group, device), knob_ranges(engine, group, device)
+    own = sorted((choice for choice in found.choices if choice.engine == engine), key=lambda choice: choice.uses_tf32)
+    if not own:
+        reason = found.declined.get(engine.name, "it serves other operations")
+        raise NotSupportedError(f"{engine.name} does not run {group.describe()} on {device.name}: {reason}")
+    for name, value in knobs.items():
+        if name not in ranges:
+            raise BadParamError(f"{engine.name} has no knob {name!r}, expected one of {list(ranges)}")
+        if value not in ranges[name]:
+            shown = list(ranges[name]) if len(ranges[name]) < 20 else f"{ranges[name][0]} to {ranges[name][-1]}"
+            raise BadParamError(f"{engine.name}: the knob {name} is {value}, expected one of {shown}")
+
+    def differences(choice: Choice) -> set[str]:
+        return {name for name, value in knobs.items() if getattr(choice.config, name) != value}
+
+    # The fields without a range of their own settle the notes, so they have to be some candidate's.
+    nearest = min(
+        (c for c in own if differences(c) <= engine.knobs.keys()), key=lambda c: bool(differences(c)), default=None
+    )
+    try:
+        if nearest is None:
+            raise Declined("no candidate has that combination")
+        choice = replace(nearest, config=nearest.config._replace(**knobs))
+        if engine.check and choice != nearest:
+            engine.check(group, choice.config, device)
+    except Declined as reason:
+        raise NotSupportedError(f"{engine.name} does not run {group.describe()} with {dict(knobs)}: {reason}") from None
+    return choice
 
 
 def lower(groups: Sequence[Group], choices: Sequence[Choice], device: Device) -> list[Sequence[Step]]:

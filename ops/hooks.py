@@ -194,10 +194,10 @@ def load_hook(
     arguments: Arguments,
     space: Space,
     tensor: Tensor,
-    data_type: DataType,
+    types: DataType | Sequence[DataType],
     prologue: Sequence[Pointwise] = (),
 ) -> Hook:
-    """`LOAD(args, coords, masks)` gives a whole tile of `data_type`, with zeros wherever a mask is false.
+    """`LOAD(args, coords, masks)` gives a whole tile, rounded to `types` in turn, with zeros wherever a mask is false.
 
     `prologue` computes the tensor, if it is not in memory.
     """
@@ -212,7 +212,16 @@ def load_hook(
     value = writer.value(tensor)
     if not only_copies:  # f(0) need not be 0
         value = writer.masked(writer.convert(value, value.data_type.register_type), 0)
-    return writer.finish(role, "args, coords, masks", writer.convert(value, data_type).code)
+    value = writer.convert(value, *([types] if isinstance(types, DataType) else types))
+    return writer.finish(role, "args, coords, masks", value.code)
+
+
+def store_hook(arguments: Arguments, space: Space, tensor: Tensor, given: DataType) -> Hook:
+    """An epilogue that only rounds and stores what it is given."""
+    writer = HookWriter(arguments, space)
+    writer.define(tensor, writer.convert(writer.assign("given[0]", given), tensor.data_type))
+    writer.store(tensor)
+    return writer.finish("store", "args, given, coords, masks, slots")
 
 
 def fetch_hook(arguments: Arguments, space: Space, tensors: Sequence[Tensor]) -> Hook:

@@ -2,10 +2,13 @@
 
 import hashlib
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+
+import torch
 
 from .operation import Operation
 from .tensor import Tensor
@@ -72,7 +75,14 @@ class Table:
     values: tuple[int, ...] = field(repr=False)
 
 
-Leaf = Pointer | Scalar | TensorMap | Table
+@dataclass(frozen=True)
+class Immediate:
+    """An int32 that differs between launches of one compiled kernel."""
+
+    value: int
+
+
+Leaf = Pointer | Scalar | TensorMap | Table | Immediate
 Argument = Leaf | tuple[Leaf, ...]
 
 
@@ -87,6 +97,16 @@ class Launch:
     warps: int = 4
     stages: int = 1
     registers: int | None = None
+    extra_warps: int = 0
+    """Those that a warp-specialised kernel adds to `warps`."""
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        return self.programs, 1, 1
+
+    @property
+    def block(self) -> tuple[int, int, int]:
+        return 32 * (self.warps + self.extra_warps), 1, 1
 
     @property
     def leaves(self) -> Iterator[Leaf]:
@@ -94,18 +114,20 @@ class Launch:
 
     @property
     def reads(self) -> tuple[Tensor, ...]:
-        return tuple(leaf.tensor for leaf in self.leaves if not isinstance(leaf, Table) and not leaf.written)
+        return tuple(
+            leaf.tensor for leaf in self.leaves if not isinstance(leaf, Table | Immediate) and not leaf.written
+        )
 
     @property
     def writes(self) -> tuple[Tensor, ...]:
-        return tuple(leaf.tensor for leaf in self.leaves if not isinstance(leaf, Table) and leaf.written)
+        return tuple(leaf.tensor for leaf in self.leaves if not isinstance(leaf, Table | Immediate) and leaf.written)
 
     @property
     def hooks(self) -> tuple[Hook, ...]:
         return tuple(value for value in self.constants.values() if isinstance(value, Hook))
 
     def describe(self) -> str:
-        return f"{self.kernel.__name__}, {self.programs} program(s)"
+        return f"{self.kernel.__name__}, grid {self.programs}, block {self.block[0]}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +142,42 @@ class Evaluation:
         return f"torch, {len(self.operations)} operation(s)"
 
 
-Step = Launch | Evaluation
+@dataclass(frozen=True, eq=False)
+class Transform:
+    """`torch.fft` between real blocks `[count, channels, ...]` and their spectra, whose last axis is (real, imaginary)."""
+
+    source: Tensor
+    destination: Tensor
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return (self.source,)
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        return (self.destination,)
+
+    @property
+    def is_inverse(self) -> bool:
+        return len(self.source.shape) > len(self.destination.shape)
+
+    @property
+    def allocated_bytes(self) -> int:
+        """An allowance for what torch takes from its allocator meanwhile: a result, an input copy and a work area."""
+        return 3 * max(self.source.nbytes, self.destination.nbytes) + 3 * 512
+
+    def run(self, source: torch.Tensor, destination: torch.Tensor) -> None:
+        source, destination = source.view(self.source.shape), destination.view(self.destination.shape)
+        if self.is_inverse:
+            torch.fft.irfftn(torch.view_as_complex(source), destination.shape[2:], out=destination)
+        else:
+            torch.fft.rfftn(source, source.shape[2:], out=torch.view_as_complex(destination))
+
+    def describe(self) -> str:
+        return f"torch.fft.{'irfftn' if self.is_inverse else 'rfftn'}, allocating up to {self.allocated_bytes} bytes"
+
+
+Step = Launch | Evaluation | Transform
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +188,9 @@ class Program:
 
     @cached_property
     def tensors(self) -> dict[int, Tensor]:
-        return {tensor.id: tensor for step in self.steps for tensor in (*step.reads, *step.writes)}
+        """The widest view of each."""
+        used = (tensor for step in self.steps for tensor in (*step.reads, *step.writes))
+        return {tensor.id: tensor for tensor in sorted(used, key=lambda tensor: tensor.nbytes)}
 
     @property
     def launches(self) -> tuple[Launch, ...]:
@@ -155,11 +214,17 @@ class Program:
     def workspace_size(self) -> int:
         return max((offset + self.tensors[uid].nbytes for uid, offset in self.offsets.items()), default=0)
 
+    @property
+    def transform_memory(self) -> int:
+        return max((step.allocated_bytes for step in self.steps if isinstance(step, Transform)), default=0)
+
     def hoist(self, constants: Collection[int]) -> tuple["Program", "Program"]:
         """Split into the steps that depend on these tensors alone, to run once, and the rest."""
         known, once, rest = set(constants), [], []
+        writers = Counter(tensor.id for step in self.steps for tensor in step.writes)  # several, for a buffer of chunks
         for step in self.steps:
-            if step.reads and all(t.id in known for t in step.reads) and all(t.is_virtual for t in step.writes):
+            is_settled = all(tensor.id in known for tensor in step.reads) and (step.reads or constants)
+            if is_settled and all(tensor.is_virtual and writers[tensor.id] == 1 for tensor in step.writes):
                 known.update(tensor.id for tensor in step.writes)
                 once.append(step)
             else:

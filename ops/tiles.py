@@ -1,13 +1,14 @@
-"""Tile sizes for the portable kernels that are matrix products at heart, ranked by a model of their cost."""
+"""Tile sizes of the portable kernels: their ranges, and for matrix products a ranking by a model of their cost."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 
 from ..layouts import DataType
 from .device import Device
-from .engine import LAUNCH_MICROSECONDS, Candidate, NumericalNote, memory_microseconds
+from .engine import LAUNCH_MICROSECONDS, Candidate, Declined, NumericalNote, memory_microseconds, powers_of_two
+from .group import Group
 
 CYCLES_PER_MICROSECOND = 1700
 _CACHE_BYTES_PER_CYCLE = 44  # from L2 into one multiprocessor, with gathering loads
@@ -23,6 +24,37 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     tf32: int = 0
+
+
+TILE_KNOBS = {
+    "block_m": powers_of_two(16, 256),
+    "block_n": powers_of_two(16, 256),
+    "block_k": powers_of_two(16, 128),
+    "warps": (4, 8),
+    "stages": (1, 2, 3, 4, 5),
+}
+
+
+BLOCK_KNOBS = {
+    "block_rows": powers_of_two(1, 16384),
+    "block_columns": powers_of_two(1, 16384),
+    "warps": (1, 2, 4, 8, 16),
+}
+
+
+def check_block(group: Group, config: Any, device: Device) -> None:
+    """For any config with the fields of BLOCK_KNOBS."""
+    if config.block_rows * config.block_columns > 64 * 32 * config.warps:
+        raise Declined("each thread would hold more than 64 elements")
+
+
+def check_tiles(group: Group, config: Any, device: Device) -> None:
+    """For any config with the fields of TILE_KNOBS. Shared memory is checked once the kernel is compiled."""
+    operands: DataType = group.anchor.operand_type  # type: ignore[union-attr]
+    if config.block_k * operands.size < 32:
+        raise Declined(f"block_k is {config.block_k}, and one instruction consumes {32 // operands.size} of {operands}")
+    if config.block_m * config.block_n * operands.register_type.size > 512 * 32 * config.warps:
+        raise Declined("its sums would take more than 128 registers of each thread")
 
 
 def tile_candidates(

@@ -19,7 +19,7 @@ from ..hooks import INT32_LIMIT, Arguments, load_hook
 from ..program import Launch, Table
 from ..runtime.language import TRITON_TYPES, await_inputs, multiply_add
 from ..tensor import Scratch
-from ..tiles import Tiles, tile_candidates
+from ..tiles import TILE_KNOBS, Tiles, check_tiles, tile_candidates
 from .descriptor import Window
 from .gather import filter_space, image_space
 from .operations import ConvolutionBackwardData
@@ -224,4 +224,4 @@ def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list
     return [Launch(data_gradient_kernel, programs, given, constants, config.warps, config.stages), *epilogue.finishing]
 
 
-DATA_GRADIENT = Engine("data_gradient", (ConvolutionBackwardData,), candidates, lower)
+DATA_GRADIENT = Engine("data_gradient", (ConvolutionBackwardData,), candidates, lower, TILE_KNOBS, check_tiles)

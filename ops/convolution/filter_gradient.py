@@ -12,14 +12,14 @@ import triton
 import triton.language as tl
 
 from ..device import Device
-from ..engine import LAUNCH_MICROSECONDS, Candidate, Engine, require_triton
+from ..engine import LAUNCH_MICROSECONDS, Candidate, Declined, Engine, require_triton
 from ..epilogue import lower_epilogue
 from ..group import Group
 from ..hooks import INT32_LIMIT, Arguments, Space, load_hook
 from ..program import Launch, Pointer
 from ..runtime.language import TRITON_TYPES, await_inputs, multiply_add
 from ..tensor import Scratch
-from ..tiles import tile_candidates
+from ..tiles import TILE_KNOBS, check_tiles, tile_candidates
 from .gather import Axis, filter_space, image_space, input_position
 from .operations import ConvolutionBackwardFilter
 
@@ -129,7 +129,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     rows, columns = problem.group_filters, problem.taps * problem.group_channels
     large_tiles = problem.groups * triton.cdiv(rows, 128) * triton.cdiv(columns, 128)
     part_bytes = math.prod(conv.w.shape) * operands.register_type.size
-    most = max(1, min(problem.pixels // (64 * _LEAST_STEPS), _MOST_PARTS_BYTES // part_bytes))
+    most = max(1, min(1024, problem.pixels // (64 * _LEAST_STEPS), _MOST_PARTS_BYTES // part_bytes))
     found = []
     for splits in {min(most, max(1, waves * device.multiprocessors // large_tiles)) for waves in (1, 2)}:
         shape, extra = (rows, columns, triton.cdiv(problem.pixels, splits)), splits > 1
@@ -191,4 +191,14 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     return launches
 
 
-FILTER_GRADIENT = Engine("filter_gradient", (ConvolutionBackwardFilter,), candidates, lower)
+def check(group: Group, config: Config, device: Device) -> None:
+    check_tiles(group, config, device)
+    if (
+        config.splits > 1
+        and config.splits * group.anchor_as(ConvolutionBackwardFilter).w.packed_element_count >= INT32_LIMIT
+    ):
+        raise Declined("it numbers the elements of its parts in 32 bits")
+
+
+_KNOBS = {**TILE_KNOBS, "splits": range(1, 1025)}
+FILTER_GRADIENT = Engine("filter_gradient", (ConvolutionBackwardFilter,), candidates, lower, _KNOBS, check)

@@ -14,7 +14,7 @@ from ..hooks import INT32_LIMIT, Arguments, Space, load_hook
 from ..program import Hook, Launch
 from ..runtime.language import TRITON_TYPES, await_inputs, multiply_add
 from ..tensor import Scratch, Tensor
-from ..tiles import Tiles, tile_candidates
+from ..tiles import TILE_KNOBS, Tiles, check_tiles, tile_candidates
 from .operation import MatMul
 
 STRIPE = tl.constexpr(8)  # row tiles that run side by side, so that a wave's operands stay in the cache
@@ -116,4 +116,4 @@ def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list
     return [main, *epilogue.finishing]
 
 
-MATMUL = Engine("matmul", (MatMul,), candidates, lower)
+MATMUL = Engine("matmul", (MatMul,), candidates, lower, TILE_KNOBS, check_tiles)

@@ -43,7 +43,7 @@ def statistics_shape(
     if groups is None and (statistic is None or len(statistic.shape) < 2):
         raise BadParamError("GROUP_NORM needs set_group_count, or saved statistics of dim [N, G, 1, ...]")
     groups = statistic.shape[1] if groups is None and statistic else groups
-    if not groups or shape[1] % groups or rank == MAX_RANK:
+    if groups is None or groups < 1 or shape[1] % groups or rank == MAX_RANK:
         raise BadParamError(
             f"x ({x.name}) has dim {list(shape)}, expected channels that divide into {groups} groups, "
             f"and fewer than {MAX_RANK} axes"

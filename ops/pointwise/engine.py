@@ -21,6 +21,7 @@ from ..hooks import INT32_LIMIT, Arguments, Space
 from ..program import Launch
 from ..runtime.language import await_inputs
 from ..tensor import Scratch, Tensor
+from ..tiles import BLOCK_KNOBS, check_block
 from .operation import Pointwise
 
 
@@ -111,4 +112,4 @@ def repack(
     return lower(group, candidates(group, device)[0].config, device, scratch)
 
 
-POINTWISE = Engine("pointwise", (types.NoneType,), candidates, lower)
+POINTWISE = Engine("pointwise", (types.NoneType,), candidates, lower, BLOCK_KNOBS, check_block)

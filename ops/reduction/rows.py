@@ -21,6 +21,7 @@ from ..operation import fits
 from ..program import Hook, Launch
 from ..runtime.language import await_inputs
 from ..tensor import Scratch, Tensor
+from ..tiles import BLOCK_KNOBS, check_block
 from .fold import Fold
 from .functions import combine, fold_along
 
@@ -201,4 +202,4 @@ def _complete(writer: HookWriter, fold: Fold, total: str) -> None:
     writer.define(fold.y, writer.convert(value, fold.y.data_type))
 
 
-ROWS = Engine("rows", (types.NoneType,), candidates, lower)
+ROWS = Engine("rows", (types.NoneType,), candidates, lower, BLOCK_KNOBS, check_block)

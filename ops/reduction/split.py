@@ -15,6 +15,7 @@ from ..pointwise import engine as pointwise
 from ..pointwise.operation import Pointwise
 from ..program import Launch
 from ..tensor import Scratch, Tensor
+from ..tiles import BLOCK_KNOBS, check_block
 from .fold import Fold
 from .rows import phases_of, rows_are_adjacent, space_of
 
@@ -66,4 +67,4 @@ def _passes(group: Group) -> list[Group]:
     return [*parts, part(last, [], group.domain), part([], outputs, widest)]
 
 
-SPLIT_REDUCTION = Engine("split_reduction", (types.NoneType,), candidates, lower)
+SPLIT_REDUCTION = Engine("split_reduction", (types.NoneType,), candidates, lower, BLOCK_KNOBS, check_block)

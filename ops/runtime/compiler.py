@@ -3,10 +3,8 @@
 import functools
 import linecache
 import os
-import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any
 
 import triton
@@ -17,27 +15,14 @@ from triton.compiler import ASTSource
 from ...layouts.errors import NotSupportedError
 from ..device import INTERPRETING, Device
 from ..pointwise import functions as pointwise_functions
-from ..program import Argument, Hook, Launch, Leaf, Pointer, Scalar, Table, TensorMap
+from ..program import Argument, Hook, Immediate, Launch, Leaf, Pointer, Scalar, Table, TensorMap
 from ..reduction import functions as reduction_functions
 from ..tensor import VECTOR_BYTES
+from . import binaries
+from .binaries import Binary
 from .language import TRITON_TYPES
 
 TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
-
-
-@dataclass(frozen=True)
-class Binary:
-    name: str
-    cubin: bytes = field(repr=False)
-    ptx: str = field(repr=False)
-    threads: int
-    shared_bytes: int
-
-    @property
-    def parameter_count(self) -> int:
-        """Triton appends scratch pointers to the declared parameters, and their number depends on its version."""
-        header = re.search(r"\.entry \w+\((.*?)\)", self.ptx, re.DOTALL)
-        return header[1].count(".param") if header else 0
 
 
 @functools.lru_cache(maxsize=1024)
@@ -81,7 +66,7 @@ def compile_launch(launch: Launch, device: Device) -> Binary:
 def precompile(launches: Iterable[Launch], device: Device) -> None:
     """Fill the caches on all cores. A failure is left for `compile_launch` to raise when its launch is needed."""
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        for launch in launches:
+        for launch in {(launch.kernel, *launch.constants.values()): launch for launch in launches}.values():
             pool.submit(compile_launch, launch, device)
 
 
@@ -94,6 +79,11 @@ def _compile(
     options: tuple[tuple[str, int | None], ...],
     capability: int,
 ) -> Binary:
+    """Looking in Triton's own cache takes most of a second the first time, so binaries are kept on disk here too."""
+    named = tuple((name, getattr(value, "__qualname__", value)) for name, value in constants)
+    key = repr((kernel.__module__, kernel.__name__, types, aligned, named, options, capability))
+    if binary := binaries.load(key):
+        return binary
     signature = dict(zip(kernel.arg_names, types, strict=False)) | {name: "constexpr" for name, _ in constants}
     source_type = ASTSource
     if kernel.is_gluon():
@@ -108,7 +98,9 @@ def _compile(
     metadata = compiled.metadata
     if metadata.global_scratch_size or metadata.profile_scratch_size:
         raise NotSupportedError(f"Triton gave {metadata.name} scratch memory, as its profiler does; turn that off")
-    return Binary(metadata.name, compiled.asm["cubin"], compiled.asm["ptx"], 32 * metadata.num_warps, metadata.shared)
+    binary = Binary(metadata.name, compiled.asm["cubin"], compiled.asm["ptx"], 32 * metadata.num_warps, metadata.shared)
+    binaries.save(key, binary)
+    return binary
 
 
 def _type_of(argument: Argument) -> Any:
@@ -117,6 +109,8 @@ def _type_of(argument: Argument) -> Any:
             return tuple(map(_type_of, argument))
         case Table():
             return "*i32"
+        case Immediate():
+            return "i32"
         case Scalar(tensor):
             return _type_name(TRITON_TYPES[tensor.data_type.register_type])
         case Pointer(tensor):

@@ -12,8 +12,8 @@ from typing import Any
 
 from ...layouts import DataType
 from ...layouts.errors import ExecutionError
-from ..program import Launch, Scalar, Table, TensorMap
-from .compiler import Binary
+from ..program import Immediate, Launch, Scalar, Table, TensorMap
+from .binaries import Binary
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
@@ -131,6 +131,8 @@ class BoundKernel:
         for leaf in launch.leaves:
             if isinstance(leaf, Table):
                 self._values.append(c_uint64(tables[leaf]))
+            elif isinstance(leaf, Immediate):
+                self._values.append(c_int32(leaf.value))
             elif isinstance(leaf, TensorMap):  # Triton follows each map with its shape and strides
                 self._maps.append((leaf.tensor.id, encoded := _EncodedMap(leaf)))
                 self._values += [encoded, *map(c_int32, leaf.shape), *map(c_int64, leaf.strides)]

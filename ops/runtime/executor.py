@@ -10,7 +10,7 @@ import torch
 from ...layouts.dtypes import convert
 from ..device import Backend, describe_device
 from ..evaluator import evaluate
-from ..program import Argument, Launch, Pointer, Program, Scalar, Table
+from ..program import Argument, Immediate, Launch, Pointer, Program, Scalar, Table, Transform
 from . import compiler, driver
 from .language import interpreted_value
 
@@ -39,6 +39,19 @@ class Executor:
     def _run(self, bindings: Bindings, workspace: torch.Tensor | None) -> None:
         raise NotImplementedError
 
+    def _storage(self, uid: int, bindings: Bindings, workspace: torch.Tensor | None) -> Any:
+        if uid not in self.program.offsets:
+            return self.held[uid] if uid in self.held else bindings[uid]
+        assert workspace is not None
+        tensor, offset = self.program.tensors[uid], self.program.offsets[uid]
+        return (
+            workspace.detach().flatten().view(torch.uint8)[offset : offset + tensor.nbytes].view(tensor.data_type.dtype)
+        )
+
+    def _transform(self, step: Transform, bindings: Bindings, workspace: torch.Tensor | None) -> None:
+        with torch.inference_mode():
+            step.run(*(self._storage(tensor.id, bindings, workspace) for tensor in (step.source, step.destination)))
+
 
 class CudaExecutor(Executor):
     """Compiles and loads when it is made. Running binds addresses and launches on torch's current stream."""
@@ -53,10 +66,11 @@ class CudaExecutor(Executor):
         tables = {leaf: _table_on(leaf, device) for leaf in leaves if isinstance(leaf, Table)}
         addresses = {table: tensor.data_ptr() for table, tensor in tables.items()}
         self._context = driver.context(device.index)
-        self._kernels = [
-            driver.BoundKernel(launch, binary, self._context.load(binary), addresses)
+        kernels = {
+            launch: driver.BoundKernel(launch, binary, self._context.load(binary), addresses)
             for launch, binary in zip(program.launches, binaries, strict=True)
-        ]
+        }
+        self._steps: list[Any] = [kernels[step] if isinstance(step, Launch) else step for step in program.steps]
         self._owned = [*tables.values(), *(value for value in held.values() if isinstance(value, torch.Tensor))]
         self._held_values = _addresses(held)
         self._index = device.index
@@ -76,24 +90,24 @@ class CudaExecutor(Executor):
             for tensor in self._owned:  # or torch could reuse them, once the plan is dropped, under a running kernel
                 tensor.record_stream(torch.cuda.current_stream(self.device))
         with self._lock, self._context:
-            for kernel in self._kernels:
-                kernel(values, stream)
+            for step in self._steps:
+                if isinstance(step, Transform):
+                    self._transform(step, bindings, workspace)
+                else:
+                    step(values, stream)
 
 
 class HostExecutor(Executor):
     """Runs evaluations in torch, and launches in Triton's interpreter."""
 
     def _run(self, bindings: Bindings, workspace: torch.Tensor | None) -> None:
-        values = {**bindings, **self.held}
         with torch.inference_mode():
-            for uid, offset in self.program.offsets.items():
-                assert workspace is not None
-                tensor = self.program.tensors[uid]
-                room = workspace.flatten().view(torch.uint8)[offset : offset + tensor.nbytes]
-                values[uid] = room.view(tensor.data_type.dtype)
+            values = {uid: self._storage(uid, bindings, workspace) for uid in self.program.tensors}
             for step in self.program.steps:
                 if isinstance(step, Launch):
                     self._interpret(step, values)
+                elif isinstance(step, Transform):
+                    self._transform(step, bindings, workspace)
                 else:
                     evaluate(step.operations, step.writes, values, self.device)
 
@@ -106,6 +120,8 @@ class HostExecutor(Executor):
                     exact = torch.float64 if tensor.data_type.is_float else torch.int64
                     number = torch.tensor(values[tensor.id], dtype=exact)
                     return interpreted_value(convert(number, tensor.data_type.register_type))
+                case Immediate(value):
+                    return value
                 case Table():
                     return _table_on(argument, self.device)
             assert isinstance(argument, tuple), "only compiled kernels take tensor maps"

@@ -147,8 +147,34 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         schedule,
     )
     # Three warpgroups start with 168 registers a thread, and the loader's then gives most of its own away.
-    main = Launch(hopper_conv_kernel, len(rows), arguments, constants, config.warps, registers=168)
+    main = Launch(
+        hopper_conv_kernel,
+        len(rows),
+        arguments,
+        constants,
+        config.warps,
+        registers=168,
+        extra_warps=4 * config.consumers,
+    )
     return [*launches, main, *epilogue.finishing]
 
 
-HOPPER_CONV = Engine("hopper_conv", (ConvolutionForward,), candidates, lower, portable=False)
+def check(group: Group, config: Config, device: Device) -> None:
+    if config.consumers * config.warps > 8:
+        raise Declined("two consumers have 4 warps each")
+    if config.block_m < 16 * config.warps:
+        raise Declined(f"{config.warps} warps multiply at least {16 * config.warps} pixels")
+    if config.block_m * config.block_n > 128 * 32 * config.warps:
+        raise Declined("its sums would take more than 128 registers of each thread")
+    estimate(Arrangement(group, config, device))
+
+
+_KNOBS = {
+    "block_m": (64, 128, 256),
+    "block_n": (16, 32, 64, 128, 256),
+    "consumers": (1, 2),
+    "warps": (4, 8),
+    "width": (1, 2, 4, 8, 16),
+    "repack": (0, 1),
+}
+HOPPER_CONV = Engine("hopper_conv", (ConvolutionForward,), candidates, lower, _KNOBS, check, portable=False)

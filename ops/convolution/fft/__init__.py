@@ -1,0 +1,1 @@
+"""Convolution as a product of spectra. The transforms themselves are `torch.fft`'s."""

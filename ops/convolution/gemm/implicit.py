@@ -1,0 +1,49 @@
+"""IMPLICIT_GEMM: each step works out where its tile lies in x. It serves every geometry, layout and type."""
+
+import triton
+import triton.language as tl
+
+from ...device import Device
+from ...engine import Engine
+from ...group import Group
+from ...hooks import Arguments, load_hook
+from ...program import Hook, Launch
+from ...tensor import Scratch
+from ...tiles import TILE_KNOBS, Tiles, check_tiles
+from ..gather import image_space, input_position
+from ..operations import ConvolutionForward
+from .kernel import MainLoop, candidates, reduction_indices
+
+
+@triton.jit
+def gather_by_arithmetic(
+    args: tl.tuple,
+    extra: tl.tuple,
+    pixel: tl.tensor,
+    group: tl.tensor,
+    step: tl.tensor,
+    G: tl.constexpr,
+    LOAD_X: tl.constexpr,
+) -> tl.tensor:
+    tap, c, exists = reduction_indices(step, G, 0)
+    row = pixel // G.w.outputs
+    plane = row // G.h.outputs
+    d, d_ok = input_position(plane, tap // (G.w.taps * G.h.taps), G.d)
+    h, h_ok = input_position(row, tap // G.w.taps, G.h)
+    w, w_ok = input_position(pixel, tap, G.w)
+    coords = (plane // G.d.outputs, d, h, w, group * G.channels + c)
+    return LOAD_X(args, coords, (pixel < G.pixels, d_ok, h_ok, w_ok, exists))
+
+
+def image_hook(group: Group, arguments: Arguments) -> Hook:
+    conv = group.anchor_as(ConvolutionForward)
+    space = image_space(conv.x, conv.problem)
+    return load_hook("load_x", arguments, space, conv.x, conv.operand_type, group.prologue_of(conv.x))
+
+
+def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list[Launch]:
+    loop = MainLoop(group, config, device, scratch)
+    return [*loop.before, loop.launch(gather_by_arithmetic, image_hook(group, loop.arguments)), *loop.after]
+
+
+IMPLICIT_GEMM = Engine("implicit_gemm", (ConvolutionForward,), candidates, lower, TILE_KNOBS, check_tiles)

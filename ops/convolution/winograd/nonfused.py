@@ -1,0 +1,83 @@
+"""WINOGRAD_NONFUSED: transform x and w into the workspace, multiply them as a batch of matrices, and transform back."""
+
+from typing import NamedTuple
+
+from ....layouts import DataType
+from ...device import Device
+from ...engine import (
+    LAUNCH_MICROSECONDS,
+    Candidate,
+    Declined,
+    Engine,
+    NumericalNote,
+    memory_microseconds,
+    require_triton,
+)
+from ...group import Group
+from ...matmul import engine as matmul
+from ...matmul.operation import MatMul, MatMulDesc
+from ...program import Launch
+from ...tensor import Scratch
+from ...tiles import TILE_KNOBS, Tiles, check_tiles, tile_candidates
+from ..operations import ConvolutionForward
+from .matrices import LARGEST_TILE, require_dense_floats
+from .transform import Domain
+
+_TILE_NOTES = {4: NumericalNote.WINOGRAD_TILE_4x4, 6: NumericalNote.WINOGRAD_TILE_6x6}
+
+
+class Config(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+    tile: int
+    """The most inputs along one axis of a tile."""
+
+
+def _domain(group: Group, tile: int, device: Device, scratch: Scratch) -> Domain:
+    windows = group.anchor_as(ConvolutionForward).problem.windows_3d[1:]
+    return Domain(group, [1 if window.taps == 1 else tile + 1 - window.taps for window in windows], device, scratch)
+
+
+def candidates(group: Group, device: Device) -> list[Candidate]:
+    require_triton(group, device)
+    conv = group.anchor_as(ConvolutionForward)
+    require_dense_floats(conv)
+    problem, operands = conv.problem, conv.operand_type
+    # The larger tile's transforms multiply rounding errors some twentyfold, which 16 bits cannot afford.
+    largest = LARGEST_TILE if operands.size > 2 else 4
+    longest = max(window.taps for window in problem.windows)
+    if not 1 < longest < largest:
+        raise Declined(f"it takes filters of 2 to {largest - 1} taps along an axis for {operands}, not {longest}")
+    found = []
+    for tile in (size for size in _TILE_NOTES if longest < size <= largest):
+        domain = _domain(group, tile, device, Scratch())
+        traffic = (
+            domain.positions * domain.tiles * (problem.C * operands.size + problem.K * operands.register_type.size)
+        )
+        shape = (domain.tiles, problem.group_filters, problem.group_channels)
+        tilings = tile_candidates(shape, domain.positions * problem.groups, operands, traffic, device)
+        for tiling in [c for c in tilings if not c.config.tf32][:2]:
+            cost = tiling.microseconds + 3 * LAUNCH_MICROSECONDS + memory_microseconds(group.traffic + traffic, device)
+            notes = tiling.notes | {NumericalNote.WINOGRAD, _TILE_NOTES[tile]}
+            found.append(Candidate(Config(*tiling.config[:5], tile), cost, notes))  # type: ignore[call-arg]
+    return found
+
+
+def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
+    domain = _domain(group, config.tile, device, scratch)
+    (filters, transform_w), (inputs, transform_x) = domain.filters(), domain.inputs()
+    sums: DataType = domain.conv.operand_type.register_type
+    products = scratch.tensor([*inputs.shape[:3], filters.shape[3]], sums)
+    multiplying = Group(MatMul(MatMulDesc(sums), inputs, filters, products), (), (products,), products.shape)
+    return [
+        transform_w,
+        transform_x,
+        *matmul.lower(multiplying, Tiles(*config[:5]), device, scratch),
+        *domain.outputs(products),
+    ]
+
+
+WINOGRAD_NONFUSED = Engine("winograd_nonfused", (ConvolutionForward,), candidates, lower, TILE_KNOBS, check_tiles)

@@ -1,0 +1,66 @@
+"""Compiled kernels, and their cache on disk.
+
+A file is a checksum, one line of JSON and the cubin. Its name is a digest of everything that went into the kernel, the package's
+own source included, so an entry is never out of date: it is merely no longer asked for.
+"""
+
+import functools
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import triton
+
+from . import store
+
+_LOCATIONS = ("TRITON_CACHE_DIR", "TRITON_HOME", "TRITON_INTERPRET")  # the variables that change no binary
+
+
+@dataclass(frozen=True)
+class Binary:
+    name: str
+    cubin: bytes = field(repr=False)
+    ptx: str = field(repr=False)
+    threads: int
+    shared_bytes: int
+
+    @property
+    def parameter_count(self) -> int:
+        """Triton appends scratch pointers to the declared parameters, and their number depends on its version."""
+        header = re.search(r"\.entry \w+\((.*?)\)", self.ptx, re.DOTALL)
+        return header[1].count(".param") if header else 0
+
+
+@functools.cache
+def _toolchain() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    settings = sorted((k, v) for k, v in os.environ.items() if k.startswith("TRITON_") and k not in _LOCATIONS)
+    return repr((store.digest(sources), triton.__version__, settings))
+
+
+def _path(key: str) -> Path:
+    return store.cache_directory() / "kernels" / f"{store.digest(_toolchain() + key)}.bin"
+
+
+def load(key: str) -> Binary | None:
+    path = _path(key)
+    if (data := store.read(path)) is None:
+        return None
+    checksum, body = data[:64], data[64:]
+    if checksum != store.digest(path.name.encode() + body).encode():
+        store.warn_once(f"ignoring the cache file {path}: it is damaged, or not tridnn's")
+        return None
+    header, _, cubin = body.partition(b"\n")
+    return Binary(cubin=cubin, **json.loads(header))
+
+
+def save(key: str, binary: Binary) -> None:
+    path = _path(key)
+    body = (
+        json.dumps({name: value for name, value in vars(binary).items() if name != "cubin"}).encode()
+        + b"\n"
+        + binary.cubin
+    )
+    store.write(path, store.digest(path.name.encode() + body).encode() + body)

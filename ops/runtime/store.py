@@ -1,0 +1,58 @@
+"""The cache folder. Entries are whole files that appear atomically, so any number of processes can share it."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+logger = logging.getLogger("tridnn")
+
+
+def cache_directory() -> Path:
+    """TRIDNN_CACHE_DIR, or else `tridnn` in the user's cache folder."""
+    if chosen := os.environ.get("TRIDNN_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tridnn"
+
+
+def digest(text: str | bytes) -> str:
+    return hashlib.sha256(text.encode() if isinstance(text, str) else text).hexdigest()
+
+
+def read(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        warn_once(f"ignoring the cache file {path}: {error.strerror}")
+        return None
+
+
+def write(path: Path, data: bytes) -> None:
+    """A cache that cannot be written costs time, and nothing else."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, data)
+    except OSError as error:
+        warn_once(f"cannot write to the cache folder {path.parent}: {error.strerror}")
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".partial")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+        os.chmod(temporary, 0o644)
+        os.replace(temporary, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(temporary)
+
+
+@functools.lru_cache(maxsize=1024)
+def warn_once(message: str) -> None:
+    logger.warning("%s", message)
