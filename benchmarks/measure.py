@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tridnn import layouts
-from tridnn.frontend.timing import microseconds
+from tridnn.frontend.search.timing import microseconds
 
 from .cases import BUFFER_SETS, Case, Layer, Run
 from .cudnn_classic import classic_run
@@ -46,7 +46,7 @@ class Measurement:
             raise AssertionError(f"{group} {self.layer}: tridnn's output is wrong")
         peers = _fastest(case, ways, _FINALISTS, BUFFER_SETS)
         our_time, untuned_time, *times = microseconds(
-            [tuned, untuned, *peers.values()], case.w.device, _CALLS, _REPLAYS
+            [tuned, untuned, *peers.values()], case.w.device, _REPLAYS, _CALLS
         )
         cudnn_time, way = min(zip(times, peers, strict=True))
         row = {
@@ -62,7 +62,7 @@ class Measurement:
         }
         if group == "x32":
             own = _fastest(case, _cudnn_x32_ways(case, ours), 1, calls=1).values()
-            row["cudnn_x32_us"] = round(microseconds(list(own), case.w.device, BUFFER_SETS, 3)[0], 1) if own else None
+            row["cudnn_x32_us"] = round(microseconds(list(own), case.w.device, 3, BUFFER_SETS)[0], 1) if own else None
         return row
 
 
@@ -95,5 +95,5 @@ def _fastest(case: Case, ways: Ways, count: int, calls: int) -> dict[str, Run]:
                 print(f"{case.layer}: cuDNN's {name} gave a wrong output", file=sys.stderr)
         except RuntimeError as error:
             print(f"{case.layer}: cuDNN's {name} failed: {error}", file=sys.stderr)
-    times = dict(zip(right, microseconds(list(right.values()), case.w.device, calls, 2), strict=True))
+    times = dict(zip(right, microseconds(list(right.values()), case.w.device, 2, calls), strict=True))
     return {name: right[name] for name in sorted(right, key=times.__getitem__)[:count]}

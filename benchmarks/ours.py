@@ -4,7 +4,7 @@ import torch
 
 import tridnn.frontend as fe
 from tridnn import layouts
-from tridnn.frontend.tuning import shortlist
+from tridnn.frontend.search.tuning import shortlist
 from tridnn.ops.engines import program_for, survey
 from tridnn.ops.runtime.compiler import precompile
 

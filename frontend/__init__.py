@@ -1,9 +1,9 @@
 """cuDNN frontend's operation graphs, on Triton kernels: `import tridnn.frontend as fe`."""
 
-from ..layouts import DataType
+from ..layouts import DataType, DLDataType
 from ..layouts.errors import BadParamError, Error, ExecutionError, NotSupportedError, Status
 from ..ops.convolution.descriptor import ConvDesc, ConvolutionMode
-from ..ops.engine import NumericalNote
+from ..ops.engine import BehaviorNote, NumericalNote
 from ..ops.matmul.operation import MatMulDesc
 from ..ops.norm.axes import NormMode
 from ..ops.norm.operations import NormFwdPhase
@@ -16,6 +16,7 @@ from ..ops.resample.descriptor import PaddingMode, ResampleDesc, ResampleMode
 from ..ops.reshape import ReshapeMode
 from ..ops.rng.operation import RngDesc, RngDistribution
 from ..ops.tensor import Tensor, TensorReordering
+from . import classic
 from .builders.descriptors import (
     ConvDescBuilder,
     MatMulDescBuilder,
@@ -27,9 +28,10 @@ from .builders.descriptors import (
 )
 from .builders.operation import OperationBuilder
 from .builders.tensor import TensorBuilder
+from .classic import ConvolutionFwdAlgo
 from .engine_config import EngineConfig
 from .graph import OperationGraph, OperationGraphBuilder
-from .handle import Handle
+from .handle import Handle, default_handle, is_available, set_default_handle
 from .heuristics import (
     Engine,
     EngineBuilder,
@@ -39,12 +41,22 @@ from .heuristics import (
     EngineHeuristics,
     EngineHeuristicsBuilder,
     HeurMode,
+    Knob,
 )
 from .plan import ExecutionPlan, ExecutionPlanBuilder
 from .reorder import reorder_filter_and_bias_int8x32
+from .search.errata import Errata, load_errata
+from .search.filters import exceeds_workspace, filter_configs, has_behavior_note, has_numerical_note
+from .search.find import EngineConfigGenerator, get_heuristics_list, time_sorted_plan
+from .search.plan_cache import ExecutionPlanCache
+from .search.timing import SamplingTechnique
 from .short.graph_builder import GraphBuilder
 from .short.symbol import Symbol
 from .variant_pack import VariantPack, VariantPackBuilder
+from .version import VERSION
+from .workspace import Workspace
+
+__version__ = VERSION
 
 # The names that the C++ headers give their classes.
 Tensor_v8 = Tensor
@@ -66,15 +78,19 @@ VariantPack_v8 = VariantPack
 __all__ = [
     "BNFinalizeMode",
     "BadParamError",
+    "BehaviorNote",
     "ConvDesc",
     "ConvDescBuilder",
     "ConvDesc_v8",
+    "ConvolutionFwdAlgo",
     "ConvolutionMode",
+    "DLDataType",
     "DataType",
     "Engine",
     "EngineBuilder",
     "EngineConfig",
     "EngineConfigBuilder",
+    "EngineConfigGenerator",
     "EngineConfig_v8",
     "EngineFallbackList",
     "EngineFallbackListBuilder",
@@ -83,15 +99,18 @@ __all__ = [
     "EngineHeuristicsBuilder",
     "EngineHeuristics_v8",
     "Engine_v8",
+    "Errata",
     "Error",
     "ExecutionError",
     "ExecutionPlan",
     "ExecutionPlanBuilder",
+    "ExecutionPlanCache",
     "ExecutionPlan_v8",
     "GenStatsMode",
     "GraphBuilder",
     "Handle",
     "HeurMode",
+    "Knob",
     "MatMulDesc",
     "MatMulDescBuilder",
     "MatMulDesc_v8",
@@ -126,6 +145,7 @@ __all__ = [
     "RngDescBuilder",
     "RngDesc_v8",
     "RngDistribution",
+    "SamplingTechnique",
     "SoftmaxDesc",
     "SoftmaxDescBuilder",
     "Status",
@@ -137,5 +157,17 @@ __all__ = [
     "VariantPack",
     "VariantPackBuilder",
     "VariantPack_v8",
+    "Workspace",
+    "classic",
+    "default_handle",
+    "exceeds_workspace",
+    "filter_configs",
+    "get_heuristics_list",
+    "has_behavior_note",
+    "has_numerical_note",
+    "is_available",
+    "load_errata",
     "reorder_filter_and_bias_int8x32",
+    "set_default_handle",
+    "time_sorted_plan",
 ]

@@ -9,17 +9,16 @@ from ..layouts.dtypes import scalar
 from ..layouts.errors import BadParamError
 from ..ops.tensor import VECTOR_BYTES, Tensor, tensor_name
 from .aliasing import AliasRules
+from .arrays import as_tensor
 from .engine_config import EngineConfig
 from .variant_pack import Data
 
 
-def check_data(tensor: Tensor, data: object, device: torch.device) -> None:
-    """Raise unless `data` is a torch tensor that holds `tensor`.
+def check_data(tensor: Tensor, data: torch.Tensor, device: torch.device) -> None:
+    """Raise unless `data` holds `tensor`.
 
     Axes of extent 1 are ignored, and a contiguous 1-D tensor serves as a raw buffer.
     """
-    if not isinstance(data, torch.Tensor):
-        raise BadParamError(f"{tensor.name} is bound to a {type(data).__name__}, expected a torch tensor")
     if data.device != device:
         raise BadParamError(f"{tensor.name} is on device {data.device}, expected the handle's {device}")
     if data.dtype != tensor.data_type.dtype:
@@ -80,6 +79,7 @@ class Binder:
                 and data.stride() == stride
                 and data.device == self._device
             ):
+                data = bound[tensor.id] = as_tensor(data, tensor.name, written=tensor.id in self._graph.writers)
                 check_data(tensor, data, self._device)
             addresses.append(address := data.data_ptr())
             if address % alignment:
@@ -96,9 +96,7 @@ class Binder:
             self._check_workspace(workspace, addresses)
         return bound, unaligned
 
-    def _check_workspace(self, workspace: object, addresses: list[int]) -> None:
-        if not isinstance(workspace, torch.Tensor):
-            raise BadParamError(f"the workspace is a {type(workspace).__name__}, expected a torch tensor or None")
+    def _check_workspace(self, workspace: torch.Tensor, addresses: list[int]) -> None:
         if not self._workspace_size:
             return
         if workspace.device != self._device:

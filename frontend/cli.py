@@ -1,23 +1,30 @@
 """The `tridnn` command."""
 
 import argparse
+import logging
 import sys
 from collections.abc import Sequence
 
 from ..layouts.errors import Error
-from .demo import demo
-from .handle import Handle
+from .commands import cache, demo, explain, find, info, tune
+
+_COMMANDS = {"demo": demo, "find": find, "explain": explain, "tune": tune, "cache": cache, "info": info}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tridnn", description="cuDNN's operation graphs on open Triton kernels.")
     commands = parser.add_subparsers(dest="command", required=True)
-    summary = "build, reorder, run and check an int8x32 convolution with bias and ReLU"
-    command = commands.add_parser("demo", help=summary, description=summary)
-    command.add_argument("--device", help="cuda, cuda:N or cpu (default: a GPU if there is one)")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.add_argument("-v", "--verbose", action="store_true", help="log what is tried, and its time")
+        module.add_arguments(command)
     options = parser.parse_args(arguments)
+    logging.basicConfig(format="tridnn: %(message)s")
+    logging.getLogger("tridnn").setLevel(logging.INFO if options.verbose else logging.NOTSET)
     try:
-        return 0 if demo(Handle(options.device)) else 1
+        return _COMMANDS[options.command].run(options)
     except Error as error:
         print(f"tridnn: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 130

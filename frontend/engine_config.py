@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from ..ops.engine import NumericalNote
-from ..ops.engines import Choice, survey
+from ..ops.device import Backend
+from ..ops.engine import BehaviorNote, NumericalNote
+from ..ops.engines import Choice, program_for, survey
 from ..ops.graph import Graph
 from ..ops.group import Group
+from ..ops.program import Program
 from .handle import Handle
 
 
@@ -18,6 +21,9 @@ class EngineConfig:
     """One per group of `groups`."""
     groups: tuple[Group, ...] = field(compare=False, repr=False)
 
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "program"}
+
     @property
     def tag(self) -> str:
         return "_".join(choice.tag for choice in self.choices)
@@ -27,30 +33,55 @@ class EngineConfig:
         return tuple(choice.engine.name for choice in self.choices)
 
     @property
+    def knobs(self) -> tuple[dict[str, int], ...]:
+        """For each group."""
+        return tuple(choice.config._asdict() for choice in self.choices)
+
+    @property
     def numerical_notes(self) -> frozenset[NumericalNote]:
         return frozenset().union(*(choice.notes for choice in self.choices))
+
+    @property
+    def behavior_notes(self) -> frozenset[BehaviorNote]:
+        compiles = self.handle.description.backend is Backend.CUDA
+        return frozenset([BehaviorNote.RUNTIME_COMPILATION] * compiles)
+
+    @cached_property
+    def program(self) -> Program:
+        return program_for(self.groups, self.choices, self.handle.description)
+
+    @property
+    def workspace_size(self) -> int:
+        """In bytes. Asking compiles nothing."""
+        return self.program.workspace_size
+
+    @property
+    def memory(self) -> int:
+        """The workspace, and what the FFT engines' transforms take from torch's allocator."""
+        return self.workspace_size + self.program.transform_memory
 
     def describe(self) -> str:
         return ", ".join(choice.describe() for choice in self.choices)
 
 
-def choices_for(group: Group, handle: Handle, tf32: bool) -> list[Choice]:
-    """A group's choices, best first: those that use TF32 if that is wanted and there are any, else the exact ones."""
-    choices = survey(group, handle.description).choices
-    return [c for c in choices if tf32 and c.uses_tf32] or [c for c in choices if not c.uses_tf32]
-
-
 def ranked_configs(
     handle: Handle, graph: Graph, groups: tuple[Group, ...], preferred: Callable[[Choice], bool] = lambda _: True
 ) -> tuple[EngineConfig, ...]:
-    """The n-th config takes each group's n-th choice. Exact configs come before TF32 ones.
+    """Exact configs, then those with TF32, then Winograd's and FFT's. In each tier, the n-th config takes each
+    group's n-th choice.
 
-    A group keeps to its `preferred` choices if it has any.
+    A group with no `preferred` choice in a tier takes its best exact one.
     """
+
+    def tier_of(choice: Choice) -> int:
+        return 2 if choice.transforms else int(choice.uses_tf32)
+
+    surveys = [survey(group, handle.description).choices for group in groups]
+    exact = [sorted(choices, key=lambda c: (tier_of(c), not preferred(c)))[:1] for choices in surveys]
     configs = []
-    for tf32 in (False, True):
-        options = [choices_for(group, handle, tf32) for group in groups]
-        options = [list(filter(preferred, choices)) or choices[:1] for choices in options]
+    for tier in range(3):
+        options = [[c for c in choices if tier_of(c) == tier and preferred(c)] for choices in surveys]
         for rank in range(max(map(len, options))):
-            configs.append(EngineConfig(handle, graph, tuple(c[rank if rank < len(c) else 0] for c in options), groups))
-    return tuple(dict.fromkeys(configs))
+            chosen = ((found[rank:] or found or best)[0] for found, best in zip(options, exact, strict=True))
+            configs.append(EngineConfig(handle, graph, tuple(chosen), groups))
+    return tuple(configs)

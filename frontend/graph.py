@@ -1,25 +1,26 @@
 """The operation graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
-
-import torch
+from typing import Self
 
 from ..layouts import fields
+from ..ops.engine import NumericalNote
 from ..ops.engines import ENGINES
 from ..ops.graph import Graph
 from ..ops.group import Group
-from ..ops.matmul.operation import MatMul
 from ..ops.operation import Operation
 from ..ops.partition import partition
 from ..ops.tensor import Tensor
 from .builders.base import Builder
-from .engine_config import EngineConfig, choices_for
+from .engine_config import EngineConfig
 from .handle import Handle
 from .plan import ExecutionPlan
-from .tuning import fastest
+from .search import tuning
+from .search.options import Options, Reject
+from .storage.choices import decode_choices, parse_tag
+from .storage.files import dump_graph, parse_graph
 
 
 @dataclass(frozen=True)
@@ -59,30 +60,53 @@ class OperationGraph:
     def groups(self) -> tuple[Group, ...]:
         return partition(self.graph)
 
-    def plan(self, tune: bool = False) -> ExecutionPlan:
+    @property
+    def json_representation(self) -> str:
+        """What `OperationGraphBuilder.load_from_json` takes. It names no device."""
+        return dump_graph(self.graph)
+
+    def plan(
+        self,
+        tune: bool = False,
+        *,
+        allow: Iterable[NumericalNote] = (),
+        reject: Reject | None = None,
+        workspace_limit: int | None = None,
+        budget: float | None = None,
+    ) -> ExecutionPlan:
         """The plan with the best estimate or, with `tune`, the one that measures fastest among those that are right.
 
-        FLOAT products use TF32 if `torch.backends.cudnn.allow_tf32` allows it now, and for a matmul, torch's own
+        Configs noted WINOGRAD or FFT are considered only if `allow` has that note. `reject` is asked about each fusion
+        group's configs. Tuning stops after `budget` seconds.
+
+        FLOAT products may use TF32 if `torch.backends.cudnn.allow_tf32` allows it now, and for a matmul, torch's own
         switch for those does too.
         """
-        options = [choices_for(group, self.handle, _torch_allows_tf32(group)) for group in self.groups]
-        choices = tuple(
-            fastest(group, tuple(candidates), self.handle) if tune else candidates[0]
-            for group, candidates in zip(self.groups, options, strict=True)
+        return ExecutionPlan(
+            self.config(tune, allow=allow, reject=reject, workspace_limit=workspace_limit, budget=budget)
         )
-        return ExecutionPlan(EngineConfig(self.handle, self.graph, choices, self.groups))
+
+    def config(
+        self,
+        tune: bool = False,
+        *,
+        allow: Iterable[NumericalNote] = (),
+        reject: Reject | None = None,
+        workspace_limit: int | None = None,
+        budget: float | None = None,
+    ) -> EngineConfig:
+        """The config that `plan` would compile."""
+        options = Options(self.handle, self.graph, self.groups, allow, reject, workspace_limit)
+        return tuning.tune(options, budget) if tune else options.config(choices[0] for choices in options.choices)
+
+    def config_from_tag(self, tag: str) -> EngineConfig:
+        """The config that a plan's or a config's tag names."""
+        entries = parse_tag(fields.instance(tag, str, "the tag").removeprefix(self.tag))
+        choices = decode_choices(entries, self.groups, self.handle.description)
+        return EngineConfig(self.handle, self.graph, choices, self.groups)
 
     def describe(self) -> str:
         return "\n".join(item.describe() for item in (*self.graph.tensors.values(), *self.ops))  # type: ignore[attr-defined]
-
-
-def _torch_allows_tf32(group: Group) -> bool:
-    backends: Any = torch.backends
-    try:
-        allowed = backends.cudnn.allow_tf32
-    except RuntimeError:  # torch refuses to answer once its newer, per-operator switch has been used
-        allowed = backends.cudnn.conv.fp32_precision == "tf32"
-    return bool(allowed) and (not isinstance(group.anchor, MatMul) or backends.cuda.matmul.fp32_precision == "tf32")
 
 
 class OperationGraphBuilder(Builder):
@@ -101,3 +125,7 @@ class OperationGraphBuilder(Builder):
         for index, operation in enumerate(operations):
             fields.instance(operation, Operation, f"the graph's operation {index}")  # type: ignore[type-abstract]
         return OperationGraph(Handle.of(self._fields.get("handle")), Graph.of(operations))
+
+    def load_from_json(self, text: str | bytes) -> OperationGraph:
+        """In the place of `build`: the graph of a graph's or a plan's `json_representation`."""
+        return OperationGraph(Handle.of(self._fields.get("handle")), parse_graph(text))

@@ -1,37 +1,80 @@
-"""The handle, which names the device that plans are made for."""
+"""The handle, which names the device that plans are made for and the stream that they run on."""
 
+import contextlib
+import threading
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ..layouts import fields
 from ..layouts.errors import BadParamError, NotSupportedError
-from ..ops.device import Device, describe_device
+from ..ops.device import Backend, Device, describe_device
+
+_thread = threading.local()
 
 
 @dataclass(frozen=True, init=False)
 class Handle:
     """`Handle("cuda")`, `Handle("cuda:1")` or `Handle("cpu")`. The default is CUDA where there is one.
 
-    Plans run on torch's current stream for the device.
+    Plans run on `stream`, or without one on whichever stream is torch's current one at each call.
     """
 
     device: torch.device
+    stream: torch.cuda.Stream | None
 
-    def __init__(self, device: torch.device | str | int | None = None) -> None:
+    def __init__(self, device: torch.device | str | int | None = None, stream: torch.cuda.Stream | None = None) -> None:
+        if stream is not None:
+            fields.instance(stream, torch.cuda.Stream, "the handle's stream")
+            device = stream.device if device is None else device
         object.__setattr__(self, "device", _resolve(device))
+        object.__setattr__(self, "stream", stream)
+        if stream is not None and stream.device != self.device:
+            raise BadParamError(f"the handle's stream is on {stream.device}, expected its device {self.device}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.device,)  # a stream means nothing in another process
 
     @classmethod
     def of(cls, handle: object) -> "Handle":
-        """The handle that a builder was given, or the default."""
-        return cls() if handle is None else fields.instance(handle, Handle, "the handle")
+        """The handle that a builder was given, or the thread's default."""
+        return default_handle() if handle is None else fields.instance(handle, Handle, "the handle")
+
+    @classmethod
+    def on(cls, device: torch.device) -> "Handle":
+        """The thread's default if it is for this device, and otherwise a new handle."""
+        chosen = getattr(_thread, "handle", None)
+        return chosen if chosen and chosen.device == device else cls(device)
 
     @property
     def description(self) -> Device:
         return describe_device(self.device)
 
+    def on_stream(self) -> contextlib.AbstractContextManager[object]:
+        """Makes the handle's stream, if it has one, torch's current one."""
+        return contextlib.nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
+
     def describe(self) -> str:
         return f"{self.description.name} ({self.device}), with {self.description.backend.value}"
+
+
+def default_handle() -> Handle:
+    """This thread's handle. Until one is set, it follows torch's current device and stream."""
+    return getattr(_thread, "handle", None) or Handle()
+
+
+def set_default_handle(handle: Handle | None) -> None:
+    """For this thread alone. None goes back to following torch."""
+    _thread.handle = None if handle is None else Handle.of(handle)
+
+
+def is_available() -> bool:
+    """Whether there is a GPU that the kernels run on. This never raises."""
+    try:
+        return Handle("cuda").description.backend is Backend.CUDA
+    except Exception:  # a broken driver fails in many ways
+        return False
 
 
 def _resolve(given: torch.device | str | int | None) -> torch.device:

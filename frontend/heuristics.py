@@ -1,12 +1,12 @@
 """Finding engine configs for a graph: by heuristic, from the fallback list, or by engine index."""
 
 import enum
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from ..layouts import fields
 from ..layouts.errors import NotSupportedError
-from ..ops.engines import ENGINES, survey
+from ..ops.engines import ENGINES, choice_with, knob_ranges, survey
 from .builders.base import Builder
 from .engine_config import EngineConfig, ranked_configs
 from .graph import OperationGraph
@@ -36,7 +36,7 @@ class EngineHeuristics:
 
     @property
     def engine_configs(self) -> list[EngineConfig]:
-        """A new list, best first. For FLOAT data the exact configs precede those that use TF32."""
+        """A new list, best first. The exact configs precede those that use TF32, and then come Winograd and FFT."""
         graph, anything = self.graph, self.mode is not HeurMode.FALLBACK
         return list(ranked_configs(graph.handle, graph.graph, graph.groups, lambda c: anything or c.engine.portable))
 
@@ -68,6 +68,21 @@ class EngineFallbackListBuilder(_GraphQuery):
         return EngineFallbackList(self._graph(), HeurMode.FALLBACK)
 
 
+class Knob(NamedTuple):
+    """A field of an engine's configs. Not every combination of several knobs' values works."""
+
+    name: str
+    values: tuple[int, ...]
+
+    @property
+    def min_value(self) -> int:
+        return self.values[0]
+
+    @property
+    def max_value(self) -> int:
+        return self.values[-1]
+
+
 @dataclass(frozen=True)
 class Engine:
     """One engine on one graph. It runs the fusion groups that it can, and the rest get their best choice."""
@@ -94,8 +109,17 @@ class Engine:
     def engine_configs(self) -> list[EngineConfig]:
         """This engine's configs, best first."""
         graph = self.graph
-        configs = ranked_configs(graph.handle, graph.graph, graph.groups, lambda c: c.engine.name == self.name)
-        return [config for config in configs if self.name in config.engine_names]
+        return list(ranked_configs(graph.handle, graph.graph, graph.groups, lambda c: c.engine.name == self.name))
+
+    @property
+    def supported_knobs(self) -> tuple[Knob, ...]:
+        """With the values that every group which the engine serves can take."""
+        device = self.graph.handle.description
+        ranges = [found for group in self.graph.groups if (found := knob_ranges(ENGINES[self.index], group, device))]
+        names = ranges[0] if ranges else ()
+        return tuple(
+            Knob(name, tuple(v for v in ranges[0][name] if all(v in r[name] for r in ranges))) for name in names
+        )
 
     def describe(self) -> str:
         return f"engine {self.index} ({self.name}) for {self.graph.tag}"
@@ -116,6 +140,18 @@ class EngineConfigBuilder(Builder):
     def set_engine(self, engine: Engine) -> Self:
         return self._set(engine=engine)
 
+    def set_knob_choice(self, knob: Knob | str, value: int) -> Self:
+        name = knob.name if isinstance(knob, Knob) else fields.instance(knob, str, "the knob")
+        return self._set(knobs={**self._fields.get("knobs", {}), name: value})
+
     def build(self) -> EngineConfig:
-        """The engine's best config, by estimate."""
-        return fields.instance(self._required("engine"), Engine, "the engine").engine_configs[0]
+        """The engine's best config, by estimate, among those with the chosen knobs."""
+        engine = fields.instance(self._required("engine"), Engine, "the engine")
+        best, knobs = engine.engine_configs[0], self._fields.get("knobs")
+        choices = (
+            choice_with(choice.engine, knobs, group, best.handle.description)
+            if knobs and choice.engine.name == engine.name
+            else choice
+            for group, choice in zip(best.groups, best.choices, strict=True)
+        )
+        return replace(best, choices=tuple(choices))

@@ -1,7 +1,8 @@
 """The execution plan."""
 
+import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -9,17 +10,21 @@ import torch
 from ..layouts import fields
 from ..layouts.dtypes import scalar
 from ..layouts.errors import BadParamError
-from ..ops.engine import NumericalNote
-from ..ops.engines import lower
-from ..ops.program import Launch, Program
+from ..ops.engine import BehaviorNote, NumericalNote
+from ..ops.program import Launch
 from ..ops.runtime.executor import Executor, executor_for
 from ..ops.tensor import tensor_name
+from .arrays import as_tensor
 from .binding import Binder, allocate, check_data, snapshot
 from .builders.base import Builder
 from .engine_config import EngineConfig
 from .explain import explain
 from .handle import Handle
+from .storage.files import dump_config, parse_config
 from .variant_pack import Data, Key, VariantPack, by_id, id_of
+from .workspace import Workspace
+
+logger = logging.getLogger("tridnn")
 
 
 class Results(dict[Key, torch.Tensor]):
@@ -45,17 +50,17 @@ class ExecutionPlan:
 
     engine_config: EngineConfig
     _prepared: _Prepared | None = field(default=None, repr=False)
-    _stages: tuple[Program, ...] = field(init=False, compare=False, repr=False)
+    execution_time: float | None = field(default=None, init=False, compare=False)
+    """In milliseconds, for a plan that a search returned."""
     _executor: Executor = field(init=False, compare=False, repr=False)
     _binder: Binder = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         config, prepared = self.engine_config, self._prepared or _Prepared(frozenset(), {})
-        stages = tuple(Program(tuple(s)) for s in lower(config.groups, config.choices, self.handle.description))
-        _, program = Program(tuple(step for stage in stages for step in stage.steps)).hoist(prepared.ids)
-        object.__setattr__(self, "_stages", stages)
+        _, program = config.program.hoist(prepared.ids)
         object.__setattr__(self, "_executor", executor_for(program, self.handle.device, prepared.held))
         object.__setattr__(self, "_binder", Binder(config, prepared.ids, program.workspace_size))
+        logger.debug("built %s", self.describe())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.engine_config, self._prepared)
@@ -74,6 +79,24 @@ class ExecutionPlan:
         return self._executor.program.workspace_size
 
     @property
+    def memory(self) -> int:
+        """The workspace, and what the FFT engines' transforms take from torch's allocator."""
+        return self.workspace_size + self._executor.program.transform_memory
+
+    @property
+    def behavior_notes(self) -> frozenset[BehaviorNote]:
+        return self.engine_config.behavior_notes
+
+    @property
+    def json_representation(self) -> str:
+        """What `ExecutionPlanBuilder.load_from_json` takes: the graph and the config, and no code."""
+        if self._prepared:
+            raise BadParamError(
+                "a prepared plan holds data, which JSON would lose; save the plan that it was prepared from"
+            )
+        return dump_config(self.engine_config)
+
+    @property
     def numerical_notes(self) -> frozenset[NumericalNote]:
         return self.engine_config.numerical_notes
 
@@ -82,22 +105,35 @@ class ExecutionPlan:
         """The kernel launches of one execution. The CPU evaluator makes none."""
         return self._executor.program.launches
 
-    def execute(self, pack: VariantPack) -> None:
-        """Run on torch's current stream. Every check comes first, so a refused call leaves the outputs as they were."""
-        fields.instance(pack, VariantPack, "the variant pack")
-        self._run(dict(zip(pack.uids, pack.data_pointers, strict=True)), pack.workspace_pointer)
+    def execute(self, pack: VariantPack, handle: Handle | None = None) -> None:
+        """Run on the stream of `handle`, or else of the plan's own.
 
-    def __call__(self, data: Mapping[Any, Data], workspace: torch.Tensor | None = None) -> Results:
+        Every check comes first, so a refused call leaves the outputs as they were.
+        """
+        fields.instance(pack, VariantPack, "the variant pack")
+        with (self.handle if handle is None else _for_device(handle, self.handle)).on_stream():
+            self._run(dict(zip(pack.uids, pack.data_pointers, strict=True)), pack.workspace_pointer)
+
+    def __call__(self, data: Mapping[Any, Data], workspace: torch.Tensor | Workspace | None = None) -> Results:
         """Run with data by symbol, descriptor or id, and return every output. Those not given are allocated."""
         given: dict[int, Any] = by_id(_items(data))
         graph = self.engine_config.graph
-        for tensor in graph.outputs:
-            if tensor.id not in given:
-                if getattr(graph.writers[tensor.id], "beta", 0):
-                    raise BadParamError(f"{tensor.name} is not bound, but beta adds its earlier contents to the result")
-                given[tensor.id] = allocate(tensor, self.handle.device)
-        self._run(given, workspace)
+        with self.handle.on_stream():
+            for tensor in graph.outputs:
+                if tensor.id not in given:
+                    if getattr(graph.writers[tensor.id], "beta", 0):
+                        raise BadParamError(
+                            f"{tensor.name} is not bound, but beta adds its earlier contents to the result"
+                        )
+                    given[tensor.id] = allocate(tensor, self.handle.device)
+            self._run(given, workspace)
         return Results({tensor.id: given[tensor.id] for tensor in graph.outputs})
+
+    def timed(self, milliseconds: float) -> "ExecutionPlan":
+        """An equal plan with this `execution_time`."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), execution_time=fields.real(milliseconds, "the execution time"))
+        return twin
 
     def prepare(self, constants: Mapping[Any, Data]) -> "ExecutionPlan":
         """A new plan that holds its own copy of these inputs, packed for its kernels. They are then no longer bound."""
@@ -110,8 +146,8 @@ class ExecutionPlan:
             if tensor.is_by_value:
                 held[uid] = scalar(data, tensor.data_type, f"by-value {tensor.name}")
             else:
-                check_data(tensor, data, self.handle.device)
-                held[uid] = snapshot(tensor, data)  # type: ignore[arg-type]
+                check_data(tensor, values := as_tensor(data, tensor.name), self.handle.device)
+                held[uid] = snapshot(tensor, values)
         once, rest = self._executor.program.hoist(held)
         held |= {uid: allocate(rest.tensors[uid], self.handle.device) for uid in rest.held - held.keys()}
         executor_for(once, self.handle.device).run(held)
@@ -122,12 +158,16 @@ class ExecutionPlan:
 
     def explain(self, source: bool = False) -> str:
         """Groups, engines, launches, workspace, and why other engines declined. `source` adds the generated code."""
-        return explain(self.engine_config, self._stages, self._executor.program, source)
+        return explain(self.engine_config, self._prepared.ids if self._prepared else (), source)
 
     def describe(self) -> str:
         return f"plan {self.tag} on {self.handle.device}, workspace {self.workspace_size} bytes"
 
-    def _run(self, given: Mapping[int, Data], workspace: torch.Tensor | None) -> None:
+    def _run(self, given: Mapping[int, Data], workspace: Any) -> None:
+        if isinstance(workspace, Workspace):
+            workspace = workspace.get(self.workspace_size, self.handle.device) if self.workspace_size else None
+        elif workspace is not None:
+            workspace = as_tensor(workspace, "the workspace", written=True)
         bound, unaligned = self._binder.bind(given, workspace)
         # Kernels assume alignment unless a descriptor denies it, so these few make the trip through aligned copies.
         originals = {tensor.id: bound[tensor.id] for tensor in unaligned}
@@ -146,9 +186,16 @@ def _items(data: Mapping[Any, Data]) -> Any:
     return data.items()
 
 
+def _for_device(handle: object, own: Handle) -> Handle:
+    given = Handle.of(handle)
+    if given.device != own.device:
+        raise BadParamError(f"the plan's handle is for {given.device}, expected the graph's {own.device}")
+    return given
+
+
 class ExecutionPlanBuilder(Builder):
     def set_handle(self, handle: Handle) -> Self:
-        """Optional. It must be for the graph's device."""
+        """Optional. It must be for the graph's device, and the plan then runs on its stream."""
         return self._set(handle=handle)
 
     def set_engine_config(self, config: EngineConfig) -> Self:
@@ -157,9 +204,10 @@ class ExecutionPlanBuilder(Builder):
     def build(self) -> ExecutionPlan:
         """Compiles the kernels."""
         config = fields.instance(self._required("engine_config"), EngineConfig, "the engine config")
-        handle = Handle.of(self._fields.get("handle", config.handle))
-        if handle != config.handle:
-            raise BadParamError(
-                f"the plan's handle is for {handle.device}, expected the graph's {config.handle.device}"
-            )
-        return ExecutionPlan(config)
+        return ExecutionPlan(
+            replace(config, handle=_for_device(self._fields.get("handle", config.handle), config.handle))
+        )
+
+    def load_from_json(self, text: str | bytes) -> ExecutionPlan:
+        """In the place of `build`: the plan of a `json_representation`, for the handle's device."""
+        return ExecutionPlan(parse_config(text, Handle.of(self._fields.get("handle"))))

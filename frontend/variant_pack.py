@@ -10,7 +10,9 @@ import torch
 from ..layouts import fields
 from ..layouts.errors import BadParamError
 from ..ops.tensor import tensor_id, tensor_name
+from .arrays import Array
 from .builders.base import Builder
+from .workspace import Workspace
 
 
 class HasId(Protocol):
@@ -20,8 +22,8 @@ class HasId(Protocol):
 
 Key = int | str | HasId
 """Names a tensor: its id, its descriptor, or a `GraphBuilder` symbol."""
-Data = torch.Tensor | float
-"""A torch tensor, or a number for a by-value tensor."""
+Data = Array | float
+"""A torch tensor or another DLPack array, or a number for a by-value tensor."""
 
 
 def id_of(key: Key) -> int:
@@ -43,11 +45,13 @@ class VariantPack:
 
     uids: tuple[int, ...]
     data_pointers: tuple[Data, ...]
-    workspace_pointer: torch.Tensor | None = None
+    workspace_pointer: Array | Workspace | None = None
 
     def describe(self) -> str:
         def shown(data: Data) -> str:
-            return f"{data.dtype} {list(data.shape)} on {data.device}" if isinstance(data, torch.Tensor) else str(data)
+            if isinstance(data, torch.Tensor):
+                return f"{data.dtype} {list(data.shape)} on {data.device}"
+            return f"a {type(data).__name__}" if hasattr(data, "__dlpack__") else str(data)
 
         return "\n".join(f"{tensor_name(u)}: {shown(d)}" for u, d in zip(self.uids, self.data_pointers, strict=True))
 
@@ -62,12 +66,12 @@ class VariantPackBuilder(Builder):
         """Torch tensors, and Python numbers for by-value tensors: in the order of the uids, or as a mapping by uid."""
         if isinstance(data, Mapping):
             return self._append("pairs", tuple(data.items()))
-        if isinstance(data, torch.Tensor):
+        if hasattr(data, "__dlpack__"):
             raise BadParamError("set_data_pointers was given one tensor, expected a list of them")
         return self._append("data", fields.sequence(data, "the data pointers"))
 
-    def set_workspace_pointer(self, workspace: torch.Tensor | None) -> Self:
-        """A contiguous tensor of at least `plan.workspace_size` bytes. With none, torch's allocator supplies one."""
+    def set_workspace_pointer(self, workspace: Array | Workspace | None) -> Self:
+        """At least `plan.workspace_size` contiguous bytes, or a `Workspace`. Without, torch's allocator serves."""
         return self._set(workspace=workspace)
 
     def build(self) -> VariantPack:

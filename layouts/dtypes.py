@@ -2,10 +2,20 @@
 
 import enum
 import numbers
+from typing import NamedTuple
 
 import torch
 
-from .errors import BadParamError
+from . import fields
+from .errors import BadParamError, NotSupportedError
+
+
+class DLDataType(NamedTuple):
+    """DLPack's description of a type."""
+
+    code: int
+    bits: int
+    lanes: int = 1
 
 
 class DataType(enum.Enum):
@@ -30,10 +40,9 @@ class DataType(enum.Enum):
     @classmethod
     def of(cls, value: object, what: str = "the data type") -> "DataType":
         """The type of one element, from a DataType or a torch dtype."""
-        for data_type, dtype in _TORCH.items():
-            if value is data_type or value is dtype:
-                return data_type
-        if value in (cls.INT8x4, cls.UINT8x4, cls.INT8x32):
+        if isinstance(value, DataType | torch.dtype) and value in _ELEMENT_TYPES:
+            return _ELEMENT_TYPES[value]
+        if isinstance(value, DataType) and value in _VECTORS:
             raise BadParamError(
                 f"{what} is {value}, a whole vector; give the type of one lane and call set_vector_count_and_dimension"
             )
@@ -43,6 +52,30 @@ class DataType(enum.Enum):
     def for_compute(cls, value: object, what: str) -> "DataType":
         """Like `of`, for a compute type. FP8 products always accumulate in full FLOAT."""
         return cls.FLOAT if value is cls.FAST_FLOAT_FOR_FP8 else cls.of(value, what)
+
+    @classmethod
+    def from_dlpack(cls, code: int, bits: int, lanes: int = 1) -> "DataType":
+        for data_type in cls:
+            if data_type is not cls.FAST_FLOAT_FOR_FP8 and data_type.dlpack == (code, bits, lanes):
+                return data_type
+        raise NotSupportedError(
+            f"no DataType matches the DLPack type with code {code}, {bits} bits and {lanes} lane(s)"
+        )
+
+    @property
+    def dlpack(self) -> DLDataType:
+        if self is DataType.FAST_FLOAT_FOR_FP8:
+            raise NotSupportedError(f"{self} is a way to compute, and has no DLPack type")
+        return DLDataType(_DLPACK_CODES[self.lane_type], 8 * self.lane_type.size, self.lanes)
+
+    @property
+    def lanes(self) -> int:
+        return _VECTORS.get(self, (self, 1))[1]
+
+    @property
+    def lane_type(self) -> "DataType":
+        """INT8 for INT8x4 and INT8x32, whose torch tensors have a last axis of `lanes`."""
+        return _VECTORS.get(self, (self, 1))[0]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -85,6 +118,21 @@ _TORCH = {
     DataType.INT64: torch.int64,
     DataType.BOOLEAN: torch.bool,
 }
+_ELEMENT_TYPES = {key: data_type for data_type, dtype in _TORCH.items() for key in (data_type, dtype)}
+_VECTORS = {
+    DataType.INT8x4: (DataType.INT8, 4),
+    DataType.UINT8x4: (DataType.UINT8, 4),
+    DataType.INT8x32: (DataType.INT8, 32),
+}
+_DLPACK_CODES = {
+    **dict.fromkeys((DataType.INT8, DataType.INT32, DataType.INT64), 0),
+    DataType.UINT8: 1,
+    **dict.fromkeys((DataType.HALF, DataType.FLOAT, DataType.DOUBLE), 2),
+    DataType.BFLOAT16: 4,
+    DataType.BOOLEAN: 6,
+    DataType.FP8_E4M3: 10,
+    DataType.FP8_E5M2: 12,
+}
 
 
 def promote(*types: DataType) -> DataType:
@@ -121,7 +169,7 @@ def scalar(value: object, data_type: DataType, what: str) -> int | float:
     if not isinstance(value, numbers.Real):
         raise BadParamError(f"{what} is a {type(value).__name__}, expected a Python number")
     if data_type.is_float:
-        return float(value)
+        return fields.real(value + 0, what)
     low, high = (0, 1) if data_type is DataType.BOOLEAN else _integer_limits(data_type)
     whole = int(value) if isinstance(value, numbers.Integral) or float(value).is_integer() else None  # type: ignore[call-overload]
     if whole is None or not low <= whole <= high:

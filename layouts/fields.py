@@ -34,7 +34,10 @@ def sequence(values: object, what: str) -> tuple[object, ...]:
 def real(value: object, what: str) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise BadParamError(f"{what} is {value!r}, expected a real number")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise BadParamError(f"{what} is too large for a float") from None
 
 
 def instance(value: object, kind: type[T], what: str) -> T:

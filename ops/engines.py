@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ..layouts import fields
 from ..layouts.errors import BadParamError, NotSupportedError
 from .convolution.data_gradient import DATA_GRADIENT
 from .convolution.direct import DIRECT
@@ -140,7 +141,7 @@ def choice_with(engine: Engine, knobs: Mapping[str, int], group: Group, device: 
     for name, value in knobs.items():
         if name not in ranges:
             raise BadParamError(f"{engine.name} has no knob {name!r}, expected one of {list(ranges)}")
-        if value not in ranges[name]:
+        if fields.integer(value, f"{engine.name}: the knob {name}") not in ranges[name]:
             shown = list(ranges[name]) if len(ranges[name]) < 20 else f"{ranges[name][0]} to {ranges[name][-1]}"
             raise BadParamError(f"{engine.name}: the knob {name} is {value}, expected one of {shown}")
 
@@ -154,7 +155,7 @@ def choice_with(engine: Engine, knobs: Mapping[str, int], group: Group, device: 
     try:
         if nearest is None:
             raise Declined("no candidate has that combination")
-        choice = replace(nearest, config=nearest.config._replace(**knobs))
+        choice = replace(nearest, config=nearest.config._replace(**{name: int(v) for name, v in knobs.items()}))
         if engine.check and choice != nearest:
             engine.check(group, choice.config, device)
     except Declined as reason:

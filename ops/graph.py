@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..layouts.errors import BadParamError
+from ..layouts.errors import BadParamError, NotSupportedError
 from .operation import Operation
 from .tensor import Tensor
+
+MAX_OPERATIONS = 20_000
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Graph:
         """Check and sort operations given in any order."""
         if not operations:
             raise BadParamError("the graph has no operations, expected at least one")
+        check_size(len(operations))
         _check_descriptors(operations)
         writers = _writers(operations)
         _check_virtual_tensors(operations, writers)
@@ -61,6 +64,11 @@ class Graph:
                 wanted.update(tensor.id for tensor in operation.inputs)
                 needed.append(operation)
         return tuple(reversed(needed))
+
+
+def check_size(operations: int) -> None:
+    if operations > MAX_OPERATIONS:
+        raise NotSupportedError(f"the graph has {operations} operations, and the limit is {MAX_OPERATIONS}")
 
 
 def _same_tensor(a: Tensor, b: Tensor) -> bool:
@@ -108,14 +116,18 @@ def _check_virtual_tensors(operations: Sequence[Operation], writers: dict[int, i
 
 
 def _sorted(operations: Sequence[Operation], writers: dict[int, int]) -> list[Operation]:
+    """By depth, and otherwise as given, so that sorting again changes nothing."""
+    depths: dict[int, int] = {}
     sources = {
         index: [writers[tensor.id] for tensor in operation.inputs if tensor.id in writers]
         for index, operation in enumerate(operations)
     }
     try:
-        return [operations[index] for index in graphlib.TopologicalSorter(sources).static_order()]
+        for index in graphlib.TopologicalSorter(sources).static_order():
+            depths[index] = 1 + max((depths[source] for source in sources[index]), default=0)
     except graphlib.CycleError as error:
         cycle = "; ".join(operations[index].describe() for index in error.args[1][1:])
         raise BadParamError(
             f"the graph has a cycle: {cycle}. To work in place, give the output its own id and bind both to one buffer"
         ) from None
+    return [operations[index] for index in sorted(sources, key=depths.__getitem__)]

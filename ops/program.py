@@ -144,7 +144,7 @@ class Evaluation:
 
 @dataclass(frozen=True, eq=False)
 class Transform:
-    """`torch.fft` between real blocks `[count, channels, ...]` and their spectra, whose last axis is (real, imaginary)."""
+    """`torch.fft` between real blocks `[count, channels, ...]` and their spectra, whose last axis has two parts."""
 
     source: Tensor
     destination: Tensor

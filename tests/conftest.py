@@ -1,6 +1,8 @@
 """With a GPU the kernels run compiled. Without one they run in Triton's interpreter."""
 
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,8 +10,14 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before Triton is imported
 
+os.environ.setdefault("TRIDNN_CACHE_DIR", str(Path(tempfile.gettempdir()) / f"tridnn-tests-{os.getuid()}"))
+
 import tridnn.frontend as fe
+from tridnn.frontend.classic import call
+from tridnn.frontend.search import tuning
+from tridnn.frontend.storage import winners
 from tridnn.ops import device
+from tridnn.ops.runtime import store
 
 
 def pytest_addoption(parser):
@@ -30,6 +38,15 @@ def pytest_runtest_setup(item):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def winners_folder(tmp_path, monkeypatch):
+    """Each test starts with nothing tuned. Compiled kernels are shared."""
+    monkeypatch.setattr(winners, "folder", lambda: tmp_path / "tuning")
+    tuning._winner_slot.cache_clear()
+    store.warn_once.cache_clear()
+    return tmp_path / "tuning"
+
+
 @pytest.fixture
 def handle():
     """A handle whose plans run the Triton kernels."""
@@ -45,6 +62,11 @@ def any_handle(request, monkeypatch):
         yield request.getfixturevalue("handle")
         return
     monkeypatch.setattr(device, "INTERPRETING", False)
-    device.describe_device.cache_clear()
+    forget_devices()
     yield fe.Handle("cpu")
+    forget_devices()
+
+
+def forget_devices():
     device.describe_device.cache_clear()
+    call._planned.cache_clear()

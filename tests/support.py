@@ -10,7 +10,9 @@ import torch.nn.functional as F
 
 import tridnn.frontend as fe
 from tridnn.ops.device import Backend
+from tridnn.ops.engines import ENGINES
 
+OTHER_ALGORITHMS = {"precomputed_gemm", "explicit_gemm", "direct", "winograd", "winograd_nonfused", "fft", "fft_tiling"}
 GUARD_BYTES = 512
 POISON = 0x7F  # as every byte of a float: NaN in fp16 and FP8, and over 1e38 otherwise
 
@@ -91,15 +93,24 @@ def configs_of(graph):
     return fe.EngineHeuristicsBuilder().set_operation_graph(graph).build().engine_configs
 
 
+def engine_of(graph, name):
+    index = [engine.name for engine in ENGINES].index(name)
+    return fe.EngineBuilder().set_operation_graph(graph).set_global_engine_idx(index).build()
+
+
 def plan_of(config):
     return fe.ExecutionPlanBuilder().set_engine_config(config).build()
 
 
 def plans_of(graph, every_config=False):
-    """Each engine's best config, exact and TF32. On a GPU, also one other, which varies from test to test."""
+    """Each engine's best config, exact and TF32. On a GPU, also one other, which varies from test to test.
+
+    The other forward algorithms have tests of their own, and come here only as the first choice.
+    """
     families = {}
     for config in configs_of(graph):
-        families.setdefault((config.engine_names, config.numerical_notes), []).append(config)
+        if not families or OTHER_ALGORITHMS.isdisjoint(config.engine_names):
+            families.setdefault((config.engine_names, config.numerical_notes), []).append(config)
     seed = zlib.crc32(os.environ.get("PYTEST_CURRENT_TEST", "").encode())
     for configs in families.values():
         if not (every_config or os.environ.get("TRIDNN_TEST_ALL_CONFIGS")):
@@ -165,14 +176,14 @@ def saturated(exact, dtype):
     return exact.round().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
 
 
-def assert_matches(actual, exact, tf32=False, label=""):
+def assert_matches(actual, exact, tf32=False, label="", summation=None):
     """Integers are equal to the rounded, saturated value. Floats are within one rounding, plus the sums' own error."""
     assert actual.shape == exact.shape
     if not actual.dtype.is_floating_point:
         expected = saturated(exact, actual.dtype) if exact.is_floating_point() else exact.to(actual.dtype)
         assert torch.equal(actual, expected), f"{label}: {(actual != expected).sum()} of {actual.numel()} differ"
         return
-    summation = 1e-13 if actual.dtype == torch.float64 else 5e-3 if tf32 else 2e-5
+    summation = summation or (1e-13 if actual.dtype == torch.float64 else 5e-3 if tf32 else 2e-5)
     scale = exact.double().nan_to_num(0, 0, 0).square().mean().sqrt().item()
     info = torch.finfo(actual.dtype)
     torch.testing.assert_close(

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from pointwise_references import REFERENCES
-from support import conv, pointwise, tensor, virtual
+from support import OTHER_ALGORITHMS, conv, pointwise, tensor, virtual
 
 import tridnn.frontend as fe
 from tridnn.ops import device, engines
@@ -164,8 +164,20 @@ def test_every_pointwise_mode(compiled, engine, dtype):
 def test_the_hopper_engine_declines_with_a_reason(gpu, operations, reason):
     (group,) = partition(Graph.of(operations))
     found = engines.survey(group, gpu)
-    assert {choice.engine.name for choice in found.choices} == {"implicit_gemm"}
+    assert "implicit_gemm" in {choice.engine.name for choice in found.choices}
     assert re.search(reason, found.declined["hopper_conv"])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "layout"),
+    [(device.A100, torch.bfloat16, "nhwc"), (device.H100, torch.float32, "nchw"), (device.B200, torch.float16, "nhwc")],
+    ids=["sm_80", "sm_90", "sm_100"],
+)
+@pytest.mark.parametrize("engine", sorted(OTHER_ALGORITHMS))
+def test_the_other_algorithms(compiled, gpu, dtype, layout, engine):
+    (binaries,) = compiled(layer(dtype, layout, (4, 64, 28, 28), (64, 64, 3, 3)), gpu, engine)
+    multiplies_matrices = dtype != torch.float32 and engine not in ("direct", "fft", "fft_tiling")
+    assert any(on_tensor_cores(binary.ptx) for binary in binaries) == multiplies_matrices
 
 
 def gradients(g, dtype):
@@ -219,7 +231,8 @@ def compile_engines(build, dtype, gpu):
     for symbol in build(g, dtype):
         symbol.output()
     for group in g.build().groups:
-        for choice in {c.engine: c for c in reversed(engines.survey(group, gpu).choices) if not c.uses_tf32}.values():
+        choices = [c for c in engines.survey(group, gpu).choices if c.engine.name not in OTHER_ALGORITHMS]
+        for choice in {c.engine: c for c in reversed(choices) if not c.uses_tf32}.values():
             for launch in engines.program_for([group], [choice], gpu).launches:
                 found[choice.engine.name] = found.get(choice.engine.name, "") + compiler.compile_launch(launch, gpu).ptx
     return found

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches, configs_of, plan_of, plans_of, short_graph
+from support import OTHER_ALGORITHMS, assert_matches, configs_of, plan_of, plans_of, short_graph
 
 import tridnn.frontend as fe
 from tridnn import layouts
@@ -55,7 +55,7 @@ class Layer:
 )
 def test_every_config_with_many_tiles_per_multiprocessor(kind, shape):
     layer = Layer(kind, *shape)
-    configs = configs_of(layer.graph)
+    configs = [config for config in configs_of(layer.graph) if OTHER_ALGORITHMS.isdisjoint(config.engine_names)]
     if torch.cuda.get_device_capability() == (9, 0):
         assert ("hopper_conv",) in {config.engine_names for config in configs}
     for plan in map(plan_of, configs):

@@ -49,7 +49,7 @@ def test_scale_shift_relu_convolution_statistics(handle):
     plan = check_short(
         handle, layer, (x, scale, shift, w), (exact, exact.sum((0, 2, 3)), exact.square().sum((0, 2, 3)))
     )[0]
-    assert kernels(plan) == ["implicit_gemm_kernel", "rows_kernel"]
+    assert kernels(plan) == ["convolution_kernel", "rows_kernel"]
 
 
 def test_twenty_pointwise_operations(handle):

@@ -65,12 +65,17 @@ _IRREGULAR_SETTERS = {
 }
 
 
+def operation_class(kind: OperationType) -> type[Operation]:
+    if kind not in _KINDS:
+        raise NotSupportedError(f"{kind.name} is not supported; gather the pages into one tensor first")
+    return _KINDS[kind].operation
+
+
 class OperationBuilder(Builder):
     def __init__(self, kind: OperationType) -> None:
         super().__init__()
         self._kind = fields.instance(kind, OperationType, "the operation's kind")
-        if kind not in _KINDS:
-            raise NotSupportedError(f"{kind.name} is not supported; gather the pages into one tensor first")
+        operation_class(kind)
         self._setters: dict[str, str] = {}
 
     def set_x_desc(self, x: Tensor) -> Self:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...layouts import DataType, fields
+from ...layouts import DataType
 from ...layouts.errors import BadParamError
 from ...ops.graph import Graph
 from ...ops.norm.statistics import GenStats
@@ -17,6 +17,7 @@ from ...ops.reduction.operation import Reduction
 from ...ops.resample.operations import ResampleForward
 from ...ops.rng.operation import Rng, RngDesc, RngDistribution
 from ...ops.tensor import VECTOR_BYTES, Tensor, TensorReordering
+from ..arrays import Array, as_tensor
 from ..builders.descriptors import RngDescBuilder
 from ..builders.tensor import TensorBuilder
 from ..graph import OperationGraph
@@ -52,13 +53,13 @@ class GraphBuilder:
         """An input described as `TensorBuilder` would. With `lanes`, axis 1 and the strides count vectors."""
         return Symbol.of(self, self._describe(dim, dtype, stride, lanes, reordered).build())
 
-    def input_like(self, example: torch.Tensor, *, vectorized: bool = False, reordered: bool = False) -> Symbol:
+    def input_like(self, example: Array, *, vectorized: bool = False, reordered: bool = False) -> Symbol:
         """An input with this tensor's shape, strides and type. Its values are not kept.
 
         `vectorized` reads the last axis as the lanes of NCHW_VECT_C. `reordered` declares cuDNN's int8x32 order, for a
         filter (which is then vectorized too) or a float32 bias.
         """
-        fields.instance(example, torch.Tensor, "the example given to input_like")
+        example = as_tensor(example, "the example given to input_like")
         if example.layout != torch.strided or example.is_nested:
             raise BadParamError("the example given to input_like is sparse or nested, expected a strided tensor")
         dim, stride, lanes = list(example.shape) or [1], list(example.stride()) or [1], 1
@@ -72,11 +73,16 @@ class GraphBuilder:
                 )
             stride = [step // lanes for step in stride]
         builder = self._describe(dim, example.dtype, stride, lanes, reordered)
-        if not example.is_meta:
-            self._devices.add(example.device)
-            if example.data_ptr() % VECTOR_BYTES:
-                builder.set_alignment(example.element_size())
-        return Symbol.of(self, builder.build())
+        symbol = Symbol.of(self, builder.build())
+        if example.is_meta:
+            return symbol
+        self._devices.add(example.device)
+        return self.unaligned(symbol) if example.data_ptr() % VECTOR_BYTES else symbol
+
+    def unaligned(self, symbol: Symbol) -> Symbol:
+        """An input like this one, which may start at any element and is still read in place."""
+        tensor = symbol.tensor
+        return Symbol.of(self, dataclasses.replace(tensor, id=self.new_id(), alignment=tensor.data_type.size))
 
     def scalar(self, dtype: DataType | torch.dtype = DataType.FLOAT) -> Symbol:
         """A by-value input: a Python number that may change with every call. Fixed numbers can be used directly."""
@@ -109,7 +115,7 @@ class GraphBuilder:
             raise BadParamError("the graph has no outputs; call output() on each result that the plan should return")
         if self._handle is None and len(self._devices) > 1:
             raise BadParamError(f"the inputs are on devices {sorted(map(str, self._devices))}, expected one")
-        handle = self._handle or Handle(next(iter(self._devices), None))
+        handle = self._handle or (Handle.on(*self._devices) if self._devices else Handle.of(None))
         return OperationGraph(handle, Graph.of(_tidied(recorded.needed_for(tensor.id for tensor in recorded.outputs))))
 
     def new_id(self) -> int:

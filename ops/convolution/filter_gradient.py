@@ -136,7 +136,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
         traffic = group.traffic + extra * 2 * splits * part_bytes
         for tiles in tile_candidates(shape, problem.groups * splits, operands, traffic, device):
             microseconds = tiles.microseconds + extra * LAUNCH_MICROSECONDS
-            found.append(Candidate(Config(*tiles.config[:6], splits), microseconds, tiles.notes))  # type: ignore[call-arg]
+            found.append(Candidate(Config._make([*tiles.config, splits]), microseconds, tiles.notes))
     return found
 
 

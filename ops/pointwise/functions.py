@@ -94,11 +94,13 @@ def power(x: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def smaller(x: tl.tensor, b: tl.tensor) -> tl.tensor:
     """The minimum, dropping a NaN operand. The GPU's own does so, and the interpreter's does not."""
+    x, b = tl.broadcast(x, b)
     return tl.where((b < x) | ~(x == x), b, x) if INTERPRETED else tl.minimum(x, b)
 
 
 @triton.jit
 def larger(x: tl.tensor, b: tl.tensor) -> tl.tensor:
+    x, b = tl.broadcast(x, b)
     return tl.where((b > x) | ~(x == x), b, x) if INTERPRETED else tl.maximum(x, b)
 
 

@@ -1,7 +1,7 @@
 """Compiled kernels, and their cache on disk.
 
-A file is a checksum, one line of JSON and the cubin. Its name is a digest of everything that went into the kernel, the package's
-own source included, so an entry is never out of date: it is merely no longer asked for.
+A file is a checksum, one line of JSON and the cubin. Its name is a digest of everything that went into the kernel, the
+package's own source included, so an entry is never out of date: it is merely no longer asked for.
 """
 
 import functools
@@ -40,8 +40,12 @@ def _toolchain() -> str:
     return repr((store.digest(sources), triton.__version__, settings))
 
 
+def folder() -> Path:
+    return store.cache_directory() / "kernels"
+
+
 def _path(key: str) -> Path:
-    return store.cache_directory() / "kernels" / f"{store.digest(_toolchain() + key)}.bin"
+    return folder() / f"{store.digest(_toolchain() + key)}.bin"
 
 
 def load(key: str) -> Binary | None:

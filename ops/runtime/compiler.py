@@ -1,10 +1,11 @@
 """Compile a launch to a cubin for a described device. No GPU or driver is involved."""
 
+import contextlib
 import functools
 import linecache
 import os
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import triton
@@ -13,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from ...layouts.errors import NotSupportedError
-from ..device import INTERPRETING, Device
+from ..device import INTERPRETING, Backend, Device
 from ..pointwise import functions as pointwise_functions
 from ..program import Argument, Hook, Immediate, Launch, Leaf, Pointer, Scalar, Table, TensorMap
 from ..reduction import functions as reduction_functions
@@ -63,11 +64,29 @@ def compile_launch(launch: Launch, device: Device) -> Binary:
     return binary
 
 
+@contextlib.contextmanager
+def compiling(device: Device) -> Iterator[Callable[[Iterable[Launch]], list[Future[Binary]]]]:
+    """Gives a function that starts to fill the caches on all cores. What has not begun by the end is dropped.
+
+    A failure is left for `compile_launch` to raise when its launch is needed.
+    """
+    pool, started = ThreadPoolExecutor(min(16, os.cpu_count() or 1)), dict[object, Future[Binary]]()
+
+    def start(launch: Launch) -> Future[Binary]:
+        key = (launch.kernel, launch.warps, launch.stages, *launch.constants.values())
+        if key not in started:
+            started[key] = pool.submit(compile_launch, launch, device)
+        return started[key]
+
+    try:
+        yield lambda launches: list(map(start, launches)) if device.backend is Backend.CUDA else []
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
 def precompile(launches: Iterable[Launch], device: Device) -> None:
-    """Fill the caches on all cores. A failure is left for `compile_launch` to raise when its launch is needed."""
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        for launch in {(launch.kernel, *launch.constants.values()): launch for launch in launches}.values():
-            pool.submit(compile_launch, launch, device)
+    with compiling(device) as start:
+        wait(start(launches))
 
 
 @functools.lru_cache(maxsize=512)

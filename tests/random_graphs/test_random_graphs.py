@@ -43,8 +43,8 @@ def test_quick_seeds_cover_the_interface():
 
 
 def some_config(graph, rng):
-    """The best or any other, of those that do not use TF32."""
-    exact = [config for config in configs_of(graph) if not any(choice.uses_tf32 for choice in config.choices)]
+    """The best or any other, of those that use neither TF32 nor a transform."""
+    exact = [config for config in configs_of(graph) if not any(c.uses_tf32 or c.transforms for c in config.choices)]
     return rng.choice([exact[0], rng.choice(exact)])
 
 

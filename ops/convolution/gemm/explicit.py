@@ -111,14 +111,12 @@ def check(group: Group, config: Config, device: Device) -> None:
 def candidates(group: Group, device: Device) -> list[Candidate]:
     conv, tilings = group.anchor_as(ConvolutionForward), kernel.candidates(group, device)
     if _x_as_matrix(group):
-        return [
-            c._replace(config=Config(*c.config, _CHUNK_KIB[0]), microseconds=c.microseconds * 1.01) for c in tilings
-        ]  # type: ignore[call-arg]
+        return [Candidate(Config._make([*c.config, _CHUNK_KIB[0]]), c.microseconds * 1.01, c.notes) for c in tilings]
     problem, found = conv.problem, {}
     moving = memory_microseconds(2 * problem.pixels * problem.taps * problem.C * conv.operand_type.size, device)
     for tiling in {c.config.tf32: c for c in reversed(tilings)}.values():
         for kib in _OFFERED_KIB:
-            config = Config(*tiling.config, kib)  # type: ignore[call-arg]
+            config = Config._make([*tiling.config, kib])
             tiles = _chunk_tiles(group, config)
             if tiles and (chunks := triton.cdiv(problem.pixels, tiles * config.block_m)) <= _MOST_CHUNKS:
                 idle = max(1, min(chunks, device.multiprocessors / tiles))

@@ -63,14 +63,18 @@ def estimate(plan: Arrangement) -> float:
     return LAUNCH_MICROSECONDS + copies + max(busy, moving) + min(busy, moving) / 8
 
 
-def candidates(group: Group, device: Device) -> list[Candidate]:
-    conv = group.anchor_as(ConvolutionForward)
+def require_hopper(device: Device) -> None:
     if device.backend is not Backend.CUDA:
         raise Declined("Gluon kernels run only compiled, on a CUDA device")
     if device.capability != 90:
         raise Declined(f"it needs compute capability 9.0, and {device.name} has {device.capability / 10}")
     if TRITON_VERSION != KNOWN_TRITON:
         raise Declined(f"it is written for Triton {'.'.join(map(str, KNOWN_TRITON))}, not {triton.__version__}")
+
+
+def candidates(group: Group, device: Device) -> list[Candidate]:
+    require_hopper(device)
+    conv = group.anchor_as(ConvolutionForward)
     if conv.operand_type not in _OPERAND_TYPES:
         raise Declined(f"it multiplies {', '.join(map(str, _OPERAND_TYPES))}, not {conv.operand_type}")
     if (stride := max(window.stride for window in conv.problem.windows)) > _MAX_STRIDE:

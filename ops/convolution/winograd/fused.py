@@ -83,10 +83,8 @@ def winograd_kernel(
     EPILOGUE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    row_tile, column_tile = (
-        tl.program_id(0) // (G.filter_tiles * G.groups),
-        tl.program_id(0) % (G.filter_tiles * G.groups),
-    )
+    row_tile = tl.program_id(0) // (G.filter_tiles * G.groups)
+    column_tile = tl.program_id(0) % (G.filter_tiles * G.groups)
     tile = (row_tile * G.block_m + tl.arange(0, G.block_m))[:, None]
     group = column_tile // G.filter_tiles
     within_group = (column_tile % G.filter_tiles * G.block_n + tl.arange(0, G.block_n))[None, :]
@@ -129,13 +127,11 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     if (taps := [window.taps for window in problem.windows]) != [3, 3]:
         raise Declined(f"it takes 3x3 filters, not {'x'.join(map(str, taps))}")
     shape = (Domain(group, (2, 2), device, Scratch()).tiles, problem.group_filters, problem.group_channels)
-    found = {}
+    found: dict[Config, Candidate] = {}
     for tiling in tile_candidates(shape, problem.groups, operands, group.traffic, device, repeats=16):
         if not tiling.config.tf32:  # five accumulators share the registers
-            block_m, block_n = (
-                min(tiling.config.block_m, 256 // operands.register_type.size),
-                min(tiling.config.block_n, 64),
-            )
+            block_m = min(tiling.config.block_m, 256 // operands.register_type.size)
+            block_n = min(tiling.config.block_n, 64)
             config = Config(block_m, block_n, min(tiling.config.block_k, 32), 8 if block_m * block_n > 1024 else 4, 2)
             notes = tiling.notes | {NumericalNote.WINOGRAD, NumericalNote.WINOGRAD_TILE_4x4}
             slowdown = 2 if operands.size > 2 else 6  # it loads each input four times

@@ -62,7 +62,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
         for tiling in [c for c in tilings if not c.config.tf32][:2]:
             cost = tiling.microseconds + 3 * LAUNCH_MICROSECONDS + memory_microseconds(group.traffic + traffic, device)
             notes = tiling.notes | {NumericalNote.WINOGRAD, _TILE_NOTES[tile]}
-            found.append(Candidate(Config(*tiling.config[:5], tile), cost, notes))  # type: ignore[call-arg]
+            found.append(Candidate(Config._make([*tiling.config[:5], tile]), cost, notes))
     return found
 
 

@@ -1,13 +1,24 @@
-"""`tridnn demo`: the main job from end to end, written with the public builders."""
+"""Build, reorder, run and check an int8x32 convolution with bias and ReLU."""
+
+import argparse
 
 import torch
 import torch.nn.functional as F
 
-from .. import frontend as fe
-from .. import layouts
+from ... import frontend as fe
+from ... import layouts
+from . import common
 
 N, C, K, SIZE = 2, 64, 128, 14
 ALPHA = 1 / 1024
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_device(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    return 0 if demo(fe.Handle(options.device)) else 1
 
 
 def _vectorised(uid: str, dim: list[int], data_type: fe.DataType) -> fe.TensorBuilder:

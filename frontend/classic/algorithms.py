@@ -1,0 +1,94 @@
+"""The eight forward algorithms, the engines behind them, and the table that compares them."""
+
+import enum
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ...layouts.errors import NotSupportedError, Status
+from ...ops.engine import NumericalNote
+from ...ops.engines import survey
+from ..engine_config import EngineConfig
+from ..graph import OperationGraph
+from ..search.timing import SamplingTechnique
+from ..search.trial import Outcome, deadline_after, try_choices
+
+
+class ConvolutionFwdAlgo(enum.Enum):
+    """With cuDNN's numbers."""
+
+    IMPLICIT_GEMM = 0
+    IMPLICIT_PRECOMP_GEMM = 1
+    GEMM = 2
+    DIRECT = 3
+    FFT = 4
+    FFT_TILING = 5
+    WINOGRAD = 6
+    WINOGRAD_NONFUSED = 7
+
+    @property
+    def engine_names(self) -> tuple[str, ...]:
+        """The portable one comes first."""
+        return _ENGINE_NAMES.get(self, (self.name.lower(),))
+
+
+_ENGINE_NAMES = {
+    ConvolutionFwdAlgo.IMPLICIT_GEMM: ("implicit_gemm", "hopper_conv"),
+    ConvolutionFwdAlgo.IMPLICIT_PRECOMP_GEMM: ("precomputed_gemm",),
+    ConvolutionFwdAlgo.GEMM: ("explicit_gemm",),
+}
+
+
+class AlgoPerf(NamedTuple):
+    algo: ConvolutionFwdAlgo
+    time: float
+    """In milliseconds. As in cuDNN, -1 unless the status is SUCCESS."""
+    memory: int
+    status: Status
+    reason: str = ""
+    config: EngineConfig | None = None
+
+
+class AlgoTable(list[AlgoPerf]):
+    """A list that prints as a table."""
+
+    def __repr__(self) -> str:
+        lines = [f"{'algo':<22}{'time (ms)':>11}{'memory (bytes)':>16}  status"]
+        for row in self:
+            figures = f"{row.time:>11.4f}{row.memory:>16}" if row.status is Status.SUCCESS else f"{'-':>11}{'-':>16}"
+            lines.append(f"{row.algo.name:<22}{figures}  {row.status.name}{row.reason and ': '}{row.reason}")
+        return "\n".join(lines)
+
+
+def config_for(graph: OperationGraph, algo: ConvolutionFwdAlgo | None, tune: bool, limit: int | None) -> EngineConfig:
+    """For a graph of one convolution and its epilogue."""
+    if algo is None:
+        return graph.config(tune, workspace_limit=limit)
+    (group,) = graph.groups
+    found, names = survey(group, graph.handle.description), algo.engine_names
+    if not any(choice.engine.name in names for choice in found.choices):
+        raise NotSupportedError(found.declined[names[0]])
+    allow = (NumericalNote.WINOGRAD, NumericalNote.FFT)
+    return graph.config(tune, allow=allow, reject=lambda c: c.engine_names[0] not in names, workspace_limit=limit)
+
+
+def compare(graph: OperationGraph, tune: bool, limit: int | None, technique: SamplingTechnique) -> AlgoTable:
+    configs, refused = {}, []
+    for algo in ConvolutionFwdAlgo:
+        try:
+            configs[algo] = config_for(graph, algo, tune, limit)
+        except NotSupportedError as reason:
+            refused.append(AlgoPerf(algo, -1.0, 0, reason.status, str(reason)))
+    choices = [config.choices[0] for config in configs.values()]
+    outcome = try_choices(graph.groups[0], choices, graph.handle, technique, deadline_after(None))
+    return _sorted([*(_row(algo, config, outcome) for algo, config in configs.items()), *refused])
+
+
+def _row(algo: ConvolutionFwdAlgo, config: EngineConfig, outcome: Outcome) -> AlgoPerf:
+    (choice,) = config.choices
+    if choice in outcome.dropped:
+        return AlgoPerf(algo, -1.0, config.memory, *outcome.dropped[choice], config)
+    return AlgoPerf(algo, outcome.microseconds[choice] / 1000, config.memory, Status.SUCCESS, "", config)
+
+
+def _sorted(rows: Iterable[AlgoPerf]) -> AlgoTable:
+    return AlgoTable(sorted(rows, key=lambda row: (row.status is not Status.SUCCESS, row.time, row.algo.value)))

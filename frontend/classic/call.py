@@ -1,0 +1,140 @@
+"""What the classic calls share: a graph for the tensors in hand, and its plan, kept for the next call like it."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ...layouts import DataType, fields
+from ...layouts.errors import BadParamError
+from ...ops.tensor import VECTOR_BYTES
+from ..arrays import Array, as_tensor
+from ..binding import allocate
+from ..engine_config import EngineConfig
+from ..graph import OperationGraph
+from ..handle import Handle
+from ..plan import ExecutionPlan
+from ..search.options import torch_allows_tf32
+from ..short.graph_builder import GraphBuilder
+from ..short.symbol import Symbol
+from ..variant_pack import VariantPack
+from ..workspace import Workspace
+
+
+class Form(NamedTuple):
+    """All that a plan needs to know of a tensor."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    is_aligned: bool
+    vectorized: bool = False
+    reordered: bool = False
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, what: str, vectorized: bool = False, reordered: bool = False) -> "Form":
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise BadParamError(f"{what} is sparse or nested, expected a strided tensor")
+        is_aligned = tensor.data_ptr() % VECTOR_BYTES == 0
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, is_aligned, vectorized, reordered)
+
+    def declare(self, g: GraphBuilder) -> Symbol:
+        example = torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
+        symbol = g.input_like(example, vectorized=self.vectorized, reordered=self.reordered)
+        return symbol if self.is_aligned else g.unaligned(symbol)
+
+
+@dataclass(frozen=True)
+class Call:
+    """output = alpha * function(*inputs, **options) + beta * output. alpha and beta are bound by value."""
+
+    function: Callable[..., Symbol]
+    device: torch.device
+    inputs: tuple[Form, ...]
+    options: tuple[tuple[str, Any], ...]
+    output: Form | None = None
+    scales: bool = False
+    blends: bool = False
+
+    @functools.cached_property
+    def built(self) -> tuple[OperationGraph, tuple[int, ...]]:
+        """The graph, and the ids of the inputs, alpha, beta, the output's earlier contents and the output."""
+        g = GraphBuilder(Handle(self.device))
+        symbols = [form.declare(g) for form in self.inputs]
+        value = self.function(*symbols, **dict(self.options))
+        if self.output is None:
+            dtype, stride, lanes = value.style.data_type, None, None
+        else:
+            earlier = self.output.declare(g)
+            if earlier.shape != value.shape:
+                raise BadParamError(f"the output has shape {list(earlier.shape)}, expected {list(value.shape)}")
+            dtype, stride, lanes = earlier.tensor.data_type, earlier.tensor.stride, earlier.tensor.vector_count
+        scalar_type = DataType.DOUBLE if dtype in (DataType.DOUBLE, DataType.INT32, DataType.INT64) else DataType.FLOAT
+        if self.scales:
+            symbols.append(g.scalar(scalar_type))
+            value = value * symbols[-1]
+        if self.blends:
+            symbols += [g.scalar(scalar_type), earlier]
+            value = value + earlier * symbols[-2]
+        symbols.append(value.output(dtype, stride=stride, lanes=lanes))
+        return g.build(), tuple(symbol.id for symbol in symbols)
+
+
+Chooser = tuple[Callable[..., EngineConfig], tuple[Hashable, ...]]
+"""A function that picks a graph's config, and its further arguments."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _planned(call: Call, chooser: Chooser, tf32: bool) -> tuple[ExecutionPlan, tuple[int, ...]]:
+    (graph, uids), (choose, arguments) = call.built, chooser
+    return ExecutionPlan(choose(graph, *arguments)), uids
+
+
+def run(
+    call: Call,
+    inputs: Sequence[torch.Tensor],
+    output: torch.Tensor | None,
+    chooser: Chooser = (OperationGraph.config, ()),
+    alpha: float = 1,
+    beta: float = 0,
+    workspace: Array | Workspace | None = None,
+) -> torch.Tensor:
+    plan, uids = _planned(call, chooser, torch_allows_tf32())
+    handle = Handle.on(call.device)
+    if output is None:
+        with handle.on_stream():
+            output = allocate(plan.engine_config.graph.outputs[0], call.device)
+    data: tuple[Any, ...] = (*inputs, *[alpha] * call.scales, *[beta, output] * call.blends, output)
+    plan.execute(VariantPack(uids, data, workspace), handle)
+    return output
+
+
+def tensors_of(**arrays: Array) -> list[torch.Tensor]:
+    """As torch tensors, which must share a device."""
+    tensors = {name: as_tensor(array, name) for name, array in arrays.items()}
+    if len({tensor.device for tensor in tensors.values()}) > 1:
+        places = ", ".join(f"{name} is on {tensor.device}" for name, tensor in tensors.items())
+        raise BadParamError(f"{places}; expected one device")
+    return list(tensors.values())
+
+
+def blending(alpha: float, beta: float, output: torch.Tensor | None, name: str) -> tuple[bool, bool]:
+    """Whether alpha scales the result, and whether beta adds to it."""
+    if fields.real(beta, "beta") and output is None:
+        raise BadParamError(f"beta is {beta}, expected 0: without {name} there are no earlier contents to add")
+    return fields.real(alpha, "alpha") != 1, beta != 0
+
+
+def frozen(options: Mapping[str, object]) -> tuple[tuple[str, Any], ...]:
+    """Stride, padding and the like in a form that hashes, and in which 1, 1.0 and True do not pass for each other."""
+
+    def freeze(value: object, name: str, depth: int = 0) -> object:
+        if value is None or isinstance(value, str) or name == "mode":
+            return value if isinstance(value, Hashable) else repr(value)
+        if hasattr(value, "__len__") and depth < 2:
+            return tuple(freeze(item, name, depth + 1) for item in fields.sequence(value, name))
+        return fields.integer(value, name)
+
+    return tuple((name, freeze(value, name)) for name, value in options.items())

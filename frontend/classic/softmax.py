@@ -1,0 +1,32 @@
+"""Softmax and log-softmax along one axis."""
+
+from collections.abc import Callable
+
+import torch
+
+from ...layouts import fields
+from ...layouts.errors import BadParamError
+from ..arrays import Array
+from ..short.symbol import Symbol
+from .call import Call, Form, run, tensors_of
+
+
+def softmax_forward(x: Array, axis: int = -1, log: bool = False) -> torch.Tensor:
+    return _along(Symbol.softmax, axis, log, x=x)
+
+
+def softmax_backward(y: Array, dy: Array, axis: int = -1, log: bool = False) -> torch.Tensor:
+    """dx, from the forward result y."""
+    return _along(Symbol.softmax_backward, axis, log, dy=dy, y=y)
+
+
+def _along(function: Callable[..., Symbol], axis: int, log: bool, **arrays: Array) -> torch.Tensor:
+    inputs = tensors_of(**arrays)
+    first, rank = inputs[0], max(1, inputs[0].ndim)
+    if first.shape != inputs[-1].shape:
+        raise BadParamError(f"dy has shape {list(first.shape)}, expected y's {list(inputs[-1].shape)}")
+    options = ("axis", fields.integer(axis, "the axis", -rank, rank - 1)), ("log", fields.instance(log, bool, "log"))
+    if not first.numel():
+        return torch.empty_like(first)
+    forms = tuple(map(Form.of, inputs, arrays))
+    return run(Call(function, first.device, forms, options), inputs, None).view(first.shape)

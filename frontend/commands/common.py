@@ -1,0 +1,52 @@
+"""Flags and files that several commands have."""
+
+import argparse
+import os
+import re
+from pathlib import Path
+
+from ...layouts.errors import BadParamError
+from ...ops.runtime import store
+
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+
+
+def add_device(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--device", help="cuda, cuda:N or cpu (default: a GPU if there is one)")
+
+
+def add_workspace_limit(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workspace-limit", type=byte_count, metavar="BYTES", help="such as 0, 4096 or 64M")
+
+
+def add_force(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="replace the output file if it exists")
+
+
+def byte_count(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+) ?([kmg]?)(?:i?b)?", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096, 512K or 64M")
+    return int(match[1]) * _UNITS[match[2]]
+
+
+def integers(text: str) -> list[int]:
+    try:
+        return [int(part) for part in re.split(r"\s*[,x]\s*|\s+", text.strip(" []()"))]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of integers such as 8,64,56,56") from None
+
+
+def check_output(path: Path, force: bool) -> None:
+    """Before the work, so that none is wasted."""
+    if path.exists() and not force:
+        raise BadParamError(f"{path} exists; pass --force to replace it")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise BadParamError(f"{path} cannot be written: expected a file's name in a writable folder")
+
+
+def write_output(path: Path, data: bytes) -> None:
+    try:
+        store.write_atomically(path, data)
+    except OSError as error:
+        raise BadParamError(f"{path} cannot be written: {error.strerror}") from None
+    print(f"Wrote {path}")

@@ -1,0 +1,78 @@
+"""Show how a saved graph or plan would run: as text, with its generated source, or as a picture."""
+
+import argparse
+import shutil
+import subprocess
+from pathlib import Path
+
+from ...layouts.errors import BadParamError, NotSupportedError
+from ...ops import device
+from ..engine_config import EngineConfig
+from ..explain import explain
+from ..graph import OperationGraph
+from ..handle import Handle, is_available
+from ..picture import picture
+from ..storage import document
+from ..storage.files import parse_config, parse_graph
+from . import common
+
+_TARGETS = {"a100": device.A100, "h100": device.H100, "b200": device.B200}
+_PICTURE_FORMATS = (".dot", ".svg", ".png", ".pdf")
+
+
+class _Described(Handle):
+    """Plans for a GPU that need not be here. Nothing can run on it."""
+
+    _target: device.Device
+
+    def __init__(self, target: device.Device) -> None:
+        super().__init__("cpu")
+        object.__setattr__(self, "_target", target)
+
+    @property
+    def description(self) -> device.Device:
+        return self._target
+
+    def describe(self) -> str:
+        return f"{self._target.name} (by its description)"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="the JSON of a graph or a plan")
+    parser.add_argument("--source", action="store_true", help="add the generated code")
+    parser.add_argument("--picture", type=Path, metavar="FILE", help="draw it: .dot, or with Graphviz .svg, .png, .pdf")
+    common.add_force(parser)
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--device", help="cuda, cuda:N or cpu")
+    where.add_argument("--target", choices=_TARGETS, help="a GPU that need not be here (default without a GPU: h100)")
+
+
+def run(options: argparse.Namespace) -> int:
+    is_real = options.device or (is_available() and not options.target)
+    handle = Handle(options.device) if is_real else _Described(_TARGETS[options.target or "h100"])
+    config = document.load(options.file, lambda text: _config(text, handle))
+    if options.picture:
+        common.check_output(options.picture, options.force)
+        common.write_output(options.picture, _rendered(picture(config), options.picture))
+    else:
+        print(explain(config, source=options.source))
+    return 0
+
+
+def _config(text: bytes, handle: Handle) -> EngineConfig:
+    content = document.content_of(document.parse(text, "the file"), "the file", "graph", "plan")
+    return parse_config(text, handle) if "choices" in content else OperationGraph(handle, parse_graph(text)).config()
+
+
+def _rendered(dot: str, path: Path) -> bytes:
+    suffix = path.suffix.lower()
+    if suffix not in _PICTURE_FORMATS:
+        raise BadParamError(f"the picture is named {path}, expected it to end in {', '.join(_PICTURE_FORMATS)}")
+    if suffix == ".dot":
+        return dot.encode()
+    if not (program := shutil.which("dot")):
+        raise NotSupportedError(f"drawing {suffix} needs Graphviz's dot program; install it, or ask for a .dot file")
+    done = subprocess.run([program, f"-T{suffix[1:]}"], input=dot.encode(), capture_output=True)
+    if done.returncode:
+        raise NotSupportedError(f"Graphviz failed: {done.stderr.decode(errors='replace').strip()}")
+    return done.stdout

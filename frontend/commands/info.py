@@ -1,0 +1,47 @@
+"""Show the versions, the devices, the engines and the cache folder."""
+
+import argparse
+import platform
+
+import torch
+import triton
+
+from ...layouts.errors import Error
+from ...ops.convolution.hopper.engine import require_hopper
+from ...ops.engine import Declined
+from ...ops.engines import ENGINES
+from ...ops.runtime import store
+from ..handle import Handle
+from ..version import VERSION
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none of its own."""
+
+
+def run(options: argparse.Namespace) -> int:
+    print(
+        f"tridnn {VERSION}, torch {torch.__version__}, Triton {triton.__version__}, Python {platform.python_version()}"
+    )
+    print(f"cache    {store.cache_directory()}")
+    print(f"engines  {', '.join(f'{index} {engine.name}' for index, engine in enumerate(ENGINES))}")
+    print(f"cpu      {Handle('cpu').description.backend.value}")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    for index in range(count):
+        print(f"cuda:{index:<4}{_gpu(index)}")
+    if not count:
+        print("cuda     torch sees no device")
+    return 0
+
+
+def _gpu(index: int) -> str:
+    try:
+        gpu = Handle(index).description
+    except Error as error:
+        return f"unusable: {error}"
+    facts = f"{gpu.name}, compute capability {gpu.capability / 10}, {gpu.multiprocessors} multiprocessors"
+    try:
+        require_hopper(gpu)
+    except Declined as reason:
+        return f"{facts}; portable kernels only, since Hopper's declines: {reason}"
+    return f"{facts}; Hopper and portable kernels"

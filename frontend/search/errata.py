@@ -1,0 +1,112 @@
+"""Errata: rules, in cuDNN's JSON form, that block engines for some graphs."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...layouts import fields
+from ...layouts.errors import BadParamError
+from ...ops.convolution.operations import Convolution
+from ...ops.engines import ENGINES, Choice
+from ...ops.graph import Graph
+from ..engine_config import EngineConfig
+from ..plan import ExecutionPlan
+from ..storage import document
+from ..version import VERSION
+
+_KEYS = ("rule_id", "operation", "engine", "knob", "input_shape", "shape_format", "filter_shape")
+_VERSION_KEYS = tuple(f"{library}_version_{end}" for library in ("tridnn", "cudnn") for end in ("start", "end"))
+
+
+@dataclass(frozen=True)
+class Rule:
+    operation: str
+    engine: str
+    knobs: frozenset[str]
+    input_shape: tuple[int, ...] | None
+    """In logical order, like `filter_shape`. -1 matches any extent."""
+    filter_shape: tuple[int, ...] | None
+
+    def matches(self, graph: Graph, choice: Choice) -> bool:
+        knobs = {f"{name}={value}" for name, value in choice.config._asdict().items()}
+        if (graph.tag.rstrip("_"), choice.engine.name) != (self.operation, self.engine) or not self.knobs <= knobs:
+            return False
+        convolutions = [operation for operation in graph.operations if isinstance(operation, Convolution)]
+        return (self.input_shape, self.filter_shape) == (None, None) or any(
+            _fits(conv.x.dim, self.input_shape) and _fits(conv.w.dim, self.filter_shape) for conv in convolutions
+        )
+
+
+@dataclass(frozen=True)
+class Errata:
+    """Called with a config or a plan, it says whether a rule blocks that. So it serves wherever a predicate does."""
+
+    rules: tuple[Rule, ...] = ()
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Errata":
+        found = document.record(document.parse(text, "the errata"), "the errata", ["rules"], ["version"])
+        fields.integer(found.get("version", 1), "the errata's version", least=1, most=1)
+        rules = document.array(found["rules"], "the errata's rules")
+        return cls(tuple(filter(None, (_rule(rule, f"errata rule {index}") for index, rule in enumerate(rules)))))
+
+    def __call__(self, candidate: EngineConfig | ExecutionPlan) -> bool:
+        config = candidate.engine_config if isinstance(candidate, ExecutionPlan) else candidate
+        return any(rule.matches(config.graph, choice) for rule in self.rules for choice in config.choices)
+
+
+def load_errata(path: str | os.PathLike[str] | None = None) -> Errata:
+    """From the file that TRIDNN_ERRATA_JSON_FILE names, or else from `path`. With neither, there are no rules."""
+    chosen = os.environ.get("TRIDNN_ERRATA_JSON_FILE") or path
+    return Errata() if chosen is None else document.load(chosen, Errata.from_json)
+
+
+def _rule(value: object, what: str) -> Rule | None:
+    """None if it is for other versions."""
+    given = document.record(value, what, ["operation", "engine"], (*_KEYS, *_VERSION_KEYS))
+    knobs = document.array(given.get("knob", []), f"{what}: knob")
+    shape, order = _shape(given, "input_shape", what), given.get("shape_format")
+    if shape and order not in ("NCHW", "NHWC"):
+        raise BadParamError(f"{what}: shape_format is {order!r}, expected 'NCHW' or 'NHWC' with input_shape")
+    shapes = [
+        (found[0], found[-1], *found[1:-1]) if found and order == "NHWC" else found
+        for found in (shape, _shape(given, "filter_shape", what))
+    ]
+    rule = Rule(
+        fields.instance(given["operation"], str, f"{what}: operation").rstrip("_"),
+        _engine_name(given["engine"], f"{what}: engine"),
+        frozenset(fields.instance(knob, str, f"{what}: a knob") for knob in knobs),
+        *shapes,
+    )
+    start, end = (_version(given.get(key), f"{what}: {key}") for key in _VERSION_KEYS[:2])
+    own = _version(VERSION, "the version")
+    return rule if start <= own and (not end or own < end) else None
+
+
+def _engine_name(value: object, what: str) -> str:
+    names = [engine.name for engine in ENGINES]
+    if not isinstance(value, str):
+        return names[fields.integer(value, what, least=0, most=len(names) - 1)]
+    if value not in names:
+        raise BadParamError(f"{what} is {value!r}, expected an index or one of {', '.join(names)}")
+    return value
+
+
+def _shape(given: dict[str, Any], key: str, what: str) -> tuple[int, ...] | None:
+    return fields.integers(document.array(given[key], f"{what}: {key}"), f"{what}: {key}", -1) if key in given else None
+
+
+def _version(value: object, what: str) -> tuple[int, ...]:
+    if value is None or value == -1:
+        return ()
+    if not isinstance(value, str) or not re.fullmatch(r"\d{1,9}\.\d{1,9}\.\d{1,9}", value):
+        raise BadParamError(f"{what} is {value!r}, expected a version such as '{VERSION}'")
+    return tuple(map(int, value.split(".")))
+
+
+def _fits(dim: Sequence[int], pattern: Sequence[int] | None) -> bool:
+    return pattern is None or (
+        len(dim) == len(pattern) and all(p in (-1, d) for d, p in zip(dim, pattern, strict=True))
+    )

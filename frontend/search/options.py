@@ -1,0 +1,97 @@
+"""The choices that `graph.plan` picks among, once the caller's limits are applied."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from ...layouts import fields
+from ...layouts.errors import NotSupportedError
+from ...ops.engine import NumericalNote
+from ...ops.engines import Choice, survey
+from ...ops.graph import Graph
+from ...ops.group import Group
+from ...ops.matmul.operation import MatMul
+from ...ops.program import Evaluation, Program
+from ..engine_config import EngineConfig
+from ..handle import Handle
+
+Reject = Callable[[EngineConfig], bool]
+"""As in cuDNN, true means that a config is not wanted."""
+
+
+class Options:
+    def __init__(
+        self,
+        handle: Handle,
+        graph: Graph,
+        groups: tuple[Group, ...],
+        allow: Iterable[NumericalNote],
+        reject: Reject | None,
+        workspace_limit: int | None,
+    ) -> None:
+        self.handle, self.graph, self.groups = handle, graph, groups
+        self._allow = {fields.instance(n, NumericalNote, "an allowed note") for n in fields.sequence(allow, "allow")}
+        self._limit = None if workspace_limit is None else fields.integer(workspace_limit, "workspace_limit", least=0)
+        self._reject, self._rejected = reject, set[str]()
+        self._between = 0
+        if self._limit is not None:
+            self._between = Program(tuple(Evaluation((), g.inputs, g.stored) for g in groups)).workspace_size
+        self.choices = [self._choices(group) for group in groups]
+
+    @property
+    def key(self) -> dict[str, Any]:
+        """What the choices depend on, besides the graph and the device."""
+        return {
+            "tf32": [any(choice.uses_tf32 for choice in choices) for choices in self.choices],
+            "allow": sorted(note.name for note in self._allow),
+            "workspace_limit": self._limit,
+            "rejected": sorted(self._rejected),
+        }
+
+    def config(self, choices: Iterable[Choice]) -> EngineConfig:
+        config = EngineConfig(self.handle, self.graph, tuple(choices), self.groups)
+        if self._limit is not None and config.memory > self._limit:
+            raise NotSupportedError(f"{self.graph.tag} needs {config.memory} bytes, past the limit of {self._limit}")
+        return config
+
+    def _choices(self, group: Group) -> tuple[Choice, ...]:
+        tf32, found = torch_allows_tf32(group), survey(group, self.handle.description).choices
+        eligible = (c for c in found if c.transforms <= self._allow and (tf32 or not c.uses_tf32))
+        wanted = [choice for choice in eligible if not self._is_rejected(group, choice)]
+        if not wanted:
+            raise NotSupportedError(f"every config for {group.describe()} was rejected")
+        if self._limit is None:
+            return tuple(wanted)
+        needs = {choice: self._memory(group, choice) for choice in wanted}
+        if min(needs.values()) > self._limit:
+            raise NotSupportedError(
+                f"{group.describe()} needs a workspace of {min(needs.values())} bytes, past the limit of {self._limit}"
+            )
+        return tuple(choice for choice in wanted if needs[choice] <= self._limit)
+
+    def _alone(self, group: Group, choice: Choice) -> EngineConfig:
+        return EngineConfig(self.handle, self.graph, (choice,), (group,))
+
+    def _is_rejected(self, group: Group, choice: Choice) -> bool:
+        if self._reject and self._reject(self._alone(group, choice)):
+            self._rejected.add(choice.tag)
+            return True
+        return False
+
+    def _memory(self, group: Group, choice: Choice) -> int:
+        """A choice's own temporaries, on top of the results that pass between groups."""
+        outside = frozenset(tensor.id for tensor in (*group.inputs, *group.stored))
+        program = Program(self._alone(group, choice).program.steps, outside)
+        return self._between + program.workspace_size + program.transform_memory
+
+
+def torch_allows_tf32(group: Group | None = None) -> bool:
+    """For convolutions, unless the group is a matmul's."""
+    backends: Any = torch.backends
+    try:
+        allowed = backends.cudnn.allow_tf32
+    except RuntimeError:  # torch refuses to answer once its newer, per-operator switch has been used
+        allowed = backends.cudnn.conv.fp32_precision == "tf32"
+    is_matmul = group is not None and isinstance(group.anchor, MatMul)
+    return bool(allowed) and (not is_matmul or backends.cuda.matmul.fp32_precision == "tf32")

@@ -1,0 +1,88 @@
+"""Time work on a device, without the host's share."""
+
+import enum
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+_MOST_SAMPLES = 100
+_STABLE_GAIN = 0.05
+_LONG_SAMPLE = 5000  # microseconds, past which more calls to a sample add nothing
+
+Run = Callable[[int], object]
+"""It is given the number of the call."""
+
+
+class SamplingTechnique(enum.Enum):
+    ONCE = 0
+    MEDIAN_OF_THREE = 1
+    TILL_STABLE = 2
+    """The best of up to 100 samples, stopping at the first that gains under 5%."""
+
+
+def microseconds(
+    runs: Sequence[Run],
+    device: torch.device,
+    sampling: SamplingTechnique | int = SamplingTechnique.MEDIAN_OF_THREE,
+    calls: int = 12,
+) -> list[float]:
+    """The time of one call to each function. A number for `sampling` asks for the median of that many samples.
+
+    On a GPU, a sample replays up to `calls` calls from a CUDA graph.
+    """
+    if device.type != "cuda":
+        return sample([_host_sampler(run) for run in runs], sampling)
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        return sample([_graph_sampler(run, calls) for run in runs], sampling)
+
+
+def sample(samplers: Sequence[Callable[[], float]], sampling: SamplingTechnique | int) -> list[float]:
+    if sampling is SamplingTechnique.TILL_STABLE:
+        return [_till_stable(sampler) for sampler in samplers]
+    count = sampling if isinstance(sampling, int) else 1 if sampling is SamplingTechnique.ONCE else 3
+    rounds = [[sampler() for sampler in samplers] for _ in range(count)]  # in turn, so a drifting clock favours none
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def _till_stable(sampler: Callable[[], float]) -> float:
+    best = sampler()
+    for _ in range(_MOST_SAMPLES - 1):
+        before, best = best, min(best, sampler())
+        if best > (1 - _STABLE_GAIN) * before:
+            break
+    return best
+
+
+def _host_sampler(run: Run) -> Callable[[], float]:
+    def sampler() -> float:
+        start = time.perf_counter()
+        run(0)
+        return (time.perf_counter() - start) * 1e6
+
+    return sampler
+
+
+def _graph_sampler(run: Run, calls: int) -> Callable[[], float]:
+    calls = max(1, min(calls, int(_LONG_SAMPLE / max(1.0, _second_of_two(lambda: run(0))))))
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        for call in range(calls):
+            run(call)
+    finally:
+        graph.capture_end()
+    return lambda: _second_of_two(graph.replay) / calls
+
+
+def _second_of_two(work: Callable[[], object]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    work()  # warms up, and keeps the GPU busy while the timed work is queued
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3

@@ -1,0 +1,68 @@
+"""`plan(tune=True)`: each group's fastest choice by measurement, remembered in memory and on disk."""
+
+import functools
+import itertools
+import re
+import time
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from ...ops.engines import Choice
+from ...ops.group import Group
+from ..engine_config import EngineConfig
+from ..handle import Handle
+from ..storage import winners
+from .options import Options
+from .timing import SamplingTechnique
+from .trial import deadline_after, try_choices
+
+_HOPELESS = 2.0  # times the best estimate
+_HOPELESS_ENGINE = 4.0
+_MOST_CLOSE = 12
+
+
+def tune(options: Options, budget: float | None) -> EngineConfig:
+    """A search that the budget cuts short is not remembered."""
+    deadline, key = deadline_after(budget), winners.key_for(options.handle, options.graph, options.key)
+    if all(len(choices) == 1 for choices in options.choices):
+        return options.config(choice for (choice,) in options.choices)
+    if known := winners.load(key, options.groups, options.handle.description):
+        return options.config(known)
+    pairs = zip(options.groups, options.choices, strict=True)
+    config = options.config([_fastest(group, choices, options.handle, deadline) for group, choices in pairs])
+    if time.monotonic() < deadline:
+        winners.save(key, config)
+    return config
+
+
+def shortlist(choices: Sequence[Choice]) -> list[Choice]:
+    """The choices that might win, and the best of each engine that is not far behind, since estimates err."""
+    least = choices[0].microseconds
+    close = sorted((c for c in choices if c.microseconds <= _HOPELESS * least), key=lambda c: c.microseconds)
+    engines_best = {choice.engine: choice for choice in reversed(choices)}.values()
+    kept = {choices[0], *close[:_MOST_CLOSE], *(c for c in engines_best if c.microseconds <= _HOPELESS_ENGINE * least)}
+    return [choice for choice in choices if choice in kept]
+
+
+@functools.lru_cache(maxsize=1024)
+def _winner_slot(*key: Hashable) -> list[Choice]:
+    return []
+
+
+def _fastest(group: Group, choices: tuple[Choice, ...], handle: Handle, deadline: float) -> Choice:
+    candidates, slot = shortlist(choices), _winner_slot(_without_ids(group), choices, handle.description)
+    if slot or len(candidates) == 1 or time.monotonic() >= deadline:
+        return (slot or candidates)[0]
+    outcome = try_choices(group, candidates, handle, SamplingTechnique.MEDIAN_OF_THREE, deadline)
+    if not outcome.microseconds:
+        raise outcome.failure(group)
+    winner = min(outcome.microseconds, key=outcome.microseconds.__getitem__)
+    if len(outcome.microseconds) + len(outcome.dropped) == len(candidates):
+        slot.append(winner)
+    return winner
+
+
+def _without_ids(group: Group) -> str:
+    """Equal for the repeated layers of a network."""
+    numbers: dict[str, int] = defaultdict(itertools.count().__next__)
+    return re.sub(r"\bid=-?\d+", lambda match: f"id={numbers[match[0]]}", repr(group))

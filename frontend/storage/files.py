@@ -1,0 +1,42 @@
+"""The graph format and the plan format. A plan is its graph, with a choice for each fusion group."""
+
+from ...layouts.errors import Error
+from ...ops.graph import Graph
+from ...ops.partition import partition
+from ..engine_config import EngineConfig
+from ..handle import Handle
+from . import document
+from .choices import decode_choices, encode_choices
+from .graphs import decode_graph, encode_graph
+
+_GRAPH_KEYS = ("format", "version", "tensors", "operations")
+_PLAN_KEYS = ("device", "choices")
+
+
+def dump_graph(graph: Graph) -> str:
+    return document.dump("graph", **encode_graph(graph))
+
+
+def parse_graph(text: str | bytes) -> Graph:
+    """The text of a plan gives its graph."""
+    content = document.content_of(document.parse(text, "the graph"), "the graph", "graph", "plan")
+    return decode_graph(document.record(content, "the graph", _GRAPH_KEYS, _PLAN_KEYS))
+
+
+def dump_config(config: EngineConfig) -> str:
+    device = config.handle.description.name
+    return document.dump("plan", device=device, choices=encode_choices(config.choices), **encode_graph(config.graph))
+
+
+def parse_config(text: str | bytes, handle: Handle) -> EngineConfig:
+    """It serves on any device where its engines do."""
+    content = document.content_of(document.parse(text, "the plan"), "the plan", "plan")
+    graph = decode_graph(document.record(content, "the plan", (*_GRAPH_KEYS, *_PLAN_KEYS)))
+    groups = partition(graph)
+    try:
+        return EngineConfig(handle, graph, decode_choices(content["choices"], groups, handle.description), groups)
+    except Error as error:
+        raise type(error)(
+            f"the plan, made for {str(content['device'])[:60]!r}, cannot be used: {error}. "
+            "Load the same text as a graph to plan it afresh"
+        ) from None

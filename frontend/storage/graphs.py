@@ -1,0 +1,128 @@
+"""A graph as JSON: a list of tensors, and a list of operations that refer to them by position.
+
+Keys are the descriptors' fields, and a field at its default is left out.
+"""
+
+import dataclasses
+import enum
+import functools
+import itertools
+import math
+import typing
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+from ...layouts import fields
+from ...layouts.errors import BadParamError, Error, NotSupportedError
+from ...ops.graph import Graph, check_size
+from ...ops.operation import Operation, OperationType
+from ...ops.tensor import Tensor
+from ..builders import descriptors
+from ..builders.operation import operation_class
+from ..builders.tensor import TensorBuilder
+from . import document
+
+_BUILDER_NAMES = {  # where a builder's field is not named like the descriptor's
+    "Tensor": {"is_virtual": "virtual", "is_by_value": "by_value"},
+    "ResampleDesc": {"mode": "resample_mode"},
+    "RngDesc": {"distribution": "rng_distribution"},
+}
+
+
+def encode_graph(graph: Graph, renumber: bool = False) -> dict[str, list[Any]]:
+    """With `renumber`, ids count up in order of appearance, so graphs that differ only in them come out equal."""
+    positions: dict[Tensor, int] = defaultdict(itertools.count().__next__)
+    operations = [{"type": operation.type.name, **_encode(operation, positions)} for operation in graph.operations]
+    tensors = [_encode(tensor, {}) for tensor in positions]
+    if renumber:
+        numbers: dict[int, int] = defaultdict(itertools.count().__next__)
+        tensors = [tensor | {"id": numbers[tensor["id"]]} for tensor in tensors]
+    return {"tensors": tensors, "operations": operations}
+
+
+def decode_graph(content: Mapping[str, Any]) -> Graph:
+    listed = document.array(content["operations"], "operations")
+    check_size(len(listed))
+    tensors = [
+        _built(Tensor, entry, f"tensors[{index}]")
+        for index, entry in enumerate(document.array(content["tensors"], "tensors"))
+    ]
+    return Graph.of([_operation(entry, tensors, f"operations[{index}]") for index, entry in enumerate(listed)])
+
+
+def _encode(record: Any, positions: Mapping[Tensor, int]) -> dict[str, Any]:
+    def plain(value: object) -> object:
+        match value:
+            case Tensor():
+                return positions[value]
+            case enum.Enum():
+                return value.name
+            case Fraction():
+                return [value.numerator, value.denominator]
+            case tuple():
+                return list(map(plain, value))
+            case float() if not math.isfinite(value):
+                return repr(value)
+        return _encode(value, positions) if dataclasses.is_dataclass(value) else value
+
+    values = ((field, getattr(record, field.name)) for field in dataclasses.fields(record))
+    return {field.name: plain(value) for field, value in values if repr(value) != repr(field.default)}
+
+
+@functools.cache
+def _field_types(kind: type) -> dict[str, tuple[Any, ...]]:
+    hints = typing.get_type_hints(kind)
+    return {
+        field.name: typing.get_args(hints[field.name]) or (hints[field.name],) for field in dataclasses.fields(kind)
+    }
+
+
+def _decoded_fields(kind: type, entry: object, what: str, also: Sequence[str] = ()) -> dict[str, Any]:
+    """The fields, with names turned into enum members and numbers."""
+    required = [field.name for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING]
+    given, values = document.record(entry, what, required, [*_field_types(kind), *also]), {}
+    for name, types in _field_types(kind).items():
+        if name in given:
+            value = values[name] = given[name]
+            if isinstance(types[0], enum.EnumType):
+                values[name] = _member(types[0], value, f"{what}: {name}")
+            elif float in types and value in ("inf", "-inf", "nan"):
+                values[name] = float(value)
+    return values
+
+
+def _member(kind: Any, name: object, what: str) -> Any:
+    return kind[name] if isinstance(name, str) and name in kind.__members__ else fields.instance(name, kind, what)
+
+
+def _built(kind: type, entry: object, what: str) -> Any:
+    builder = TensorBuilder() if kind is Tensor else getattr(descriptors, f"{kind.__name__}Builder")()
+    renamed = _BUILDER_NAMES.get(kind.__name__, {})
+    values = {renamed.get(name, name): value for name, value in _decoded_fields(kind, entry, what).items()}
+    try:
+        return builder._set(**values).build()
+    except Error as error:
+        raise type(error)(f"{what}: {error}") from None
+
+
+def _operation(entry: object, tensors: Sequence[Tensor], what: str) -> Operation:
+    if not isinstance(entry, dict) or "type" not in entry:
+        raise BadParamError(f"{what} is not a JSON object with the key 'type'")
+    kind = operation_class(_member(OperationType, entry["type"], f"{what}: type"))
+    values = _decoded_fields(kind, entry, what, also=["type"])
+    for name, value in values.items():
+        expected, where = _field_types(kind)[name][0], f"{what}: {name}"
+        if expected is Tensor:
+            values[name] = tensors[fields.integer(value, f"{where}, a position in tensors,", 0, len(tensors) - 1)]
+        elif dataclasses.is_dataclass(expected):
+            values[name] = _built(expected, value, where)  # type: ignore[arg-type]
+        elif expected is float:
+            values[name] = fields.real(value, where)
+        elif expected is int:
+            values[name] = fields.integer(value, where, least=-(2**63) if name == "seed" else 1)
+    try:
+        return kind(**values)
+    except (BadParamError, NotSupportedError) as error:
+        raise type(error)(f"{what}: {error}") from None
