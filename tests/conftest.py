@@ -12,6 +12,8 @@ if not torch.cuda.is_available():
 
 os.environ.setdefault("TRIDNN_CACHE_DIR", str(Path(tempfile.gettempdir()) / f"tridnn-tests-{os.getuid()}"))
 
+import quick_interpreter
+
 import tridnn.frontend as fe
 from tridnn.frontend.classic import call
 from tridnn.frontend.search import tuning
@@ -30,6 +32,8 @@ def pytest_configure(config):
     if config.getoption("--all-configs"):
         os.environ["TRIDNN_TEST_ALL_CONFIGS"] = "1"
     torch.set_num_threads(1)
+    if device.INTERPRETING:
+        quick_interpreter.install()
 
 
 def pytest_runtest_setup(item):

@@ -7,7 +7,7 @@ import torch
 from support import assert_matches, conv, graph_of, random, reference_conv, run, tensor
 
 import tridnn.frontend as fe
-from tridnn.frontend import tuning
+from tridnn.frontend.search import tuning
 from tridnn.ops import engines
 
 X, W, Y = (
