@@ -171,7 +171,8 @@ def scalar(value: object, data_type: DataType, what: str) -> int | float:
     if data_type.is_float:
         return fields.real(value + 0, what)
     low, high = (0, 1) if data_type is DataType.BOOLEAN else _integer_limits(data_type)
-    whole = int(value) if isinstance(value, numbers.Integral) or float(value).is_integer() else None  # type: ignore[call-overload]
+    is_whole = isinstance(value, numbers.Integral) or fields.real(value, what).is_integer()
+    whole = int(value) if is_whole else None  # type: ignore[call-overload]
     if whole is None or not low <= whole <= high:
         raise BadParamError(f"{what} is {value}, expected a whole number from {low} to {high} for {data_type}")
     return whole

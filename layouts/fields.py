@@ -2,7 +2,7 @@
 
 import enum
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from typing import TypeVar
 
 from .errors import BadParamError
@@ -21,12 +21,23 @@ def integer(value: object, what: str, least: int | None = None, most: int = 2**6
 
 
 def integers(values: object, what: str, least: int | None = None, most: int = 2**63 - 1) -> tuple[int, ...]:
-    given = sequence(values, what)
+    given = ordered(values, what)
     return tuple(integer(value, f"{what}[{index}]", least, most) for index, value in enumerate(given))
 
 
+def ordered(values: object, what: str) -> tuple[object, ...]:
+    """A sequence in which each position has a meaning."""
+    if isinstance(values, Set | Mapping):
+        raise BadParamError(f"{what} is a {type(values).__name__}, expected a sequence, which has an order")
+    return sequence(values, what)
+
+
 def sequence(values: object, what: str) -> tuple[object, ...]:
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+    if (
+        isinstance(values, str | bytes | bytearray)
+        or not isinstance(values, Iterable)
+        or getattr(values, "ndim", 1) == 0
+    ):
         raise BadParamError(f"{what} is {values!r}, expected a sequence")
     return tuple(values)
 

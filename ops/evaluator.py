@@ -25,9 +25,10 @@ def evaluate(
         exact = torch.float64 if tensor.data_type.is_float else torch.int64
         return convert(torch.full(tensor.shape, number, dtype=exact, device=device), tensor.data_type)
 
-    for operation in operations:
-        for tensor, value in zip(operation.outputs, operation.evaluate(read), strict=True):
-            results[tensor.view_key] = convert(value, tensor.data_type)
+    with torch.autocast(device.type, enabled=False):
+        for operation in operations:
+            for tensor, value in zip(operation.outputs, operation.evaluate(read), strict=True):
+                results[tensor.view_key] = convert(value.to(device), tensor.data_type)
     # A result can be a view of an input, and another output may be bound over that input.
     for tensor, value in [(tensor, results[tensor.view_key].clone()) for tensor in stored]:
         tensor.layout.write(bindings[tensor.id].detach(), value)

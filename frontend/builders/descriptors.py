@@ -215,7 +215,7 @@ def _fractions(values: object, what: str) -> tuple[int | Fraction, ...]:
             return value if value.denominator > 1 else value.numerator
         return fields.integer(value, f"a value of {what}")
 
-    return tuple(map(exact, fields.sequence(values, what)))
+    return tuple(map(exact, fields.ordered(values, what)))
 
 
 class RngDescBuilder(Builder):

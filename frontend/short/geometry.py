@@ -29,7 +29,7 @@ def paddings(padding: Padding, windows: Sequence[Window]) -> tuple[tuple[int, ..
             raise BadParamError(f"padding is {padding!r}, expected 'same', 'valid' or numbers")
         totals = [max(0, w.reach - 1 - (w.size - 1) % w.stride) * (padding == "same") for w in windows]
         return tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
-    axes = [padding] * len(windows) if isinstance(padding, numbers.Number) else fields.sequence(padding, "padding")
+    axes = [padding] * len(windows) if isinstance(padding, numbers.Number) else fields.ordered(padding, "padding")
     if len(axes) != len(windows):
         raise BadParamError(f"padding is {padding}, expected one number or an entry for each of {len(windows)} axes")
     before, after = zip(*(per_axis(axis, 2, "an axis's padding", least=0) for axis in axes), strict=True)  # type: ignore[arg-type]

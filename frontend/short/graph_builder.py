@@ -39,6 +39,7 @@ class GraphBuilder:
         self._handle = None if handle is None else Handle.of(handle)
         self._ids = itertools.count(_FIRST_ID)
         self._writers: dict[int, Operation] = {}
+        self._lifted: dict[tuple[int, int], dict[int, int]] = {}  # what `unsqueeze` has made: new ids by old ones
         self._devices: set[torch.device] = set()
 
     def input(
@@ -62,6 +63,10 @@ class GraphBuilder:
         example = as_tensor(example, "the example given to input_like")
         if example.layout != torch.strided or example.is_nested:
             raise BadParamError("the example given to input_like is sparse or nested, expected a strided tensor")
+        if not example.numel():
+            raise BadParamError(
+                f"the example given to input_like has shape {list(example.shape)}, expected at least one element"
+            )
         dim, stride, lanes = list(example.shape) or [1], list(example.stride()) or [1], 1
         if vectorized or (reordered and example.dtype == torch.int8):
             lanes = dim.pop()
@@ -128,19 +133,25 @@ class GraphBuilder:
 
     def unsqueeze(self, tensor: Tensor, before: int, after: int) -> Tensor:
         """`tensor` with more axes of extent 1. Pointwise results are computed anew at that rank, so they still fuse."""
-        lifted: dict[int, Tensor] = {}
+        if not (before or after):
+            return tensor
+        lifted, pending, writers = self._lifted.setdefault((before, after), {}), [tensor], {}
+        while pending:
+            source = pending.pop()
+            writer = self._writers.get(source.id)
+            is_new = source.id not in lifted and source.id not in writers
+            if is_new and isinstance(writer, Pointwise) and source.is_virtual and writer.operands_read:
+                writers[source.id] = writer
+                pending += writer.inputs
 
         def lift(source: Tensor) -> Tensor:
-            if source.id not in lifted:
-                writer, result = self._writers.get(source.id), source.unsqueeze(before, after)
-                if not (isinstance(writer, Pointwise) and source.is_virtual and writer.operands_read):
-                    return result
-                lifted[source.id] = dataclasses.replace(result, id=self.new_id())
-                operands = {port: lift(operand) for port, operand in writer.ports.items() if port != "y"}
-                self.add_operation(dataclasses.replace(writer, y=lifted[source.id], **operands))  # type: ignore[arg-type]
-            return lifted[source.id]
+            return dataclasses.replace(source.unsqueeze(before, after), id=lifted.get(source.id, source.id))
 
-        return lift(tensor) if before or after else tensor
+        for uid in sorted(writers):  # the order in which they were made
+            lifted[uid], writer = self.new_id(), writers[uid]
+            ports: dict[str, Any] = {port: lift(operand) for port, operand in writer.ports.items()}
+            self.add_operation(dataclasses.replace(writer, **ports))
+        return lift(tensor)
 
     def _random(self, desc: RngDesc, shape: Sequence[int], seed: Counter, offset: Counter) -> Symbol:
         y = Symbol.of(self, self._describe(shape, DataType.FLOAT).set_virtual().build())

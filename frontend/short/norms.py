@@ -85,7 +85,7 @@ class NormMethods(SymbolCore):
                 epsilon=self.number(eps),
                 saved_mean=mean.tensor if has_mean else None,
                 saved_inv_var=inv_std.tensor,
-                group_count=groups,
+                group_count=_group_count(groups),
                 **ports,
             )
         )
@@ -142,7 +142,7 @@ class NormMethods(SymbolCore):
         trailing_axes: int | None = None,
     ) -> NormGradients[Self]:
         """With this symbol as dy. Without `inv_std`, the statistics are computed again."""
-        x, gain = self._own(x, "x"), self._parameter(scale, mode)
+        x, gain = self._own(x, "x"), self._parameter(scale, fields.instance(mode, NormMode, "mode"))
         if inv_std is None:
             _, mean, inv_std, *_ = x.norm(
                 mode, eps=eps, groups=groups, trailing_axes=self._trailing(scale, trailing_axes)
@@ -162,6 +162,7 @@ class NormMethods(SymbolCore):
                 scale=gain,
                 saved_mean=self._parameter(mean),
                 saved_inv_var=self._parameter(inv_std),
+                group_count=_group_count(groups),
                 dx=dx.tensor,
                 d_scale=d_scale.tensor,
                 d_bias=d_bias.tensor,
@@ -240,8 +241,7 @@ class NormMethods(SymbolCore):
         if fields.instance(mode, NormMode, "mode") in _TRAILING:
             count = self._trailing(parameter, trailing_axes)
             return self.shape[:-count] + (1,) * count
-        groups = None if groups is None else fields.integer(groups, "groups", least=1)
-        return statistics_shape(mode, self.tensor, None, None, groups)
+        return statistics_shape(mode, self.tensor, None, None, _group_count(groups))
 
     def _running(
         self, running: tuple[Self, Self] | None, momentum: Self | float
@@ -249,9 +249,14 @@ class NormMethods(SymbolCore):
         """The ports of the running statistics, and their new values."""
         if running is None:
             return {}, (None, None)
-        if len(fields.sequence(running, "running")) != 2:
-            raise BadParamError(f"running has {len(running)} entries, expected the mean and the variance")
+        if len(given := fields.ordered(running, "running")) != 2:
+            raise BadParamError(f"running has {len(given)} entries, expected the mean and the variance")
         mean, var = (self._statistic(per_channel(self.shape)) for _ in range(2))
-        ports = {"prev_running_mean": self._parameter(running[0]), "prev_running_var": self._parameter(running[1])}
+        old_mean, old_var = (self._parameter(self._own(symbol, "a running statistic")) for symbol in given)
+        ports = {"prev_running_mean": old_mean, "prev_running_var": old_var}
         ports |= {"next_running_mean": mean.tensor, "next_running_var": var.tensor}
         return ports | {"exp_decay_factor": self.number(momentum)}, (mean, var)
+
+
+def _group_count(groups: object) -> int | None:
+    return None if groups is None else fields.integer(groups, "groups", least=1)

@@ -1,5 +1,7 @@
 """Pointwise methods, under the names that torch gives them."""
 
+import math
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Self, TypeVar
 
@@ -14,6 +16,7 @@ from ..builders.descriptors import pointwise_desc
 from .core import Style, SymbolCore
 
 S = TypeVar("S", bound="PointwiseMethods")
+_WHOLE = (PointwiseMode.CEIL, PointwiseMode.FLOOR, PointwiseMode.POW)  # as in torch, they keep integers integers
 
 
 def _unary(mode: PointwiseMode) -> Callable[[S], S]:
@@ -48,12 +51,12 @@ class PointwiseMethods(SymbolCore):
             )
 
         compute_type = promote(*(tensor.data_type for tensor in tensors[:2]))
-        if not compute_type.is_float and (rule.kind is Kind.REAL or mode is PointwiseMode.DIV):
+        if not compute_type.is_float and (rule.kind is Kind.REAL or mode is PointwiseMode.DIV) and mode not in _WHOLE:
             compute_type = DataType.FLOAT
         desc = pointwise_desc(mode, **({"compute_type": compute_type} | attributes))
         result_type = DataType.BOOLEAN if rule.kind is Kind.PREDICATE else desc.compute_type
         if mode is PointwiseMode.GEN_INDEX:
-            result_type = DataType.INT32
+            result_type = DataType.INT32 if max(shape) <= 2**31 else DataType.INT64
 
         # The result is laid out like its first full-size operand, with a convolution's result taking precedence.
         full = sorted((o for o in operands if o.shape == shape), key=lambda o: not o.style.has_channels)
@@ -101,7 +104,9 @@ class PointwiseMethods(SymbolCore):
     logical_not = __invert__ = _unary(PointwiseMode.LOGICAL_NOT)
     tanh = _unary(PointwiseMode.TANH_FWD)
     sigmoid = _unary(PointwiseMode.SIGMOID_FWD)
-    relu = _unary(PointwiseMode.RELU_FWD)
+
+    def relu(self) -> Self:
+        return self.clamp(0)
 
     def relu_backward(self, dy: Self) -> Self:
         """dy where this value is positive, and 0 elsewhere."""
@@ -110,8 +115,16 @@ class PointwiseMethods(SymbolCore):
     def leaky_relu(self, negative_slope: float = 0.01) -> Self:
         return self.pointwise(PointwiseMode.RELU_FWD, relu_lower_clip_slope=negative_slope)
 
-    def clamp(self, min: float = -float("inf"), max: float = float("inf")) -> Self:
-        return self.pointwise(PointwiseMode.RELU_FWD, relu_lower_clip=min, relu_upper_clip=max)
+    def clamp(self, min: float | None = -math.inf, max: float | None = math.inf) -> Self:
+        """Integers stay integers between integer bounds."""
+        low, high = -math.inf if min is None else min, math.inf if max is None else max
+        are_whole = (isinstance(low, numbers.Integral) or low == -math.inf) and (
+            isinstance(high, numbers.Integral) or high == math.inf
+        )
+        if self.tensor.data_type.is_float or not are_whole or low > high:
+            return self.pointwise(PointwiseMode.RELU_FWD, relu_lower_clip=low, relu_upper_clip=high)
+        raised = self if low == -math.inf else self.maximum(low)
+        return raised if high == math.inf else raised.minimum(high)
 
     def elu(self, alpha: float = 1.0) -> Self:
         return self.pointwise(PointwiseMode.ELU_FWD, elu_alpha=alpha)
@@ -134,7 +147,7 @@ class PointwiseMethods(SymbolCore):
 
     def index(self, axis: int) -> Self:
         """Each element's coordinate along `axis`."""
-        return self.pointwise(PointwiseMode.GEN_INDEX, axis=axis)
+        return self.pointwise(PointwiseMode.GEN_INDEX, axis=self._axis(axis))
 
 
 def _at_one_rank(operands: Sequence[SymbolCore]) -> list[Tensor]:

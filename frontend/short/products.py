@@ -41,7 +41,12 @@ class ProductMethods(PointwiseMethods):
             )
         y = x._convolved(w, problem.y_shape, sums)
         self.builder.add_operation(ConvolutionForward(problem.desc, x.tensor, w.tensor, y.tensor))
-        return y if bias is None else y.add(bias)
+        if bias is None:
+            return y
+        shifted, shape = y.add(bias), y.operand(bias).shape
+        if shifted.shape != y.shape or (len(shape) == 1 and shape[0] not in (1, problem.K)):
+            raise BadParamError(f"the bias has shape {list(shape)}, expected [{problem.K}], one value per filter")
+        return shifted
 
     def conv_backward_data(
         self,

@@ -28,7 +28,7 @@ class ShapeMethods(SymbolCore):
     ) -> tuple[Self, Self]:
         """The index is each maximum's row-major position inside its window."""
         desc = self._resampling(ResampleMode.MAXPOOL, self.shape, window, stride, padding)
-        y = self._pooled(desc)._stored_as(self.style.data_type)
+        y = self._picked(self._pooled_shape(desc))
         index = self._result(y.shape, DataType.INT8 if math.prod(desc.window_dim) <= 128 else DataType.INT32)
         self.builder.add_operation(ResampleForward(desc=desc, x=self.tensor, y=y.tensor, idx=index.tensor))
         return y, index
@@ -37,12 +37,13 @@ class ShapeMethods(SymbolCore):
         self, window: PerAxis, stride: PerAxis | None = None, padding: Padding = 0, count_include_pad: bool = True
     ) -> Self:
         desc = self._resampling(_average(count_include_pad), self.shape, window, stride, padding)
-        return self._forward(desc, self._pooled(desc))
+        return self._forward(desc, self._result(self._pooled_shape(desc)))
 
     def interpolate(self, size: PerAxis, mode: str = "nearest") -> Self:
         """To a spatial `size`, by "nearest" or "bilinear" (in one to three axes, with `align_corners=False`)."""
-        sizes = per_axis(size, _spatial_count(self.shape), "size", least=1)
-        return self._forward(self._resampling(_interpolation(mode), self.shape), self._result(self.shape[:2] + sizes))
+        shape = self.shape[:2] + per_axis(size, _spatial_count(self.shape), "size", least=1)
+        desc = self._resampling(_interpolation(mode), self.shape)
+        return self._forward(desc, self._picked(shape) if desc.mode is ResampleMode.NEAREST else self._result(shape))
 
     def max_pool_backward(
         self, index: Self, x_shape: Sequence[int], window: PerAxis, stride: PerAxis | None = None, padding: Padding = 0
@@ -74,11 +75,11 @@ class ShapeMethods(SymbolCore):
         return self.of(self.builder, y)._stored_as(self.style.data_type)
 
     def permute(self, axes: Sequence[int]) -> Self:
-        order = list(map(self._axis, fields.sequence(axes, "the axes")))
+        order = list(map(self._axis, given := fields.ordered(axes, "the axes")))
         if sorted(order) != list(range(len(self.shape))):
-            raise BadParamError(f"the axes are {list(axes)}, expected each of {len(self.shape)} once")
+            raise BadParamError(f"the axes are {list(given)}, expected each of {len(self.shape)} once")
         x = self.tensor
-        if x.layout != Layout.strided(x.shape, x.stride) or x.layout.may_overlap:  # vectorised, reordered or expanded
+        if x.layout != Layout.strided(x.dim, x.stride) or x.layout.may_overlap:  # vectorised, reordered or expanded
             x = self.to(x.data_type).tensor
         dim, stride = (tuple(values[axis] for axis in order) for values in (x.dim, x.stride))
         y = Tensor(self.builder.new_id(), dim, stride, x.data_type, is_virtual=True)
@@ -105,11 +106,16 @@ class ShapeMethods(SymbolCore):
             steps = taps if stride is None else per_axis(stride, count, "stride", least=1)
             before, after = paddings(padding, list(map(Window, shape[2:], taps, steps)))
             builder.set_spatial_dim(taps).set_spatial_stride(steps).set_pre_padding(before).set_post_padding(after)
-        return builder.set_compute_type(promote(self.tensor.data_type, DataType.FLOAT)).build()
+        return builder.set_compute_type(promote(self.tensor.data_type)).build()
 
-    def _pooled(self, desc: ResampleDesc) -> Self:
+    def _pooled_shape(self, desc: ResampleDesc) -> tuple[int, ...]:
         """A window that does not fit is left for the operation to refuse."""
-        return self._result(self.shape[:2] + tuple(max(1, size) for size in desc.output_sizes(self.shape[2:])))
+        return self.shape[:2] + tuple(max(1, size) for size in desc.output_sizes(self.shape[2:]))
+
+    def _picked(self, shape: Sequence[int]) -> Self:
+        """For a result whose elements are some of this symbol's, so that integers keep their type."""
+        own = self.tensor.data_type
+        return self._result(shape, None if own.is_float else own)._stored_as(self.style.data_type)
 
     def _forward(self, desc: ResampleDesc, y: Self) -> Self:
         self.builder.add_operation(ResampleForward(desc=desc, x=self.tensor, y=y.tensor))

@@ -32,6 +32,18 @@ def truth(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def both(x: tl.tensor, b: tl.tensor) -> tl.tensor:
+    x, b = tl.broadcast(x, b)  # first, because the interpreter cannot broadcast the result of comparing scalars
+    return truth(x) & truth(b)
+
+
+@triton.jit
+def either(x: tl.tensor, b: tl.tensor) -> tl.tensor:
+    x, b = tl.broadcast(x, b)
+    return truth(x) | truth(b)
+
+
+@triton.jit
 def convert(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The device's side of `layouts.dtypes.convert`."""
     BYTE: tl.constexpr = x.dtype == tl.int8
@@ -74,7 +86,8 @@ def divide(x: tl.tensor, b: tl.tensor) -> tl.tensor:
     elif x.dtype == tl.float64:
         result = x / b
     else:  # on magnitudes, since Triton miscompiles the division of a negative index range
-        quotient = tl.abs(x) // tl.maximum(tl.abs(b), 1)
+        UNSIGNED: tl.constexpr = tl.uint32 if x.dtype == tl.int32 else tl.uint64  # holds that of the least integer
+        quotient = (tl.abs(x).to(UNSIGNED) // tl.abs(tl.where(b == 0, 1, b)).to(UNSIGNED)).to(x.dtype)
         result = tl.where(b == 0, 0, tl.where((x < 0) == (b < 0), quotient, -quotient))
     return result
 

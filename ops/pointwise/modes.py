@@ -40,7 +40,8 @@ def _plain(arity: int, kind: Kind, device: str, host: Callable[..., torch.Tensor
 def _divide(x: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if x.is_floating_point():
         return x / b
-    return torch.where(b == 0, 0, x.abs() // b.abs().clamp(min=1) * x.sign() * b.sign())
+    traps = (b == 0) | (b == -1)  # the latter with the least integer. For both, the product is the answer
+    return torch.where(traps, x * b, x.div(b.masked_fill(traps, 1), rounding_mode="trunc"))
 
 
 def _remainder(x: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -117,8 +118,8 @@ RULES: dict[PointwiseMode, Rule] = {
     M.CMP_GE: _plain(2, PREDICATE, "{x} >= {b}", torch.ge),
     M.CMP_LT: _plain(2, PREDICATE, "{x} < {b}", torch.lt),
     M.CMP_LE: _plain(2, PREDICATE, "{x} <= {b}", torch.le),
-    M.LOGICAL_AND: _plain(2, PREDICATE, "truth({x}) & truth({b})", torch.logical_and),
-    M.LOGICAL_OR: _plain(2, PREDICATE, "truth({x}) | truth({b})", torch.logical_or),
+    M.LOGICAL_AND: _plain(2, PREDICATE, "both({x}, {b})", torch.logical_and),
+    M.LOGICAL_OR: _plain(2, PREDICATE, "either({x}, {b})", torch.logical_or),
     M.LOGICAL_NOT: _plain(1, PREDICATE, "{x} == 0", torch.logical_not),
     M.BINARY_SELECT: _plain(3, EXACT, "tl.where({t}, {x}, {b})", lambda x, b, t: torch.where(t, x, b)),
     M.GEN_INDEX: Rule(1, EXACT, "{x}", _coordinates),  # a hook puts the coordinate in the place of x

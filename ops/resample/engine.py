@@ -87,6 +87,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     pixels = math.prod(group.domain) // channels
     largest = max(
         pixels + config.block_pixels,
+        channels + config.block_channels,
         *(4 * (a.inputs + a.visits) * (a.outputs + a.visits) * (not op.desc.mode.is_pooling) for a in (d, h, w)),
     )
     geometry = Geometry(

@@ -120,7 +120,7 @@ def resample_kernel(
     pixel_tile = tl.program_id(0) // G.channel_tiles
     channel_tile = tl.program_id(0) % G.channel_tiles
     pixel = (pixel_tile.to(G.index_type) * G.block_pixels + tl.arange(0, G.block_pixels))[:, None]
-    c = (channel_tile * G.block_channels + tl.arange(0, G.block_channels))[None, :]
+    c = (channel_tile.to(G.index_type) * G.block_channels + tl.arange(0, G.block_channels))[None, :]
     w = pixel % G.w.destinations
     h = pixel // G.w.destinations % G.h.destinations
     d = pixel // (G.w.destinations * G.h.destinations) % G.d.destinations

@@ -9,13 +9,15 @@ import torch
 
 from ...layouts import DataType
 from ...layouts.dtypes import convert, promote
-from ..convolution.problem import MAX_PADDED_SIZE
+from ...layouts.errors import NotSupportedError
 from ..formula import Formula
 from ..operation import Operation, OperationType, Reader
 from ..pointwise.operation import Pointwise
 from ..tensor import Tensor
 from . import in_torch
 from .descriptor import ResampleDesc, ResampleMode
+
+MAX_SIZE = 2**29 - 2**14  # the kernel adds up to four of these in 32 bits, with room for a tile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +35,11 @@ class Resample(Operation):
 
     @property
     def working_type(self) -> DataType:
-        return promote(self.desc.compute_type, DataType.FLOAT)
+        """FLOAT or DOUBLE. An integer compute type gets the one that holds the source's values."""
+        compute_type, source = self.desc.compute_type, self.source.data_type
+        if not compute_type.is_float and source in (DataType.INT32, DataType.INT64):
+            return DataType.DOUBLE
+        return promote(compute_type, DataType.FLOAT)
 
     @cached_property
     def blend(self) -> Pointwise:
@@ -55,8 +61,11 @@ class Resample(Operation):
             raise self.refuse(
                 f"the window {list(desc.window_dim)} does not fit the padded {list(x.shape[2:])} of {x.name}"
             )
-        if max(*x.shape[2:], *sizes, *desc.spatial_stride, *desc.window_dim) > MAX_PADDED_SIZE // 4:
-            raise self.refuse(f"a size, window or stride exceeds {MAX_PADDED_SIZE // 4}")
+        if (largest := max(*x.shape[2:], *sizes, *desc.spatial_stride, math.prod(desc.window_dim))) > MAX_SIZE:
+            raise NotSupportedError(
+                f"{self.describe()}: a spatial size, a stride or the window's volume is {largest}, "
+                f"and the limit is {MAX_SIZE}"
+            )
         self.require_shape(y_port, x.shape[:2] + sizes)
         self.require_shape("idx", y.shape)
         if self.source.is_by_value:

@@ -94,7 +94,7 @@ class Rng(Operation):
     def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
         seed = int(read(self.seed_desc)) if self.seed_desc else self.seed
         offset = int(read(self.offset_desc)) if self.offset_desc else 0
-        words = _philox(seed, torch.arange(self.y.packed_element_count).view(self.y.shape), offset)
+        words = _philox(seed, torch.arange(self.y.packed_element_count, device="cpu").view(self.y.shape), offset)
         first, second = ((word >> 8).float() * UNIT for word in words)
         if self.desc.distribution is RngDistribution.BERNOULLI:
             return ((first < self.desc.bernoulli_dist_probability).float(),)
