@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
 from ..layouts.dtypes import scalar
 from ..layouts.errors import BadParamError
@@ -27,6 +28,7 @@ def check_data(tensor: Tensor, data: torch.Tensor, device: torch.device) -> None
         raise BadParamError(
             f"{tensor.name} is a sparse, nested or lazily negated tensor, expected plain strided memory"
         )
+    address_of(data, tensor.name)
     span, has_gaps = tensor.layout.span, tensor.layout.span > tensor.packed_element_count
     if data.ndim == 1 and data.is_contiguous() and (data.numel() >= span if has_gaps else data.numel() == span):
         return
@@ -36,6 +38,20 @@ def check_data(tensor: Tensor, data: torch.Tensor, device: torch.device) -> None
         raise BadParamError(f"{tensor.name} has shape {list(data.shape)}, expected {list(tensor.torch_shape)}")
     if given != expected:
         raise BadParamError(f"{tensor.name} has strides {list(data.stride())}, expected {list(tensor.torch_stride)}")
+
+
+def address_of(data: torch.Tensor, name: str) -> int:
+    """Raises for a tensor that has a shape but no memory, on which a kernel would fault."""
+    try:
+        address = data.data_ptr()
+    except RuntimeError:
+        address = 0
+    if address <= data.storage_offset() * data.itemsize:
+        raise BadParamError(
+            f"{name} has no memory of its own: its storage was freed, or it is a stand-in such as a fake tensor or "
+            "one inside a torch.func transform"
+        )
+    return address
 
 
 def allocate(tensor: Tensor, device: torch.device) -> torch.Tensor:
@@ -56,10 +72,11 @@ class Binder:
         self.tensors = {t.id: t for t in (*config.graph.inputs, *config.graph.outputs) if t.id not in prepared}
         self._scalars = [tensor for tensor in self.tensors.values() if tensor.is_by_value]
         self._buffers = [
-            (t, t.data_type.dtype, t.torch_shape, t.torch_stride, t.alignment or VECTOR_BYTES)
+            (t, t.name, t.data_type.dtype, t.torch_shape, t.torch_stride, t.alignment or VECTOR_BYTES)
             for t in self.tensors.values()
             if not t.is_by_value
         ]
+        self._written = [tensor.id for tensor in config.graph.outputs]
         self._aliases = AliasRules(config, [tensor for tensor, *_ in self._buffers])
 
     def bind(self, given: Mapping[int, Data], workspace: torch.Tensor | None) -> tuple[dict[int, Any], list[Tensor]]:
@@ -68,7 +85,7 @@ class Binder:
             self._refuse_ids(given)
         bound: dict[int, Any] = dict(given)
         addresses, unaligned = [], []
-        for tensor, dtype, shape, stride, alignment in self._buffers:
+        for tensor, name, dtype, shape, stride, alignment in self._buffers:
             data = bound[tensor.id]
             if not (
                 isinstance(data, torch.Tensor)
@@ -79,13 +96,13 @@ class Binder:
                 and data.stride() == stride
                 and data.device == self._device
             ):
-                data = bound[tensor.id] = as_tensor(data, tensor.name, written=tensor.id in self._graph.writers)
+                data = bound[tensor.id] = as_tensor(data, name, written=tensor.id in self._graph.writers)
                 check_data(tensor, data, self._device)
-            addresses.append(address := data.data_ptr())
+            addresses.append(address := address_of(data, name))
             if address % alignment:
                 if tensor.alignment:
                     raise BadParamError(
-                        f"{tensor.name} has an address aligned to {address & -address} bytes, "
+                        f"{name} has an address aligned to {address & -address} bytes, "
                         f"expected its declared alignment of {alignment}"
                     )
                 unaligned.append(tensor)
@@ -94,6 +111,8 @@ class Binder:
         self._aliases.check(addresses)
         if workspace is not None:
             self._check_workspace(workspace, addresses)
+        # So that autograd refuses a gradient whose saved values are overwritten, as after any in-place operation.
+        increment_version([bound[uid] for uid in self._written])
         return bound, unaligned
 
     def _check_workspace(self, workspace: torch.Tensor, addresses: list[int]) -> None:
@@ -101,9 +120,11 @@ class Binder:
             return
         if workspace.device != self._device:
             raise BadParamError(f"the workspace is on device {workspace.device}, expected the handle's {self._device}")
+        if workspace.layout is not torch.strided or workspace.is_nested:
+            raise BadParamError("the workspace is a sparse or nested tensor, expected plain contiguous memory")
         if workspace.nbytes < self._workspace_size:
             raise BadParamError(f"the workspace has {workspace.nbytes} bytes, expected {self._workspace_size} or more")
-        start = workspace.data_ptr()
+        start = address_of(workspace, "the workspace")
         if not workspace.is_contiguous() or start % VECTOR_BYTES:
             raise BadParamError(f"the workspace must be contiguous, and start on a multiple of {VECTOR_BYTES} bytes")
         for (tensor, *_), address in zip(self._buffers, addresses, strict=True):
