@@ -16,20 +16,30 @@ from .engine_config import EngineConfig
 class AliasRules:
     def __init__(self, config: EngineConfig, tensors: Sequence[Tensor]) -> None:
         self._graph, self._groups, self._tensors = config.graph, config.groups, tensors
-        self._written = [index for index, tensor in enumerate(tensors) if tensor.id in self._graph.writers]
+        self._is_written = [tensor.id in self._graph.writers for tensor in tensors]
         self._sizes = [tensor.nbytes for tensor in tensors]
-        self._hazard = functools.lru_cache(maxsize=256)(self._find_hazard)
+        self._hazard = functools.lru_cache(maxsize=256 + 2 * len(tensors))(self._find_hazard)
 
     def check(self, addresses: Sequence[int]) -> None:
         """`addresses` follow the order of the tensors."""
-        for written in self._written:
-            start = addresses[written]
-            end = start + self._sizes[written]
-            for other, address in enumerate(addresses):
-                if address < end and start < address + self._sizes[other] and other != written:
-                    if reason := self._hazard(written, other, address - start):
-                        names = self._tensors[written].name, self._tensors[other].name
-                        raise BadParamError(f"output {names[0]} shares memory with {names[1]}, {reason}")
+        sizes, reach, earlier = self._sizes, 0, []
+        for index in sorted(range(len(sizes)), key=addresses.__getitem__):
+            start = addresses[index]
+            if start >= reach:
+                reach, earlier = start + sizes[index], [index]
+                continue
+            earlier = [other for other in earlier if start < addresses[other] + sizes[other]]
+            for other in earlier:
+                self._check_pair(*((index, other) if self._is_written[index] else (other, index)), addresses)
+            reach = max(reach, start + sizes[index])
+            earlier.append(index)
+
+    def _check_pair(self, written: int, other: int, addresses: Sequence[int]) -> None:
+        if self._is_written[written] and (
+            reason := self._hazard(written, other, addresses[other] - addresses[written])
+        ):
+            names = self._tensors[written].name, self._tensors[other].name
+            raise BadParamError(f"output {names[0]} shares memory with {names[1]}, {reason}")
 
     def _find_hazard(self, written: int, read: int, distance: int) -> str | None:
         output, other = self._tensors[written], self._tensors[read]

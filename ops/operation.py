@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import enum
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -76,16 +77,16 @@ class Operation(abc.ABC):
     def output_ports(self) -> tuple[str, ...]:
         return self.written
 
-    @property
+    @cached_property
     def ports(self) -> dict[str, Tensor]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {port: value for port, value in values.items() if isinstance(value, Tensor)}
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
         return tuple(tensor for port, tensor in self.ports.items() if port not in self.output_ports)
 
-    @property
+    @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
         ports = self.ports
         return tuple(ports[port] for port in self.output_ports if port in ports)

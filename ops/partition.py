@@ -9,6 +9,9 @@ of its own only if it must be in memory.
 
 Groups run in the order in which they were opened. An operation joins the latest group that it depends on, so no group
 can ever wait for a later one.
+
+Groups and floating work are both cut off at a fixed size. That keeps each kernel's source and parameters within what
+compiles quickly, and the total work linear in the graph's size.
 """
 
 import math
@@ -27,6 +30,8 @@ from .tensor import Tensor
 Member = TypeVar("Member", bound=Operation)
 
 _LONGEST_PROLOGUE = 8  # operations; they are repeated for every tile and tap that reads the operand
+_LONGEST_REPEAT = 16  # floating operations; the results of more are kept for later groups that need them
+FULL_GROUP = 128  # operations, after which a group takes no more and floating work goes to memory
 _LOOK_BACK = 4  # groups, in the search for one that can take more work
 
 
@@ -44,6 +49,10 @@ class _Draft:
     epilogue: dict[int, Pointwise | Fold] = field(default_factory=dict)
     """Both are by the id of the result."""
 
+    @property
+    def has_room(self) -> bool:
+        return len(self.epilogue) < FULL_GROUP
+
 
 class _Partitioner:
     """A tensor's stage is 2g while it is in the registers of group g, and 2g + 1 if g must finish first."""
@@ -54,6 +63,7 @@ class _Partitioner:
         self.home: dict[int, int] = {}  # the group that stores a tensor, if it is stored
         self.stage: dict[int, int] = {}
         self.floating: dict[int, Pointwise] = {}
+        self.depends_on: dict[int, set[int]] = {}  # for a floating tensor, at least the floating work behind it
         self.widest_use = _widest_uses(graph)
 
     def groups(self) -> tuple[Group, ...]:
@@ -90,11 +100,15 @@ class _Partitioner:
 
     def place_pointwise(self, operation: Pointwise) -> None:
         stage = max(map(self.stage_of, operation.inputs))
-        if stage % 2 == 0 and fits(operation.y.shape, self.drafts[stage // 2].domain):
+        if stage % 2 == 0 and (draft := self.drafts[stage // 2]).has_room and fits(operation.y.shape, draft.domain):
             self.join(operation, stage // 2)
-        else:
-            self.floating[operation.y.id] = operation
-            self.stage[operation.y.id] = stage | 1
+            return
+        self.floating[operation.y.id] = operation
+        self.stage[operation.y.id] = stage | 1
+        behind = (self.depends_on.get(tensor.id, ()) for tensor in operation.inputs if tensor.id not in self.home)
+        self.depends_on[operation.y.id] = {operation.y.id}.union(*behind)
+        if len(self.depends_on[operation.y.id]) >= FULL_GROUP:
+            self.materialize(operation.y)
 
     def place_fold(self, fold: Fold) -> None:
         stage = self.stage_of(fold.x)
@@ -111,7 +125,7 @@ class _Partitioner:
 
         A result that is broadcast back over its source, as in a softmax, does better in one kernel with that work.
         """
-        if not (draft.anchor and draft.anchor.bands and draft.domain == fold.x.shape):
+        if not (draft.anchor and draft.anchor.bands and draft.domain == fold.x.shape and draft.has_room):
             return False
         in_step = all(
             len({fold.y.shape[axis] == 1 for axis in band if draft.domain[axis] > 1}) <= 1
@@ -140,7 +154,7 @@ class _Partitioner:
         for index in reversed(range(len(self.drafts))[-_LOOK_BACK:]):
             draft = self.drafts[index]
             takes_folds = draft.anchor is None and draft.kept in (None, kept)
-            if draft.domain == domain and stage <= 2 * index and (kept is None or takes_folds):
+            if draft.domain == domain and draft.has_room and stage <= 2 * index and (kept is None or takes_folds):
                 return index
         self.drafts.append(_Draft(None, domain))
         return len(self.drafts) - 1
@@ -153,7 +167,7 @@ class _Partitioner:
         self.home[operation.y.id] = index
         self.stage[operation.y.id] = 2 * index
         for member in pulled.values():
-            if not member.y.is_virtual:
+            if not member.y.is_virtual or len(pulled) > _LONGEST_REPEAT:
                 self.home.setdefault(member.y.id, index)
 
     def floating_sources(self, tensors: Iterable[Tensor], index: int, present: Container[int]) -> dict[int, Pointwise]:

@@ -13,6 +13,7 @@ from ..layouts.dtypes import scalar
 from ..layouts.errors import BadParamError, NotSupportedError
 
 MAX_RANK = 8
+MAX_ELEMENTS = 2**40  # also from the first to the last, gaps included
 VECTOR_BYTES = 16  # the widest load, and all the alignment that any kernel asks for
 
 
@@ -35,6 +36,11 @@ def tensor_name(uid: int) -> str:
     if uid < 0:
         return f"scratch {-uid}"
     return f"tensor {chr(uid)!r}" if uid < 128 and chr(uid).isalpha() else f"tensor {uid}"
+
+
+def check_rank(dim: Sequence[object], name: str) -> None:
+    if not 1 <= len(dim) <= MAX_RANK:
+        raise BadParamError(f"{name}: dim has {len(dim)} axes, expected 1 to {MAX_RANK}")
 
 
 @dataclass(frozen=True)
@@ -142,12 +148,17 @@ class Tensor:
         return f"{self.name}: {self.data_type}, dim {list(self.dim)}, stride {list(self.stride)}{shown}"
 
     def _check_extents(self) -> None:
-        if not 1 <= len(self.dim) <= MAX_RANK:
-            raise BadParamError(f"{self.name}: dim has {len(self.dim)} axes, expected 1 to {MAX_RANK}")
+        check_rank(self.dim, self.name)
         if len(self.stride) != len(self.dim):
             raise BadParamError(
                 f"{self.name}: stride {list(self.stride)} has {len(self.stride)} axes, "
                 f"expected {len(self.dim)} like dim {list(self.dim)}"
+            )
+        vectors = 1 + sum((extent - 1) * step for extent, step in zip(self.dim, self.stride, strict=True))
+        if (size := max(self.packed_element_count, vectors * self.vector_count)) > MAX_ELEMENTS:
+            raise NotSupportedError(
+                f"{self.name}: dim {list(self.dim)} with stride {list(self.stride)} covers {size} elements, "
+                f"and the limit is {MAX_ELEMENTS}"
             )
         if self.alignment is not None and self.alignment.bit_count() != 1:
             raise BadParamError(f"{self.name}: alignment is {self.alignment}, expected a power of two")

@@ -9,7 +9,7 @@ from ...layouts import DataType, fields
 from ...layouts.algebra import packed_strides
 from ...layouts.dtypes import scalar
 from ...layouts.errors import NotSupportedError
-from ...ops.tensor import Tensor, TensorReordering, tensor_id, tensor_name
+from ...ops.tensor import Tensor, TensorReordering, check_rank, tensor_id, tensor_name
 from .base import Builder
 
 
@@ -69,7 +69,8 @@ class TensorBuilder(Builder):
         given = self._fields
         uid = tensor_id(self._required("id"), "a tensor's id")
         name = tensor_name(uid)
-        dim = fields.integers(self._required("dim", name), f"{name}: dim", least=1)
+        check_rank(extents := fields.ordered(self._required("dim", name), f"{name}: dim"), name)
+        dim = fields.integers(extents, f"{name}: dim", least=1)
         data_type = DataType.of(self._required("data_type", name), f"{name}: data_type")
         lanes = fields.integer(given.get("vector_count", 1), f"{name}: the vector count", least=1)
         axis = fields.integer(given.get("vector_dimension", -1), f"{name}: the vector dimension")
@@ -78,7 +79,7 @@ class TensorBuilder(Builder):
         return Tensor(
             uid,
             dim,
-            fields.integers(given.get("stride", packed_strides(dim)), f"{name}: stride", least=0),
+            fields.integers(given["stride"], f"{name}: stride", least=0) if "stride" in given else packed_strides(dim),
             data_type,
             alignment=None if alignment is None else fields.integer(alignment, f"{name}: alignment", least=1),
             is_virtual=fields.instance(given.get("virtual", False), bool, f"{name}: virtual"),

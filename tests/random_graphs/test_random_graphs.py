@@ -13,6 +13,7 @@ from sketch import TYPES
 from support import configs_of, graph_of, plan_of, run
 
 import tridnn.frontend as fe
+from tridnn.ops import partition
 
 QUICK_GRAPHS = 120
 
@@ -24,8 +25,21 @@ def pytest_generate_tests(metafunc):
 
 
 def test_random_graph(any_handle, seed):
+    check_seed(any_handle, seed)
+
+
+@pytest.mark.parametrize("any_handle", ["evaluator"], indirect=True)
+@pytest.mark.parametrize("full_group", [1, 2, 3])
+def test_groups_may_be_cut_anywhere(any_handle, monkeypatch, full_group):
+    monkeypatch.setattr(partition, "FULL_GROUP", full_group)
+    monkeypatch.setattr(partition, "_LONGEST_REPEAT", 0)
+    for seed in range(full_group, 45, 3):
+        check_seed(any_handle, seed)
+
+
+def check_seed(handle, seed):
     case = grow(seed)
-    config = some_config(graph_of(any_handle, *case.operations), random.Random(seed))
+    config = some_config(graph_of(handle, *case.operations), random.Random(seed))
     results = run(plan_of(config), case.inputs)
     assert results.keys() == case.expected.keys()
     faults = [fault(desc, results[desc].double(), expected) for desc, expected in case.expected.items()]
