@@ -60,7 +60,7 @@ class OperationGraph:
     def groups(self) -> tuple[Group, ...]:
         return partition(self.graph)
 
-    @property
+    @cached_property
     def json_representation(self) -> str:
         """What `OperationGraphBuilder.load_from_json` takes. It names no device."""
         return dump_graph(self.graph)

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ...layouts.errors import NotSupportedError, Status
+from ...layouts.errors import BadParamError, Error, NotSupportedError, Status
 from ...ops.engine import NumericalNote
 from ...ops.engines import survey
 from ..engine_config import EngineConfig
@@ -76,7 +76,9 @@ def compare(graph: OperationGraph, tune: bool, limit: int | None, technique: Sam
     for algo in ConvolutionFwdAlgo:
         try:
             configs[algo] = config_for(graph, algo, tune, limit)
-        except NotSupportedError as reason:
+        except BadParamError:
+            raise
+        except Error as reason:
             refused.append(AlgoPerf(algo, -1.0, 0, reason.status, str(reason)))
     choices = [config.choices[0] for config in configs.values()]
     outcome = try_choices(graph.groups[0], choices, graph.handle, technique, deadline_after(None))
@@ -86,7 +88,8 @@ def compare(graph: OperationGraph, tune: bool, limit: int | None, technique: Sam
 def _row(algo: ConvolutionFwdAlgo, config: EngineConfig, outcome: Outcome) -> AlgoPerf:
     (choice,) = config.choices
     if choice in outcome.dropped:
-        return AlgoPerf(algo, -1.0, config.memory, *outcome.dropped[choice], config)
+        status, reason, _ = outcome.dropped[choice]
+        return AlgoPerf(algo, -1.0, config.memory, status, reason, config)
     return AlgoPerf(algo, outcome.microseconds[choice] / 1000, config.memory, Status.SUCCESS, "", config)
 
 

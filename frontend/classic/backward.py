@@ -8,12 +8,12 @@ import torch
 from ...layouts import fields
 from ...layouts.errors import BadParamError, NotSupportedError
 from ...ops.convolution.descriptor import Window
-from ..arrays import Array, as_tensor
+from ..arrays import Array
 from ..graph import OperationGraph
 from ..short.geometry import paddings, per_axis
 from ..short.symbol import Symbol
 from ..workspace import Workspace
-from .call import Call, Form, blending, frozen, run, tensors_of
+from .call import Call, Form, blending, frozen, run, shared, tensors_of
 from .forward import Geometry, check_keywords, convolution_forward_output_dim, empty_result
 
 
@@ -93,7 +93,7 @@ def _output(
         raise NotSupportedError(f"algo is {algo!r}, expected None: the gradients have one algorithm each")
     if not hasattr(given, "__dlpack__"):
         return None, None if given is None else fields.integers(given, f"the shape of {name}", least=0)
-    out = as_tensor(given, name, written=True)
+    out = shared(given, name, written=True)
     return out, tuple(out.shape)
 
 

@@ -14,7 +14,7 @@ from ..arrays import Array, as_tensor
 from ..binding import allocate
 from ..engine_config import EngineConfig
 from ..graph import OperationGraph
-from ..handle import Handle
+from ..handle import Handle, default_handle
 from ..plan import ExecutionPlan
 from ..search.options import torch_allows_tf32
 from ..short.graph_builder import GraphBuilder
@@ -92,6 +92,10 @@ def _planned(call: Call, chooser: Chooser, tf32: bool) -> tuple[ExecutionPlan, t
     return ExecutionPlan(choose(graph, *arguments)), uids
 
 
+def workspace_size(call: Call, chooser: Chooser) -> int:
+    return _planned(call, chooser, torch_allows_tf32())[0].workspace_size
+
+
 def run(
     call: Call,
     inputs: Sequence[torch.Tensor],
@@ -111,9 +115,17 @@ def run(
     return output
 
 
+def shared(array: object, name: str, written: bool = False) -> torch.Tensor:
+    """DLPack makes torch's current stream wait for the array, so that must be the stream of the call."""
+    if isinstance(array, torch.Tensor):
+        return array
+    with default_handle().on_stream():
+        return as_tensor(array, name, written)
+
+
 def tensors_of(**arrays: Array) -> list[torch.Tensor]:
     """As torch tensors, which must share a device."""
-    tensors = {name: as_tensor(array, name) for name, array in arrays.items()}
+    tensors = {name: shared(array, name) for name, array in arrays.items()}
     if len({tensor.device for tensor in tensors.values()}) > 1:
         places = ", ".join(f"{name} is on {tensor.device}" for name, tensor in tensors.items())
         raise BadParamError(f"{places}; expected one device")

@@ -9,7 +9,7 @@ import torch
 from ...layouts import fields
 from ...layouts.errors import BadParamError, NotSupportedError
 from ...ops.convolution.descriptor import ConvolutionMode
-from ..arrays import Array, as_tensor
+from ..arrays import Array
 from ..handle import Handle
 from ..search.timing import SamplingTechnique
 from ..short.geometry import Padding, PerAxis
@@ -17,7 +17,7 @@ from ..short.graph_builder import GraphBuilder
 from ..short.symbol import Symbol
 from ..workspace import Workspace
 from .algorithms import AlgoTable, ConvolutionFwdAlgo, compare, config_for
-from .call import Call, Form, blending, frozen, run, tensors_of
+from .call import Call, Form, blending, frozen, run, shared, tensors_of, workspace_size
 
 
 class Geometry(TypedDict, total=False):
@@ -46,9 +46,9 @@ def convolution_forward_output_dim(
     x_dim: Sequence[int], w_dim: Sequence[int], **geometry: Unpack[Geometry]
 ) -> tuple[int, ...]:
     check_keywords(geometry, Geometry)
-    batch, g = fields.integers(x_dim, "x_dim", least=0)[:1], GraphBuilder(Handle("cpu"))
+    x_dim, g = fields.integers(x_dim, "x_dim", least=0), GraphBuilder(Handle("cpu"))
     x, w = g.input([1, *x_dim[1:]], torch.float32), g.input(w_dim, torch.float32)
-    return batch + x.conv(w, **geometry).shape[1:]
+    return x_dim[:1] + x.conv(w, **geometry).shape[1:]
 
 
 def convolution_forward(
@@ -66,15 +66,22 @@ def convolution_forward(
 ) -> torch.Tensor:
     """y = alpha * conv(x, w) + beta * y. A new y has x's layout and type, or int32 for int8.
 
-    Without `algo`, the best estimate picks among the methods that are neither Winograd's nor FFT's.
+    Without `algo`, the best estimate picks among the methods that are neither Winograd's nor FFT's. If the best
+    config needs more than a `workspace` array holds, the best that fits takes its place.
     """
     call, inputs, out = _call(x, w, y, options)
     scales, blends = blending(alpha, beta, out, "y")
     call = replace(call, scales=scales, blends=blends) if scales or blends else call
     if inputs[0].shape[:1] == (0,):
         return empty_result(call, out)
+    limit = None if workspace_limit is None else fields.integer(workspace_limit, "workspace_limit", least=0)
+    chooser = config_for, (_algo(algo), bool(tune), limit)
     try:
-        return run(call, inputs, out, (config_for, (_algo(algo), tune, workspace_limit)), alpha, beta, workspace)
+        if workspace is not None and not isinstance(workspace, Workspace):
+            workspace = shared(workspace, "the workspace", written=True)
+            if workspace.nbytes < workspace_size(call, chooser):
+                chooser = config_for, (algo, bool(tune), workspace.nbytes)
+        return run(call, inputs, out, chooser, alpha, beta, workspace)
     except NotSupportedError as reason:
         raise _naming(algo, reason) from None
 
@@ -135,7 +142,7 @@ def _call(
     x: Array, w: Array, y: Array | None, options: Options
 ) -> tuple[Call, list[torch.Tensor], torch.Tensor | None]:
     check_keywords(options, Options)
-    geometry, out = dict(options), None if y is None else as_tensor(y, "y", written=True)
+    geometry, out = dict(options), None if y is None else shared(y, "y", written=True)
     reordered = fields.instance(geometry.pop("reordered", False), bool, "reordered")
     vectorized = fields.instance(geometry.pop("vectorized", False), bool, "vectorized") or reordered
     inputs = tensors_of(x=x, w=w, **({} if out is None else {"y": out}))[:2]

@@ -29,12 +29,19 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _visit(name: str, paths: list[Path], action: str) -> None:
-    size = sum(path.stat().st_size for path in paths)
+    size = sum(map(_size, paths))
     for path in paths if action == "clear" else ():
         path.unlink(missing_ok=True)
     print(f"{name}: {'removed ' * (action == 'clear')}{len(paths)} file(s), {size / 2**20:.1f} MiB")
     for path in paths if (name, action) == ("tuning", "list") else ():
-        print(f"  {_summary(path)}")
+        print(f"  {_summary(path).encode('unicode_escape').decode()}")
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:  # another process has just renamed or removed it
+        return 0
 
 
 def _summary(path: Path) -> str:

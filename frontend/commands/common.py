@@ -1,9 +1,13 @@
 """Flags and files that several commands have."""
 
 import argparse
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
+
+import torch
 
 from ...layouts.errors import BadParamError
 from ...ops.runtime import store
@@ -36,17 +40,28 @@ def integers(text: str) -> list[int]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of integers such as 8,64,56,56") from None
 
 
+@contextlib.contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """torch's switch, which plans follow."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, allowed
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
+
+
 def check_output(path: Path, force: bool) -> None:
     """Before the work, so that none is wasted."""
-    if path.exists() and not force:
-        raise BadParamError(f"{path} exists; pass --force to replace it")
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+    exists = os.path.exists(path)
+    if (exists and not path.is_file()) or not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
         raise BadParamError(f"{path} cannot be written: expected a file's name in a writable folder")
+    if exists and not force:
+        raise BadParamError(f"{path} exists; pass --force to replace it")
 
 
 def write_output(path: Path, data: bytes) -> None:
     try:
-        store.write_atomically(path, data)
+        store.write_atomically(Path(os.path.realpath(path)), data)
     except OSError as error:
         raise BadParamError(f"{path} cannot be written: {error.strerror}") from None
     print(f"Wrote {path}")

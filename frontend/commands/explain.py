@@ -44,13 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_force(parser)
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--device", help="cuda, cuda:N or cpu")
-    where.add_argument("--target", choices=_TARGETS, help="a GPU that need not be here (default without a GPU: h100)")
+    where.add_argument("--target", choices=_TARGETS, help="a GPU that need not be here")
 
 
 def run(options: argparse.Namespace) -> int:
-    is_real = options.device or (is_available() and not options.target)
-    handle = Handle(options.device) if is_real else _Described(_TARGETS[options.target or "h100"])
-    config = document.load(options.file, lambda text: _config(text, handle))
+    asked = Handle(options.device) if options.device else options.target and _Described(_TARGETS[options.target])
+    config = document.load(options.file, lambda text: _config(text, asked))
     if options.picture:
         common.check_output(options.picture, options.force)
         common.write_output(options.picture, _rendered(picture(config), options.picture))
@@ -59,9 +58,17 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _config(text: bytes, handle: Handle) -> EngineConfig:
+def _config(text: bytes, asked: Handle | None) -> EngineConfig:
     content = document.content_of(document.parse(text, "the file"), "the file", "graph", "plan")
+    handle = asked or _likeliest(str(content.get("device")))
     return parse_config(text, handle) if "choices" in content else OperationGraph(handle, parse_graph(text)).config()
+
+
+def _likeliest(made_for: str) -> Handle:
+    """The device that a plan names if it is known, or else the GPU that is here, or else an H100."""
+    here = Handle("cuda") if is_available() else _Described(device.H100)
+    known = (here, Handle("cpu"), *map(_Described, _TARGETS.values()))
+    return next((handle for handle in known if made_for.startswith(handle.description.name)), here)
 
 
 def _rendered(dot: str, path: Path) -> bytes:

@@ -3,8 +3,6 @@
 import argparse
 import json
 
-import torch
-
 from ...layouts import DataType, fields
 from ...layouts.algebra import packed_strides
 from ...layouts.errors import BadParamError
@@ -49,8 +47,8 @@ def run(options: argparse.Namespace) -> int:
     steps = {n: v[0] if len(v := getattr(options, n)) == 1 else v for n in ("stride", "padding", "dilation")}
     mode = ConvolutionMode.CONVOLUTION if options.flip else ConvolutionMode.CROSS_CORRELATION
     y = x.conv(w, groups=options.groups, mode=mode, **steps).output(data_type)
-    torch.backends.cudnn.allow_tf32 = options.tf32
-    table = compare(g.build(), options.tune, options.workspace_limit, SamplingTechnique.MEDIAN_OF_THREE)
+    with common.tf32(options.tf32):
+        table = compare(g.build(), options.tune, options.workspace_limit, SamplingTechnique.MEDIAN_OF_THREE)
     if options.json:
         names = (
             {"algo": row.algo.name, "status": row.status.name, "config": row.config and row.config.tag} for row in table

@@ -3,8 +3,6 @@
 import argparse
 from pathlib import Path
 
-import torch
-
 from ...ops.engine import NumericalNote
 from ..graph import OperationGraphBuilder
 from ..handle import Handle
@@ -30,14 +28,10 @@ def run(options: argparse.Namespace) -> int:
     graph = document.load(options.file, OperationGraphBuilder().set_handle(Handle(options.device)).load_from_json)
     if options.output:
         common.check_output(options.output, options.force)
-    torch.backends.cudnn.allow_tf32 = not options.no_tf32
-    config = graph.config(
-        tune=True,
-        allow=[NumericalNote[name.upper()] for name in options.allow],
-        reject=load_errata(options.errata),
-        workspace_limit=options.workspace_limit,
-        budget=options.budget,
-    )
+    allow, errata = [NumericalNote[name.upper()] for name in options.allow], load_errata(options.errata)
+    with common.tf32(not options.no_tf32):
+        limit, budget = options.workspace_limit, options.budget
+        config = graph.config(tune=True, allow=allow, reject=errata, workspace_limit=limit, budget=budget)
     (plan,) = time_sorted_plan([config])
     print(f"{config.describe()}\n{plan.execution_time:.4f} ms, workspace {plan.workspace_size} bytes")
     print(f"on {graph.handle.describe()}")

@@ -11,13 +11,15 @@ from ...layouts.errors import BadParamError
 from ...ops.convolution.operations import Convolution
 from ...ops.engines import ENGINES, Choice
 from ...ops.graph import Graph
+from ...ops.runtime import store
 from ..engine_config import EngineConfig
 from ..plan import ExecutionPlan
 from ..storage import document
 from ..version import VERSION
 
 _KEYS = ("rule_id", "operation", "engine", "knob", "input_shape", "shape_format", "filter_shape")
-_VERSION_KEYS = tuple(f"{library}_version_{end}" for library in ("tridnn", "cudnn") for end in ("start", "end"))
+_OWN_VERSIONS = ("tridnn_version_start", "tridnn_version_end")
+_CUDNN_VERSIONS = ("cudnn_version_start", "cudnn_version_end")
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,12 @@ def load_errata(path: str | os.PathLike[str] | None = None) -> Errata:
 
 
 def _rule(value: object, what: str) -> Rule | None:
-    """None if it is for other versions."""
-    given = document.record(value, what, ["operation", "engine"], (*_KEYS, *_VERSION_KEYS))
+    """None if it is for other versions, or for cuDNN."""
+    given = document.record(value, what, ["operation", "engine"], (*_KEYS, *_OWN_VERSIONS, *_CUDNN_VERSIONS))
+    is_ours = isinstance(given["engine"], str) or given.keys() & _OWN_VERSIONS
+    if given.keys() & _CUDNN_VERSIONS and not is_ours:
+        store.warn_once(f"ignoring {what}: it has only cuDNN's versions, so its engine index is taken to be cuDNN's")
+        return None
     knobs = document.array(given.get("knob", []), f"{what}: knob")
     shape, order = _shape(given, "input_shape", what), given.get("shape_format")
     if shape and order not in ("NCHW", "NHWC"):
@@ -77,10 +83,10 @@ def _rule(value: object, what: str) -> Rule | None:
     rule = Rule(
         fields.instance(given["operation"], str, f"{what}: operation").rstrip("_"),
         _engine_name(given["engine"], f"{what}: engine"),
-        frozenset(fields.instance(knob, str, f"{what}: a knob") for knob in knobs),
+        frozenset(_knob(knob, f"{what}: a knob") for knob in knobs),
         *shapes,
     )
-    start, end = (_version(given.get(key), f"{what}: {key}") for key in _VERSION_KEYS[:2])
+    start, end = (_version(given.get(key), f"{what}: {key}") for key in _OWN_VERSIONS)
     own = _version(VERSION, "the version")
     return rule if start <= own and (not end or own < end) else None
 
@@ -92,6 +98,12 @@ def _engine_name(value: object, what: str) -> str:
     if value not in names:
         raise BadParamError(f"{what} is {value!r}, expected an index or one of {', '.join(names)}")
     return value
+
+
+def _knob(value: object, what: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9_]*=(0|[1-9][0-9]*)", text := fields.instance(value, str, what)):
+        raise BadParamError(f"{what} is {text[:40]!r}, expected a name and a value such as 'block_m=64'")
+    return text
 
 
 def _shape(given: dict[str, Any], key: str, what: str) -> tuple[int, ...] | None:

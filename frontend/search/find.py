@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from ...layouts import fields
 from ...layouts.errors import BadParamError, NotSupportedError
@@ -11,7 +12,7 @@ from ..graph import OperationGraph
 from ..heuristics import EngineHeuristicsBuilder, HeurMode
 from ..plan import ExecutionPlan
 from .filters import filter_configs
-from .options import Reject
+from .options import Reject, predicate
 from .plan_cache import ExecutionPlanCache
 from .timing import SamplingTechnique
 from .trial import deadline_after, try_choices
@@ -38,7 +39,7 @@ def get_heuristics_list(
             raise BadParamError(f"a heuristic mode is {mode!r}, expected one of {', '.join(_MODE_NAMES)}")
         known = fields.instance(_MODE_NAMES[mode] if isinstance(mode, str) else mode, HeurMode, "a heuristic mode")
         configs += EngineHeuristicsBuilder().set_operation_graph(graph).set_heur_mode(known).build().engine_configs
-    return filter_configs(dict.fromkeys(configs), *filter(None, [reject]))
+    return filter_configs(dict.fromkeys(configs), predicate(reject))
 
 
 def time_sorted_plan(
@@ -50,7 +51,7 @@ def time_sorted_plan(
 
     They run on scratch buffers, a fusion group at a time. After `budget` seconds, those not yet tried are left out.
     """
-    deadline, given = deadline_after(budget), list(candidates)
+    deadline, given = deadline_after(budget), fields.sequence(candidates, "the candidates")
     configs = [
         c.engine_config if isinstance(c, ExecutionPlan) else fields.instance(c, EngineConfig, "a candidate")
         for c in given
@@ -79,12 +80,15 @@ class EngineConfigGenerator:
     """Each source maps a graph to configs. The default is heuristic mode A, which lists them all."""
 
     def __init__(self, sources: Sequence[Source] = ()) -> None:
-        self._sources = tuple(sources) or (lambda graph: get_heuristics_list([HeurMode.A], graph),)
+        given: tuple[Any, ...] = fields.sequence(sources, "the sources")
+        if not all(map(callable, given)):
+            raise BadParamError("a source cannot be called, expected functions from a graph to its configs")
+        self._sources: tuple[Source, ...] = given or (lambda graph: get_heuristics_list([HeurMode.A], graph),)
 
     def generate_engine_config(self, graph: OperationGraph, reject: Reject | None = None) -> list[EngineConfig]:
         fields.instance(graph, OperationGraph, "the graph")
         configs = (fields.instance(c, EngineConfig, "what a source gave") for s in self._sources for c in s(graph))
-        return filter_configs(dict.fromkeys(configs), *filter(None, [reject]))
+        return filter_configs(dict.fromkeys(configs), predicate(reject))
 
     def get_plan(
         self, graph: OperationGraph, reject: Reject | None = None, max_plans: int = 1000
@@ -122,7 +126,7 @@ class EngineConfigGenerator:
     ) -> ExecutionPlan:
         """The cached plan, or else the fastest, which is cached once it has won as often as the cache asks."""
         cached = fields.instance(cache, ExecutionPlanCache, "the cache").get_plan_from_cache(graph)
-        if cached and not (reject and reject(cached.engine_config)):
+        if cached and not predicate(reject)(cached.engine_config):
             return cached
         plans = self.find_plan(graph, reject, technique, budget)
         if not plans:

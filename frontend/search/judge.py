@@ -6,6 +6,7 @@ import torch
 
 from ...layouts import DataType
 from ...layouts.dtypes import convert
+from ...ops.engines import Choice
 from ...ops.evaluator import evaluate
 from ...ops.group import Group
 from ...ops.runtime.executor import Executor
@@ -22,14 +23,14 @@ class Judge:
         self.buffer_sets = [
             {t.id: _sample(t, generator) for t in (*group.inputs, *group.stored)} for _ in range(copies)
         ]
-        self._outputs = group.stored
+        self._outputs, self._has_prologue = group.stored, bool(group.prologue)
         self._expected = self._with_fresh_outputs()
         evaluate(group.operations, group.stored, self._expected, device)
 
-    def share_wrong(self, executor: Executor, transforms: bool) -> float:
-        """Of the elements of the worst output. A method that `transforms` its operands is not exact even on these."""
+    def share_wrong(self, executor: Executor, choice: Choice) -> float:
+        """Of the elements of the worst output. Transforms round even these operands, and TF32 a prologue's results."""
         executor.run(actual := self._with_fresh_outputs())
-        slack = 1e-3 if transforms else 1e-4
+        slack = 1e-2 if choice.uses_tf32 and self._has_prologue else 1e-3 if choice.transforms else 1e-4
         return max(_share_wrong(actual[t.id], self._expected[t.id], t.data_type, slack) for t in self._outputs)
 
     def _with_fresh_outputs(self) -> dict[int, Any]:

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from ...layouts import fields
-from ...layouts.errors import NotSupportedError
+from ...layouts.errors import BadParamError, NotSupportedError
 from ...ops.engine import NumericalNote
 from ...ops.engines import Choice, survey
 from ...ops.graph import Graph
 from ...ops.group import Group
 from ...ops.matmul.operation import MatMul
 from ...ops.program import Evaluation, Program
+from ...ops.runtime import store
 from ..engine_config import EngineConfig
 from ..handle import Handle
 
@@ -33,7 +34,7 @@ class Options:
         self.handle, self.graph, self.groups = handle, graph, groups
         self._allow = {fields.instance(n, NumericalNote, "an allowed note") for n in fields.sequence(allow, "allow")}
         self._limit = None if workspace_limit is None else fields.integer(workspace_limit, "workspace_limit", least=0)
-        self._reject, self._rejected = reject, set[str]()
+        self._reject, self._rejected = predicate(reject), list[list[str]]()
         self._between = 0
         if self._limit is not None:
             self._between = Program(tuple(Evaluation((), g.inputs, g.stored) for g in groups)).workspace_size
@@ -46,8 +47,12 @@ class Options:
             "tf32": [any(choice.uses_tf32 for choice in choices) for choices in self.choices],
             "allow": sorted(note.name for note in self._allow),
             "workspace_limit": self._limit,
-            "rejected": sorted(self._rejected),
+            "rejected": store.digest(repr(self._rejected)) if any(self._rejected) else None,
         }
+
+    def admits(self, group: Group, choice: Choice) -> bool:
+        fits = self._limit is None or self._memory(group, choice) <= self._limit
+        return fits and self._is_eligible(group, choice) and not self._reject(self._alone(group, choice))
 
     def config(self, choices: Iterable[Choice]) -> EngineConfig:
         config = EngineConfig(self.handle, self.graph, tuple(choices), self.groups)
@@ -56,9 +61,9 @@ class Options:
         return config
 
     def _choices(self, group: Group) -> tuple[Choice, ...]:
-        tf32, found = torch_allows_tf32(group), survey(group, self.handle.description).choices
-        eligible = (c for c in found if c.transforms <= self._allow and (tf32 or not c.uses_tf32))
-        wanted = [choice for choice in eligible if not self._is_rejected(group, choice)]
+        eligible = [c for c in survey(group, self.handle.description).choices if self._is_eligible(group, c)]
+        wanted = [choice for choice in eligible if not self._reject(self._alone(group, choice))]
+        self._rejected.append(sorted(choice.tag for choice in {*eligible} - {*wanted}))
         if not wanted:
             raise NotSupportedError(f"every config for {group.describe()} was rejected")
         if self._limit is None:
@@ -73,17 +78,21 @@ class Options:
     def _alone(self, group: Group, choice: Choice) -> EngineConfig:
         return EngineConfig(self.handle, self.graph, (choice,), (group,))
 
-    def _is_rejected(self, group: Group, choice: Choice) -> bool:
-        if self._reject and self._reject(self._alone(group, choice)):
-            self._rejected.add(choice.tag)
-            return True
-        return False
+    def _is_eligible(self, group: Group, choice: Choice) -> bool:
+        return choice.transforms <= self._allow and (not choice.uses_tf32 or torch_allows_tf32(group))
 
     def _memory(self, group: Group, choice: Choice) -> int:
         """A choice's own temporaries, on top of the results that pass between groups."""
         outside = frozenset(tensor.id for tensor in (*group.inputs, *group.stored))
         program = Program(self._alone(group, choice).program.steps, outside)
         return self._between + program.workspace_size + program.transform_memory
+
+
+def predicate(reject: Reject | None) -> Reject:
+    """None rejects nothing."""
+    if reject is not None and not callable(reject):
+        raise BadParamError(f"reject is a {type(reject).__name__}, expected a function from a config to a bool")
+    return (lambda _: False) if reject is None else reject
 
 
 def torch_allows_tf32(group: Group | None = None) -> bool:

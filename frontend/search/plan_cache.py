@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from ...layouts import fields
 from ...layouts.errors import BadParamError
 from ..graph import OperationGraph
+from ..handle import Handle
 from ..plan import ExecutionPlan
+
+_Key = tuple[Handle, str]
 
 
 @dataclass
@@ -23,7 +26,7 @@ class ExecutionPlanCache:
         self.name = fields.instance(name, str, "the cache's name")
         self.capacity = fields.integer(capacity, "the cache's capacity", least=1)
         self._saturation_count = 1
-        self._entries: OrderedDict[OperationGraph, _Entry] = OrderedDict()
+        self._entries: OrderedDict[_Key, _Entry] = OrderedDict()
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -36,26 +39,22 @@ class ExecutionPlanCache:
 
     def add_plan_to_cache(self, graph: OperationGraph, plan: ExecutionPlan) -> None:
         """As in cuDNN, a plan that is there already stays."""
-        fields.instance(graph, OperationGraph, "the graph")
-        config = fields.instance(plan, ExecutionPlan, "the plan").engine_config
+        key, config = _key(graph), fields.instance(plan, ExecutionPlan, "the plan").engine_config
         if (config.graph, config.handle.device) != (graph.graph, graph.handle.device):
             raise BadParamError(f"the {plan.describe()} was made for another graph or device than the one given")
         with self._lock:
-            entry = self._entry(graph)
+            entry = self._entry(key)
             entry.plan = entry.plan or plan
 
     def get_plan_from_cache(self, graph: OperationGraph) -> ExecutionPlan | None:
+        key = _key(graph)
         with self._lock:
-            return (
-                self._entry(graph).plan
-                if fields.instance(graph, OperationGraph, "the graph") in self._entries
-                else None
-            )
+            return self._entry(key).plan if key in self._entries else None
 
     def is_fastest_plan_stable(self, graph: OperationGraph, tag: str) -> bool:
         """Count one more win for the plan with this tag."""
         with self._lock:
-            wins = self._entry(fields.instance(graph, OperationGraph, "the graph")).wins
+            wins = self._entry(_key(graph)).wins
             wins[tag] += 1
             return wins[tag] >= self._saturation_count
 
@@ -63,9 +62,14 @@ class ExecutionPlanCache:
         with self._lock:
             self._entries.clear()
 
-    def _entry(self, graph: OperationGraph) -> _Entry:
-        entry = self._entries.setdefault(graph, _Entry())
-        self._entries.move_to_end(graph)
+    def _entry(self, key: _Key) -> _Entry:
+        entry = self._entries.setdefault(key, _Entry())
+        self._entries.move_to_end(key)
         if len(self._entries) > self.capacity:
             self._entries.popitem(last=False)
         return entry
+
+
+def _key(graph: OperationGraph) -> _Key:
+    """Unlike `==`, the text tells 0.0 from -0.0, and takes one NaN for another."""
+    return fields.instance(graph, OperationGraph, "the graph").handle, graph.json_representation

@@ -10,6 +10,7 @@ import torch
 _MOST_SAMPLES = 100
 _STABLE_GAIN = 0.05
 _LONG_SAMPLE = 5000  # microseconds, past which more calls to a sample add nothing
+_FIRST_HOLD, _LONGEST_HOLD = 1 << 20, 1 << 26  # cycles
 
 Run = Callable[[int], object]
 """It is given the number of the call."""
@@ -27,13 +28,18 @@ def microseconds(
     device: torch.device,
     sampling: SamplingTechnique | int = SamplingTechnique.MEDIAN_OF_THREE,
     calls: int = 12,
+    capture: bool = True,
 ) -> list[float]:
     """The time of one call to each function. A number for `sampling` asks for the median of that many samples.
 
-    On a GPU, a sample replays up to `calls` calls from a CUDA graph.
+    On a GPU, a sample is up to `calls` calls, replayed from a CUDA graph. While one is captured, other threads can
+    neither synchronise the device nor draw random numbers. Without `capture`, the calls are queued in advance.
     """
     if device.type != "cuda":
         return sample([_host_sampler(run) for run in runs], sampling)
+    if not capture:
+        with torch.cuda.device(device):
+            return sample([_queue_sampler(run, calls) for run in runs], sampling)
     stream = torch.cuda.Stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
@@ -67,8 +73,7 @@ def _host_sampler(run: Run) -> Callable[[], float]:
 
 
 def _graph_sampler(run: Run, calls: int) -> Callable[[], float]:
-    calls = max(1, min(calls, int(_LONG_SAMPLE / max(1.0, _second_of_two(lambda: run(0))))))
-    graph = torch.cuda.CUDAGraph()
+    calls, graph = _calls_in_a_sample(run, calls), torch.cuda.CUDAGraph()
     graph.capture_begin(capture_error_mode="thread_local")
     try:
         for call in range(calls):
@@ -76,6 +81,32 @@ def _graph_sampler(run: Run, calls: int) -> Callable[[], float]:
     finally:
         graph.capture_end()
     return lambda: _second_of_two(graph.replay) / calls
+
+
+def _queue_sampler(run: Run, calls: int) -> Callable[[], float]:
+    """The GPU spins while the host queues the calls, so it never waits for the next one."""
+    calls, hold = _calls_in_a_sample(run, calls), _FIRST_HOLD
+
+    def sampler() -> float:
+        nonlocal hold
+        while True:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            torch.cuda._sleep(hold)
+            start.record()
+            for call in range(calls):
+                run(call)
+            end.record()
+            began_early = start.query()
+            end.synchronize()
+            if not began_early or hold >= _LONGEST_HOLD:
+                return start.elapsed_time(end) * 1e3 / calls
+            hold *= 4
+
+    return sampler
+
+
+def _calls_in_a_sample(run: Run, most: int) -> int:
+    return max(1, min(most, int(_LONG_SAMPLE / max(1.0, _second_of_two(lambda: run(0))))))
 
 
 def _second_of_two(work: Callable[[], object]) -> float:

@@ -29,12 +29,13 @@ from .timing import SamplingTechnique, microseconds
 logger = logging.getLogger("tridnn")
 
 _MOST_WRONG = 0.01  # the share of elements that rounding near a step in the epilogue may account for
-_ONE_AT_A_TIME = threading.Lock()  # two threads would time each other's kernels
+ONE_AT_A_TIME = threading.RLock()  # two threads would time each other's kernels
 
 
 class Dropped(NamedTuple):
     status: Status
     reason: str
+    for_memory: bool = False
 
 
 class Outcome(NamedTuple):
@@ -42,6 +43,10 @@ class Outcome(NamedTuple):
 
     microseconds: dict[Choice, float]
     dropped: dict[Choice, Dropped]
+
+    def settles(self, choices: Sequence[Choice]) -> bool:
+        """Whether more time or more free memory would change nothing."""
+        return all(c in self.microseconds or (c in self.dropped and not self.dropped[c].for_memory) for c in choices)
 
     def failure(self, group: Group) -> Error:
         """What to raise if nothing was timed."""
@@ -68,11 +73,15 @@ def try_choices(
     fields.instance(sampling, SamplingTechnique, "the sampling technique")
     if handle.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise NotSupportedError("candidates cannot be timed while a CUDA graph is being captured; tune beforehand")
-    with _ONE_AT_A_TIME, torch.no_grad(), torch.autocast(handle.device.type, enabled=False):
+    with ONE_AT_A_TIME, torch.no_grad(), torch.autocast(handle.device.type, enabled=False):
         trial = _Trial(group, handle)
         for choice, program in trial.compiled(choices, deadline):
             trial.check(choice, program)
         return trial.time(sampling)
+
+
+class _Progress(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # so that it starts no thread
 
 
 class _Trial:
@@ -81,18 +90,26 @@ class _Trial:
         self.executors: dict[Choice, Executor] = {}
         self.wrong: dict[Choice, float] = {}
         self.dropped: dict[Choice, Dropped] = {}
+        self.is_only_thread = threading.active_count() == 1
 
     @functools.cached_property
     def judge(self) -> Judge:
-        return Judge(self.group, self.handle.device)
+        try:
+            return Judge(self.group, self.handle.device)
+        except torch.OutOfMemoryError:
+            raise NotSupportedError(
+                f"timing {self.group.describe()} needs scratch copies of its {self.group.traffic} bytes of tensors, "
+                "and the device has no room for them; free some memory, or plan it untuned"
+            ) from None
 
     def compiled(self, choices: Sequence[Choice], deadline: float) -> Iterator[tuple[Choice, Program]]:
         group, device = self.group, self.handle.description
         outside = frozenset(tensor.id for tensor in (*group.inputs, *group.stored))
         programs = {choice: Program(program_for([group], [choice], device).steps, outside) for choice in choices}
-        with compiling(device) as start:
+        bar = _Progress(choices, f"Tuning {group.describe()[:40]}", leave=False, disable=None, unit="config")
+        with compiling(device) as start, bar:
             pending = {choice: start(program.launches) for choice, program in programs.items()}
-            for choice in tqdm(choices, f"Tuning {group.describe()[:40]}", leave=False, disable=None, unit="config"):
+            for choice in bar:
                 has_one = min(self.wrong.values(), default=1) <= _MOST_WRONG
                 left = deadline - time.monotonic() if has_one else math.inf
                 if left <= 0 or wait(pending[choice], None if left == math.inf else left).not_done:
@@ -104,13 +121,12 @@ class _Trial:
         judge = self.judge
         try:
             executor = executor_for(program, self.handle.device)
-            self.wrong[choice] = judge.share_wrong(executor, bool(choice.transforms))
+            self.wrong[choice] = judge.share_wrong(executor, choice)
             self.executors[choice] = executor
         except NotSupportedError as reason:
             self.drop(choice, Status.NOT_SUPPORTED, str(reason))
         except torch.OutOfMemoryError:
-            needed = program.workspace_size + program.transform_memory
-            self.drop(choice, Status.NOT_SUPPORTED, f"the device has no room for its {needed} bytes")
+            self.drop_for_memory(choice, program)
 
     def time(self, sampling: SamplingTechnique) -> Outcome:
         # All candidates run the same epilogue, so whatever it makes of a borderline value, it does in all of them.
@@ -118,23 +134,37 @@ class _Trial:
         for choice, share in self.wrong.items():
             if share > allowed:
                 self.drop(choice, Status.INTERNAL_ERROR, f"{share:.2g} of its values are wrong")
-        right = {choice: executor for choice, executor in self.executors.items() if choice not in self.dropped}
-        if not right:
-            return Outcome({}, self.dropped)
-        size, buffers = max(executor.program.workspace_size for executor in right.values()), self.judge.buffer_sets
+        while right := {choice: e for choice, e in self.executors.items() if choice not in self.dropped}:
+            try:
+                return Outcome(self.measure(right, sampling), self.dropped)
+            except torch.OutOfMemoryError:
+                hungriest = max(right, key=lambda choice: _memory(self.executors[choice].program))
+                self.drop_for_memory(hungriest, right[hungriest].program)
+        return Outcome({}, self.dropped)
+
+    def measure(self, executors: dict[Choice, Executor], sampling: SamplingTechnique) -> dict[Choice, float]:
+        size, buffers = max(e.program.workspace_size for e in executors.values()), self.judge.buffer_sets
         workspace = torch.empty(size, dtype=torch.uint8, device=self.handle.device)
 
         def call(executor: Executor, number: int) -> None:
             executor.run(buffers[number % len(buffers)], workspace)
 
-        runs = [functools.partial(call, executor) for executor in right.values()]
-        times = dict(zip(right, microseconds(runs, self.handle.device, sampling), strict=True))
+        runs = [functools.partial(call, executor) for executor in executors.values()]
+        measured = microseconds(runs, self.handle.device, sampling, capture=self.is_only_thread)
+        times = dict(zip(executors, measured, strict=True))
         for choice, taken in times.items():
             message = "%s: %.1f us (estimated %.1f) with %s"
             logger.info(message, self.group.describe(), taken, choice.microseconds, choice.describe())
-        return Outcome(times, self.dropped)
+        return times
 
-    def drop(self, choice: Choice, status: Status, reason: str) -> None:
-        self.dropped[choice] = Dropped(status, reason)
+    def drop_for_memory(self, choice: Choice, program: Program) -> None:
+        self.drop(choice, Status.NOT_SUPPORTED, f"the device has no room for its {_memory(program)} bytes", True)
+
+    def drop(self, choice: Choice, status: Status, reason: str, for_memory: bool = False) -> None:
+        self.dropped[choice] = Dropped(status, reason, for_memory)
         level = logging.WARNING if status is Status.INTERNAL_ERROR else logging.INFO
         logger.log(level, "%s: dropped %s: %s", self.group.describe(), choice.describe(), reason)
+
+
+def _memory(program: Program) -> int:
+    return program.workspace_size + program.transform_memory

@@ -14,7 +14,7 @@ from ..handle import Handle
 from ..storage import winners
 from .options import Options
 from .timing import SamplingTechnique
-from .trial import deadline_after, try_choices
+from .trial import ONE_AT_A_TIME, deadline_after, try_choices
 
 _HOPELESS = 2.0  # times the best estimate
 _HOPELESS_ENGINE = 4.0
@@ -22,15 +22,17 @@ _MOST_CLOSE = 12
 
 
 def tune(options: Options, budget: float | None) -> EngineConfig:
-    """A search that the budget cuts short is not remembered."""
-    deadline, key = deadline_after(budget), winners.key_for(options.handle, options.graph, options.key)
+    """A search that the budget or a lack of memory cuts short is not remembered."""
+    deadline = deadline_after(budget)
     if all(len(choices) == 1 for choices in options.choices):
         return options.config(choice for (choice,) in options.choices)
-    if known := winners.load(key, options.groups, options.handle.description):
+    key = winners.key_for(options.handle, options.graph, options.key)
+    if known := winners.load(key, options.groups, options.handle.description, options.admits):
         return options.config(known)
     pairs = zip(options.groups, options.choices, strict=True)
-    config = options.config([_fastest(group, choices, options.handle, deadline) for group, choices in pairs])
-    if time.monotonic() < deadline:
+    found = [_fastest(group, choices, options.handle, deadline) for group, choices in pairs]
+    config = options.config(choice for choice, _ in found)
+    if all(is_final for _, is_final in found):
         winners.save(key, config)
     return config
 
@@ -49,17 +51,23 @@ def _winner_slot(*key: Hashable) -> list[Choice]:
     return []
 
 
-def _fastest(group: Group, choices: tuple[Choice, ...], handle: Handle, deadline: float) -> Choice:
-    candidates, slot = shortlist(choices), _winner_slot(_without_ids(group), choices, handle.description)
-    if slot or len(candidates) == 1 or time.monotonic() >= deadline:
-        return (slot or candidates)[0]
-    outcome = try_choices(group, candidates, handle, SamplingTechnique.MEDIAN_OF_THREE, deadline)
-    if not outcome.microseconds:
-        raise outcome.failure(group)
-    winner = min(outcome.microseconds, key=outcome.microseconds.__getitem__)
-    if len(outcome.microseconds) + len(outcome.dropped) == len(candidates):
-        slot.append(winner)
-    return winner
+def _fastest(group: Group, choices: tuple[Choice, ...], handle: Handle, deadline: float) -> tuple[Choice, bool]:
+    """The winner, and whether it met all its rivals."""
+    candidates, known_as = shortlist(choices), (_without_ids(group), choices, handle.description)
+    if len(candidates) == 1:
+        return candidates[0], True
+    with ONE_AT_A_TIME:  # a thread that waits here then finds the winner of the one before it
+        if slot := _winner_slot(*known_as):
+            return slot[0], True
+        if time.monotonic() >= deadline:
+            return candidates[0], False
+        outcome = try_choices(group, candidates, handle, SamplingTechnique.MEDIAN_OF_THREE, deadline)
+        if not outcome.microseconds:
+            raise outcome.failure(group)
+        winner = min(outcome.microseconds, key=outcome.microseconds.__getitem__)
+        if outcome.settles(candidates):
+            slot.append(winner)
+        return winner, bool(slot)
 
 
 def _without_ids(group: Group) -> str:

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 << 20
+MAX_DEPTH = 32
 
 
 def dump(kind: str, **content: object) -> str:
@@ -29,15 +30,19 @@ def dump(kind: str, **content: object) -> str:
 
 def parse(text: object, what: str) -> object:
     if not isinstance(text, str | bytes):
-        raise BadParamError(f"{what} is a {type(text).__name__}, expected JSON text")
+        hint = "; read the file first" if isinstance(text, os.PathLike) else ""
+        raise BadParamError(f"{what} is a {type(text).__name__}, expected JSON text{hint}")
     if len(text) > MAX_BYTES:
         raise NotSupportedError(f"{what} is longer than the limit of {MAX_BYTES} bytes")
     try:
-        return json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, object_pairs_hook=_unique)
+        parsed = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, object_pairs_hook=_unique)
+        if not _is_too_deep(parsed):
+            return parsed
     except RecursionError:
-        raise BadParamError(f"{what} is nested too deeply") from None
+        pass
     except ValueError as error:
         raise BadParamError(f"{what} is not valid JSON: {error}") from None
+    raise NotSupportedError(f"{what} is nested deeper than the limit of {MAX_DEPTH} levels")
 
 
 def content_of(document: object, what: str, *kinds: str) -> dict[str, Any]:
@@ -75,6 +80,8 @@ def array(value: object, what: str) -> list[Any]:
 
 def load(path: str | os.PathLike[str], reader: Callable[[bytes], T]) -> T:
     """Apply `reader` to a file, and put the file's name before any error."""
+    if not isinstance(path, str | os.PathLike):
+        raise BadParamError(f"the path is a {type(path).__name__}, expected a file's name")
     try:
         with Path(path).open("rb") as file:
             return reader(file.read(MAX_BYTES + 1))
@@ -82,6 +89,14 @@ def load(path: str | os.PathLike[str], reader: Callable[[bytes], T]) -> T:
         raise BadParamError(f"{path} cannot be read: {error.strerror}") from None
     except Error as error:
         raise type(error)(f"{path}: {error}") from None
+
+
+def _is_too_deep(document: object) -> bool:
+    level: list[Any] = [[document]]
+    for _ in range(MAX_DEPTH + 1):
+        items = (item for parent in level for item in (parent.values() if isinstance(parent, dict) else parent))
+        level = [item for item in items if isinstance(item, dict | list)]
+    return bool(level)
 
 
 def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:

@@ -24,11 +24,13 @@ from ..builders.operation import operation_class
 from ..builders.tensor import TensorBuilder
 from . import document
 
+_MOST_PORTS = 32
 _BUILDER_NAMES = {  # where a builder's field is not named like the descriptor's
     "Tensor": {"is_virtual": "virtual", "is_by_value": "by_value"},
     "ResampleDesc": {"mode": "resample_mode"},
     "RngDesc": {"distribution": "rng_distribution"},
 }
+_INFERRED = ("stride", "padding_mode")  # always written, but their builders have defaults
 
 
 def encode_graph(graph: Graph, renumber: bool = False) -> dict[str, list[Any]]:
@@ -45,10 +47,10 @@ def encode_graph(graph: Graph, renumber: bool = False) -> dict[str, list[Any]]:
 def decode_graph(content: Mapping[str, Any]) -> Graph:
     listed = document.array(content["operations"], "operations")
     check_size(len(listed))
-    tensors = [
-        _built(Tensor, entry, f"tensors[{index}]")
-        for index, entry in enumerate(document.array(content["tensors"], "tensors"))
-    ]
+    entries = document.array(content["tensors"], "tensors")
+    if len(entries) > _MOST_PORTS * max(1, len(listed)):
+        raise BadParamError(f"it lists {len(entries)} tensors, more than its {len(listed)} operation(s) can use")
+    tensors = [_built(Tensor, entry, f"tensors[{index}]") for index, entry in enumerate(entries)]
     return Graph.of([_operation(entry, tensors, f"operations[{index}]") for index, entry in enumerate(listed)])
 
 
@@ -82,6 +84,7 @@ def _field_types(kind: type) -> dict[str, tuple[Any, ...]]:
 def _decoded_fields(kind: type, entry: object, what: str, also: Sequence[str] = ()) -> dict[str, Any]:
     """The fields, with names turned into enum members and numbers."""
     required = [field.name for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING]
+    required = [name for name in required if name not in _INFERRED]
     given, values = document.record(entry, what, required, [*_field_types(kind), *also]), {}
     for name, types in _field_types(kind).items():
         if name in given:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,9 @@ def read(data: bytes) -> dict[str, Any]:
     return document.record(content, "it", ["format", "version", "key", "graph_tag", "choices"])
 
 
-def load(key: Key, groups: Sequence[Group], device: Device) -> tuple[Choice, ...] | None:
+def load(
+    key: Key, groups: Sequence[Group], device: Device, admits: Callable[[Group, Choice], bool]
+) -> tuple[Choice, ...] | None:
     """A file that cannot be used is a miss."""
     path = _path(key)
     if (data := store.read(path)) is None:
@@ -58,6 +60,8 @@ def load(key: Key, groups: Sequence[Group], device: Device) -> tuple[Choice, ...
         if content["key"] != key:
             raise BadParamError("it is for another graph, device or version")
         choices = decode_choices(content["choices"], groups, device)
+        if not all(map(admits, groups, choices)):
+            raise BadParamError("it names a config that the caller's limits exclude")
     except Error as error:
         store.warn_once(f"ignoring the cache file {path}: {error}")
         return None

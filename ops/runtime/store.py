@@ -1,11 +1,10 @@
 """The cache folder. Entries are whole files that appear atomically, so any number of processes can share it."""
 
-import contextlib
 import functools
 import hashlib
 import logging
 import os
-import tempfile
+import uuid
 from pathlib import Path
 
 logger = logging.getLogger("tridnn")
@@ -14,7 +13,7 @@ logger = logging.getLogger("tridnn")
 def cache_directory() -> Path:
     """TRIDNN_CACHE_DIR, or else `tridnn` in the user's cache folder."""
     if chosen := os.environ.get("TRIDNN_CACHE_DIR"):
-        return Path(chosen).expanduser()
+        return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tridnn"
 
 
@@ -42,15 +41,12 @@ def write(path: Path, data: bytes) -> None:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".partial")
+    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(data)
-        os.chmod(temporary, 0o644)
+        temporary.write_bytes(data)
         os.replace(temporary, path)
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(temporary)
+        temporary.unlink(missing_ok=True)
 
 
 @functools.lru_cache(maxsize=1024)
