@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 from tqdm import tqdm
+from triton.errors import TritonError
 
 from ...layouts import fields
 from ...layouts.errors import BadParamError, Error, NotSupportedError, Status
@@ -125,6 +126,8 @@ class _Trial:
             self.executors[choice] = executor
         except NotSupportedError as reason:
             self.drop(choice, Status.NOT_SUPPORTED, str(reason))
+        except TritonError as error:
+            self.drop(choice, Status.EXECUTION_FAILED, f"Triton failed on it: {error}")
         except torch.OutOfMemoryError:
             self.drop_for_memory(choice, program)
 
@@ -162,7 +165,7 @@ class _Trial:
 
     def drop(self, choice: Choice, status: Status, reason: str, for_memory: bool = False) -> None:
         self.dropped[choice] = Dropped(status, reason, for_memory)
-        level = logging.WARNING if status is Status.INTERNAL_ERROR else logging.INFO
+        level = logging.INFO if status is Status.NOT_SUPPORTED else logging.WARNING
         logger.log(level, "%s: dropped %s: %s", self.group.describe(), choice.describe(), reason)
 
 
