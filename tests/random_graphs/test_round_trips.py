@@ -1,0 +1,20 @@
+"""Random graphs, which have every kind of operation, come back from JSON and from tags as they were."""
+
+from growth import grow
+from support import configs_of, graph_of
+from test_random_graphs import QUICK_GRAPHS
+
+import tridnn.frontend as fe
+from tridnn.frontend.storage.files import dump_config, parse_config
+
+
+def test_round_trips(handle):
+    kinds = set()
+    for seed in range(QUICK_GRAPHS):
+        graph = graph_of(handle, *grow(seed).operations)
+        kinds |= {operation.type for operation in graph.ops}
+        assert fe.OperationGraphBuilder().set_handle(handle).load_from_json(graph.json_representation) == graph, seed
+        configs = configs_of(graph)
+        config = configs[seed % len(configs)]
+        assert parse_config(dump_config(config), handle) == graph.config_from_tag(config.tag) == config, seed
+    assert kinds == set(fe.OperationType) - {fe.OperationType.PAGED_CACHE_LOAD}
