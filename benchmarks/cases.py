@@ -1,34 +1,24 @@
-"""The layers that are measured, their data, and the right answers."""
-
-import math
-from collections.abc import Callable
-from typing import NamedTuple
+"""All the cases, by group."""
 
 import torch
-import torch.nn.functional as F
 
-BUFFER_SETS = 4
+from .case import Case
+from .fusions import FUSIONS
+from .layers import Bare, Fused, Layer
 
-Run = Callable[[int], torch.Tensor]
-"""Runs on the buffer set that a call's number selects, and returns the output."""
+GROUPS = {
+    "fp16": "fp16 core layers",
+    "bf16": "bf16 core layers, against tridnn's fp16",
+    "int8": "int8 core layers",
+    "x32": "int8x32 core layers, against cuDNN's NHWC int8",
+    "gradients": "Gradients",
+    "narrow": "Narrow layers",
+    "other": "Other layers",
+    "fusions": "Fusions",
+    "odd": "Odd sizes",
+}
 
-
-class Layer(NamedTuple):
-    """A square convolution with "same" padding, the residual add where marked, bias and ReLU."""
-
-    N: int
-    C: int
-    H: int
-    K: int
-    R: int
-    stride: int = 1
-    residual: bool = False
-
-    def __str__(self) -> str:
-        return ", ".join(map(str, self[:6])) + ", residual" * self.residual
-
-
-CORE_LAYERS = (
+_CORE = (
     Layer(128, 64, 56, 64, 3),
     Layer(128, 128, 28, 128, 3),
     Layer(128, 256, 14, 256, 3),
@@ -40,35 +30,31 @@ CORE_LAYERS = (
     Layer(1, 256, 14, 256, 3),
     Layer(4, 256, 128, 256, 3),
 )
+_CORE_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8, "x32": torch.int8}
+_NARROW = (
+    Layer(128, 3, 224, 64, 7, stride=2),
+    Layer(128, 144, 56, 144, 3, groups=144),
+    Layer(128, 192, 28, 192, 7, groups=192),
+    Layer(128, 256, 28, 256, 3, groups=32),
+)
+_OTHER = (
+    (Layer(16, 256, 32, 256, 3, dilation=6), ""),
+    (Layer(128, 128, 28, 128, 3, nchw=True), ""),
+    (Layer(32, 128, 28, 128, 3, nchw=True), "TF32"),
+    (Layer(32, 128, 28, 128, 3, nchw=True), "exact fp32"),
+    (Layer(32, 32, 64, 32, 15, nchw=True), "exact fp32"),
+)
+_ODD = (Layer(37, 48, 45, 96, 3, W=31), Layer(51, 320, 14, 320, 3, W=18), Layer(33, 96, 30, 320, 1, W=22))
 
 
-class Case:
-    """Random channels-last data for a layer. Int8 also scales each channel, and has a float32 bias."""
-
-    def __init__(self, layer: Layer, dtype: torch.dtype) -> None:
-        N, C, H, K, R, stride, residual = layer
-        self.layer, self.dtype, self.is_int8 = layer, dtype, dtype == torch.int8
-        y_shape = (N, K, -(-H // stride), -(-H // stride))
-        self.xs = [self._random(N, C, H, H) for _ in range(BUFFER_SETS)]
-        self.ys = [self._random(*y_shape) for _ in range(BUFFER_SETS)]
-        self.zs = [self._random(*y_shape) for _ in range(BUFFER_SETS * residual)]
-        self.w = self._random(K, C, R, R)
-        self.bias = torch.randn(1, K, 1, 1, device="cuda", dtype=torch.float32 if self.is_int8 else dtype)
-        # The channels' scales are equal, so that cuDNN's calls with a single scale reach the same result.
-        self.alpha = 2.0 ** -round(math.log2(80 * math.sqrt(C * R * R))) if self.is_int8 else 1.0
-        self.scale = torch.full((1, K, 1, 1), self.alpha, device="cuda")
-        exact = F.conv2d(self.xs[0].double(), self.w.double(), None, stride, R // 2) * self.alpha + self.bias
-        exact = (exact + self.zs[0] if residual else exact).relu()
-        self.expected = (exact.round().clamp(max=127) if self.is_int8 else exact).float()
-
-    def is_right(self, run: Run) -> bool:
-        run(0).fill_(55)
-        y = run(0)
-        y = y.movedim(-1, 2).flatten(1, 2) if y.ndim == 5 else y
-        tolerance = 1e-3 if self.is_int8 else torch.finfo(self.dtype).eps
-        return bool((y.float() - self.expected).norm() <= tolerance * self.expected.norm())
-
-    def _random(self, N: int, C: int, H: int, W: int) -> torch.Tensor:
-        if self.is_int8:
-            return torch.randint(-100, 100, (N, H, W, C), dtype=self.dtype, device="cuda").permute(0, 3, 1, 2)
-        return torch.randn(N, H, W, C, dtype=self.dtype, device="cuda").permute(0, 3, 1, 2)
+def jobs(groups: tuple[str, ...]) -> list[list[Case]]:
+    """The cases of one job are measured together, and may share their peers."""
+    found: list[list[Case]] = [[fusion()] for fusion in FUSIONS]
+    for kinds in (("int8", "x32"), ("fp16", "bf16")):
+        found += [[Fused(group, layer, _CORE_TYPES[group]) for group in kinds] for layer in _CORE]
+    found += [[Fused("odd", layer, dtype)] for layer in _ODD for dtype in (torch.float16, torch.int8)]
+    found += [[Bare("odd", layer, result)] for layer in _ODD[:2] for result in "xw"]
+    found += [[Bare("gradients", layer, result)] for result in "xw" for layer in _CORE[0:8:2]]
+    found += [[Bare("narrow", layer, result)] for layer in _NARROW for result in "yxw"]
+    found += [[Bare("other", layer, kind=kind)] for layer, kind in _OTHER]
+    return [job for job in found if any(case.group in groups for case in job)]

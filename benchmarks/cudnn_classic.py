@@ -7,7 +7,8 @@ from ctypes import byref, c_double, c_float, c_size_t, c_void_p
 
 import torch
 
-from .cases import BUFFER_SETS, Case, Run
+from .case import BUFFER_SETS, Run, Tensors
+from .layers import Fused
 
 _NCHW, _NHWC, _NCHW_VECT_C = 0, 1, 2
 _FLOAT, _INT8, _INT32, _INT8X32 = 0, 3, 4, 8
@@ -31,23 +32,15 @@ def _descriptor(kind: str, setter: str, *arguments: object) -> c_void_p:
     return made
 
 
-def classic_run(
-    case: Case,
-    xs: Sequence[torch.Tensor],
-    w: torch.Tensor,
-    zs: Sequence[torch.Tensor],
-    bias: torch.Tensor,
-    ys: Sequence[torch.Tensor],
-    reordered: bool = False,
-) -> Run:
+def classic_run(case: Fused, sets: Sequence[Tensors], reordered: bool = False) -> Run:
     """The tensors are channels-last, or NCHW_VECT_C with 32 lanes."""
-    layer = case.layer
+    layer, w, bias = case.layer, sets[0]["w"], sets[0]["bias"]
     layout, data_type = (_NCHW_VECT_C, _INT8X32) if w.ndim == 5 else (_NHWC, _INT8)
     _call("Create", byref(handle := c_void_p()))
-    x_desc = _descriptor("Tensor", "Tensor4d", layout, data_type, *case.xs[0].shape)
-    y_desc = _descriptor("Tensor", "Tensor4d", layout, data_type, *case.ys[0].shape)
-    bias_desc = _descriptor("Tensor", "Tensor4d", _NCHW if w.ndim == 5 else _NHWC, _FLOAT, *case.bias.shape)
-    w_desc = _descriptor("Filter", "Filter4d", data_type, layout, *case.w.shape)
+    x_desc = _descriptor("Tensor", "Tensor4d", layout, data_type, *case.activations["x"].shape)
+    y_desc = _descriptor("Tensor", "Tensor4d", layout, data_type, *case.outputs["y"].shape)
+    bias_desc = _descriptor("Tensor", "Tensor4d", _NCHW if w.ndim == 5 else _NHWC, _FLOAT, *bias.shape)
+    w_desc = _descriptor("Filter", "Filter4d", data_type, layout, *case.weights["w"].shape)
     relu = _descriptor("Activation", "Activation", _RELU, 0, c_double(0))
     geometry = (layer.R // 2, layer.R // 2, layer.stride, layer.stride, 1, 1)
     conv = _descriptor("Convolution", "Convolution2d", *geometry, _CROSS_CORRELATION, _INT32)
@@ -63,8 +56,8 @@ def classic_run(
     def at(tensor: torch.Tensor) -> c_void_p:
         return c_void_p(tensor.data_ptr())
 
-    def run(call: int) -> torch.Tensor:
-        x, y, z = (tensors[call % BUFFER_SETS] for tensors in (xs, ys, zs or ys))
+    def run(call: int) -> Tensors:
+        x, y, z = (sets[call % BUFFER_SETS][name] for name in ("x", "y", "z" if layer.residual else "y"))
         _call("SetStream", handle, c_void_p(torch.cuda.current_stream().cuda_stream))
         _call(
             "ConvolutionBiasActivationForward",
@@ -72,6 +65,6 @@ def classic_run(
             *(conv, _IMPLICIT_PRECOMP_GEMM, at(workspace), size),
             *(byref(c_float(layer.residual)), y_desc, at(z), bias_desc, at(bias), relu, y_desc, at(y)),
         )
-        return y
+        return {"y": y}
 
     return run

@@ -1,8 +1,6 @@
-"""Measure one layer in every group."""
+"""Measure the cases of one job."""
 
-import functools
-import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,90 +8,67 @@ import torch
 from tridnn import layouts
 from tridnn.frontend.search.timing import microseconds
 
-from .cases import BUFFER_SETS, Case, Layer, Run
+from .case import BUFFER_SETS, Case, Data, Run
 from .cudnn_classic import classic_run
-from .cudnn_graph import graph_runs, torch_runs
+from .layers import Fused
 from .ours import Ours
+from .peers import Peers, fastest, working
 
 _CALLS, _REPLAYS = 3 * BUFFER_SETS, 9
-_FINALISTS = 3
 
-Ways = dict[str, Callable[[], Run]]
-"""cuDNN's ways to a result, by name. Making one can fail where cuDNN does not support it."""
+Row = dict[str, Any]
 
 
 class Measurement:
-    """Making one builds and compiles. `rows` does the timing, and needs the GPU to itself."""
+    """Making one builds and compiles. `rows` does the timing, and needs the GPU to itself.
 
-    def __init__(self, layer: Layer, groups: tuple[str, ...]) -> None:
-        torch.manual_seed(0)
-        self.layer = layer
-        dtypes = {group: torch.float16 if group == "fp16" else torch.int8 for group in groups}
-        cases = {dtype: Case(layer, dtype) for dtype in dict.fromkeys(dtypes.values())}
-        peers = {dtype: _cudnn_ways(case) for dtype, case in cases.items()}
-        self.entries = {g: (cases[dtype], Ours(cases[dtype], g == "x32"), peers[dtype]) for g, dtype in dtypes.items()}
-        for _, ours, _ in self.entries.values():
+    A job's first case brings the peers. A second is its x32 form, or its bf16 form, whose peer is tridnn's fp16 plan.
+    """
+
+    def __init__(self, cases: Sequence[Case]) -> None:
+        _configure_torch(cases[0])
+        self._peers, self._ours = Peers(cases[0]), [Ours(case) for case in cases]
+        for ours in self._ours:
             ours.compile_candidates()
-        torch.cuda.synchronize()
 
-    def rows(self) -> list[dict[str, Any]]:
-        return [self._row(group, *entry) for group, entry in self.entries.items()]
+    def rows(self) -> list[Row]:
+        first = self._ours[0].case
+        _configure_torch(first)
+        data, runs, rows = Data(first), list[Run](), []
+        peers, tried = self._peers.finalists(data)
+        for ours in self._ours:
+            own = data if ours.case.dtype == first.dtype else Data(ours.case)
+            plans = [ours.graph.plan(tune, allow=ours.allow) for tune in (True, False)]
+            (tuned, workspace), (untuned, _) = (ours.runner(plan, own) for plan in plans)
+            if not (own.is_right(tuned) and own.is_right(untuned)):
+                raise AssertionError(f"{ours.case.group} {ours.case.name}: tridnn's output is wrong")
+            runs += [tuned, untuned]
+            configs = {"config": plans[0].engine_config.describe(), "untuned_config": plans[1].engine_config.describe()}
+            rows.append({"group": ours.case.group, "case": ours.case.name, "workspace": workspace, **configs})
 
-    def _row(self, group: str, case: Case, ours: Ours, ways: Ways) -> dict[str, Any]:
-        plan = ours.graph.plan(tune=True)
-        tuned, untuned = ours.runner(plan), ours.runner(ours.graph.plan())
-        if not (case.is_right(tuned) and case.is_right(untuned)):
-            raise AssertionError(f"{group} {self.layer}: tridnn's output is wrong")
-        peers = _fastest(case, ways, _FINALISTS, BUFFER_SETS)
-        our_time, untuned_time, *times = microseconds(
-            [tuned, untuned, *peers.values()], case.w.device, _REPLAYS, _CALLS
-        )
-        cudnn_time, way = min(zip(times, peers, strict=True))
-        row = {
-            "group": group,
-            "layer": str(self.layer),
-            "cudnn_us": round(cudnn_time, 2),
-            "tridnn_us": round(our_time, 2),
-            "ratio": round(cudnn_time / our_time, 3),
-            "tridnn_untuned_us": round(untuned_time, 2),
-            "tridnn_config": plan.engine_config.describe(),
-            "cudnn_way": way,
-            "cudnn_ways_tried": len(ways),
-        }
-        if group == "x32":
-            own = _fastest(case, _cudnn_x32_ways(case, ours), 1, calls=1).values()
-            row["cudnn_x32_us"] = round(microseconds(list(own), case.w.device, 3, BUFFER_SETS)[0], 1) if own else None
-        return row
+        times = microseconds([*runs, *peers.values()], torch.device("cuda"), _REPLAYS, _CALLS)
+        best = min(zip(times[len(runs) :], peers, strict=True))
+        for row, ours, tuned_time, untuned_time in zip(rows, self._ours, times[::2], times[1::2], strict=False):
+            peer_time, way = (times[0], "tridnn in fp16") if row["group"] == "bf16" else best
+            figures = {"peer": peer_time, "tridnn": tuned_time, "untuned": untuned_time, "floor": ours.case.floor}
+            row |= {f"{name}_us": round(value, 2) for name, value in figures.items()}
+            row |= {"peer_way": way, "peer_ways_right": tried}
+            if row["group"] == "x32":
+                row["cudnn_x32_us"] = _cudnn_x32_microseconds(ours, data)
+        return rows
 
 
-def _cudnn_ways(case: Case) -> Ways:
-    runs = graph_runs(case) | (graph_runs(case, per_channel=False) if case.is_int8 else torch_runs(case))
-    ways: Ways = {name: functools.partial(lambda run: run, run) for name, run in runs.items()}
-    if case.is_int8:
-        ways["classic"] = functools.partial(classic_run, case, case.xs, case.w, case.zs, case.bias, case.ys)
-    return ways
+def _configure_torch(case: Case) -> None:
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, case.tf32
 
 
-def _cudnn_x32_ways(case: Case, ours: Ours) -> Ways:
-    plain = layouts.to_vect_c(case.w, 32)
-    return {
-        "classic x32": functools.partial(classic_run, case, ours.xs, plain, ours.zs, case.bias, ours.ys),
-        "classic x32, reordered": functools.partial(
-            classic_run, case, ours.xs, ours.w, ours.zs, ours.bias, ours.ys, True
-        ),
+def _cudnn_x32_microseconds(ours: Ours, data: Data) -> float | None:
+    assert isinstance(ours.case, Fused)
+    reordered = list(map(ours.packed, data.sets))
+    as_given = {"w": layouts.to_vect_c(data.weights["w"], 32), "bias": data.weights["bias"]}
+    runs = {
+        "classic x32": classic_run(ours.case, [tensors | as_given for tensors in reordered]),
+        "classic x32, reordered": classic_run(ours.case, reordered, reordered=True),
     }
-
-
-def _fastest(case: Case, ways: Ways, count: int, calls: int) -> dict[str, Run]:
-    """The fastest few of the ways that work and give the right output."""
-    right = {}
-    for name, make in ways.items():
-        try:
-            if case.is_right(run := make()):
-                right[name] = run
-            else:
-                print(f"{case.layer}: cuDNN's {name} gave a wrong output", file=sys.stderr)
-        except RuntimeError as error:
-            print(f"{case.layer}: cuDNN's {name} failed: {error}", file=sys.stderr)
-    times = dict(zip(right, microseconds(list(right.values()), case.w.device, 2, calls), strict=True))
-    return {name: right[name] for name in sorted(right, key=times.__getitem__)[:count]}
+    best = list(fastest(working(data, runs), 1, calls=1).values())
+    return round(microseconds(best, torch.device("cuda"), 3, BUFFER_SETS)[0], 1) if best else None

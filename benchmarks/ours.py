@@ -1,56 +1,59 @@
 """A case as a tridnn graph."""
 
+from types import SimpleNamespace
+
 import torch
 
 import tridnn.frontend as fe
 from tridnn import layouts
+from tridnn.frontend.search.options import Options
 from tridnn.frontend.search.tuning import shortlist
-from tridnn.ops.engines import program_for, survey
+from tridnn.ops.engines import program_for
 from tridnn.ops.runtime.compiler import precompile
 
-from .cases import BUFFER_SETS, Case, Run
+from .case import BUFFER_SETS, Case, Data, Run, Tensors
 
 
 class Ours:
-    """With `x32`, activations are NCHW_VECT_C, and the filter and bias are in cuDNN's reordered form."""
+    """In the x32 group, activations are NCHW_VECT_C, and the filter and bias are in cuDNN's reordered form."""
 
-    def __init__(self, case: Case, x32: bool = False) -> None:
-        self.xs, self.ys, self.zs = (
-            [layouts.to_vect_c(t, 32) if x32 else t for t in ts] for ts in (case.xs, case.ys, case.zs)
-        )
-        self.w = layouts.reorder_filter_int8x32(layouts.to_vect_c(case.w, 32)) if x32 else case.w
-        self.bias = layouts.reorder_bias_int8x32(case.bias) if x32 else case.bias
-
-        g = fe.GraphBuilder()
-        x, w, bias = (
-            g.input_like(self.xs[0], vectorized=x32),
-            *(g.input_like(t, reordered=x32) for t in (self.w, self.bias)),
-        )
-        self._constants, self._rotating = {w: self.w, bias: self.bias}, {x: self.xs}
-        y = x.conv(w, stride=case.layer.stride, padding=case.layer.R // 2)
-        if case.is_int8:
-            self._constants[scale := g.input_like(case.scale)] = case.scale
-            y = y * scale
-        if case.layer.residual:
-            self._rotating[z := g.input_like(self.zs[0], vectorized=x32)] = self.zs
-            y = y + z
-        self._rotating[(y + bias).relu().output(case.dtype)] = self.ys
+    def __init__(self, case: Case, handle: fe.Handle | None = None) -> None:
+        self.case, self._is_x32 = case, case.group == "x32"
+        self.allow = [fe.NumericalNote.WINOGRAD, fe.NumericalNote.FFT] * case.is_exact_fp32  # as cuDNN may
+        g, x32 = fe.GraphBuilder(handle or fe.Handle()), self._is_x32
+        self._symbols = {
+            name: g.input_like(t, vectorized=x32 and t.ndim == 5, reordered=x32 and name in ("w", "bias"))
+            for name, t in self.packed(case.activations | case.weights).items()
+        }
+        for name, result in case.in_tridnn(SimpleNamespace(**self._symbols)).items():
+            stored = case.outputs[name]
+            self._symbols[name] = result.output(stored.dtype, stride=None if x32 else stored.stride())
         self.graph = g.build()
+
+    def packed(self, tensors: Tensors) -> Tensors:
+        if not self._is_x32:
+            return tensors
+        found = {name: layouts.to_vect_c(t, 32) if t.dtype == torch.int8 else t for name, t in tensors.items()}
+        reorder = {"w": layouts.reorder_filter_int8x32, "bias": layouts.reorder_bias_int8x32}
+        return found | {name: function(found[name]) for name, function in reorder.items()}
 
     def compile_candidates(self) -> None:
         """Do the part of tuning that needs no GPU."""
-        device = self.graph.handle.description
-        for group in self.graph.groups:
-            programs = [program_for([group], [c], device) for c in shortlist(survey(group, device).choices)]
+        graph, device = self.graph, self.graph.handle.description
+        options = Options(graph.handle, graph.graph, graph.groups, self.allow, None, None)
+        for group, choices in zip(graph.groups, options.choices, strict=True):
+            programs = [program_for([group], [choice], device) for choice in shortlist(choices)]
             precompile((launch for program in programs for launch in program.launches), device)
 
-    def runner(self, plan: fe.ExecutionPlan) -> Run:
-        """Weights are prepared beforehand. Every other launch of the plan is in the time."""
-        prepared = plan.prepare(self._constants)
+    def runner(self, plan: fe.ExecutionPlan, data: Data) -> tuple[Run, int]:
+        """And its workspace size. Weights are prepared beforehand. Every other launch is in the time."""
+        case, symbols, sets = self.case, self._symbols, list(map(self.packed, data.sets))
+        prepared = plan.prepare({symbols[name]: sets[0][name] for name in case.weights})
         workspace = torch.empty(prepared.workspace_size, dtype=torch.uint8, device="cuda")
 
-        def run(call: int) -> torch.Tensor:
-            prepared({symbol: tensors[call % BUFFER_SETS] for symbol, tensors in self._rotating.items()}, workspace)
-            return self.ys[call % BUFFER_SETS]
+        def run(call: int) -> Tensors:
+            tensors = sets[call % BUFFER_SETS]
+            prepared({symbols[name]: tensors[name] for name in case.activations | case.outputs}, workspace)
+            return {name: tensors[name] for name in case.outputs}
 
-        return run
+        return run, prepared.memory

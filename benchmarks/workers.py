@@ -1,31 +1,54 @@
-"""Spread the layers over processes, since building plans takes far longer than timing them."""
+"""Spread the jobs over processes, since building plans takes far longer than timing them."""
 
 import multiprocessing
+import queue
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from .cases import CORE_LAYERS, Layer
+import torch
+
+from .cases import jobs
+
+Row = dict[str, Any]
 
 
-def measure(layer: Layer, groups: tuple[str, ...], all_built: Any, gpu: Any) -> list[dict[str, Any]]:
-    """In a process of its own. The processes build together, and then time one at a time."""
+def measure(groups: tuple[str, ...], pending: Any, all_built: Any, gpu: Any) -> dict[int, list[Row] | None]:
+    """In a process of its own. The processes build together, and then time one at a time. A failure gives None."""
+    built, rows, cases = {}, dict[int, list[Row] | None](), jobs(groups)
     try:
         from .measure import Measurement  # needs the optional cuDNN frontend
 
-        measurement = Measurement(layer, groups)
+        while True:
+            rows[index := pending.get_nowait()] = None
+            try:
+                built[index] = Measurement(cases[index])
+            except Exception:
+                traceback.print_exc()
+    except queue.Empty:
+        torch.cuda.empty_cache()
     finally:
         all_built.wait()
-    with gpu:
-        return measurement.rows()
-
-
-def measure_all(groups: tuple[str, ...], jobs: int) -> list[dict[str, Any]]:
-    rows, context = [], multiprocessing.get_context("spawn")
-    with context.Manager() as manager:
-        for first in range(0, len(CORE_LAYERS), jobs):
-            layers = CORE_LAYERS[first : first + jobs]
-            shared = (groups, manager.Barrier(len(layers)), manager.Lock())
-            with ProcessPoolExecutor(len(layers), context) as pool:
-                for future in [pool.submit(measure, layer, *shared) for layer in layers]:
-                    rows += future.result()
+    for index, measurement in built.items():
+        with gpu:
+            try:
+                rows[index] = measurement.rows()
+            except Exception:
+                traceback.print_exc()
+            torch.cuda.empty_cache()
     return rows
+
+
+def measure_all(groups: tuple[str, ...], processes: int) -> tuple[list[Row], list[str]]:
+    """The rows, and the names of the cases that failed."""
+    cases, context = jobs(groups), multiprocessing.get_context("spawn")
+    processes = min(processes, len(cases))
+    with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:
+        pending = manager.Queue()
+        for index in range(len(cases)):
+            pending.put(index)
+        shared = (groups, pending, manager.Barrier(processes), manager.Lock())
+        futures = [pool.submit(measure, *shared) for _ in range(processes)]
+        found = dict(sorted(item for future in futures for item in future.result().items()))
+    rows = [row for index in found for row in found[index] or () if row["group"] in groups]
+    return rows, [f"{cases[index][0].group} {cases[index][0].name}" for index in found if found[index] is None]

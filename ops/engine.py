@@ -28,6 +28,8 @@ class NumericalNote(enum.Enum):
     WINOGRAD_TILE_6x6 = 7
     WINOGRAD_TILE_13x13 = 8
     STRICT_NAN_PROP = 9
+    SPREADS_NAN = 100
+    """Not cuDNN's. Added zeros meet real inputs, so a NaN or an infinity can reach results that do not depend on it."""
 
 
 class BehaviorNote(enum.Enum):
@@ -51,7 +53,7 @@ class Candidate(NamedTuple):
     """An estimate, good for ranking."""
     notes: frozenset[NumericalNote] = frozenset()
     unfused: bool = False
-    """Whether it runs the group's prologue as a launch of its own. Only measurement puts such a config first."""
+    """Whether it runs the group's prologue as a launch of its own."""
 
 
 @dataclass(frozen=True)

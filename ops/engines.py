@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..layouts import fields
 from ..layouts.errors import BadParamError, NotSupportedError
 from .convolution.data_gradient import DATA_GRADIENT
+from .convolution.depthwise.engine import DEPTHWISE
 from .convolution.direct import DIRECT
 from .convolution.fft.engines import FFT, FFT_TILING
 from .convolution.filter_gradient import FILTER_GRADIENT
@@ -16,6 +17,8 @@ from .convolution.gemm.explicit import EXPLICIT_GEMM
 from .convolution.gemm.implicit import IMPLICIT_GEMM
 from .convolution.gemm.precomputed import PRECOMPUTED_GEMM
 from .convolution.hopper.engine import HOPPER_CONV
+from .convolution.hopper.gradient_engine import HOPPER_FILTER_GRADIENT
+from .convolution.narrow.engines import NARROW_ENGINES
 from .convolution.winograd.fused import WINOGRAD
 from .convolution.winograd.nonfused import WINOGRAD_NONFUSED
 from .device import Backend, Device
@@ -67,6 +70,9 @@ ENGINES = (
     WINOGRAD_NONFUSED,
     FFT,
     FFT_TILING,
+    HOPPER_FILTER_GRADIENT,
+    DEPTHWISE,
+    *NARROW_ENGINES,
 )
 """A position here is the engine's global index, so new engines go at the end. Estimated cost does the ranking."""
 
@@ -107,6 +113,11 @@ class Survey(NamedTuple):
     """The reason, by engine name."""
 
 
+def _rank(choice: Choice) -> float:
+    """A prologue leaves its kernel only for a gain that is clear, whatever the estimates' errors."""
+    return 1.2 * choice.microseconds + 10 if choice.unfused else choice.microseconds
+
+
 @functools.lru_cache(maxsize=256)
 def survey(group: Group, device: Device) -> Survey:
     """Ask every engine that knows this kind of group. Raises NotSupportedError, with their reasons, if all decline."""
@@ -121,7 +132,7 @@ def survey(group: Group, device: Device) -> Survey:
     if not choices:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
         raise NotSupportedError(f"no engine runs {group.describe()} on {device.name} ({reasons})")
-    return Survey(tuple(sorted(choices, key=lambda choice: (choice.unfused, choice.microseconds))), declined)
+    return Survey(tuple(sorted(choices, key=_rank)), declined)
 
 
 def knob_ranges(engine: Engine, group: Group, device: Device) -> dict[str, tuple[int, ...]]:

@@ -40,6 +40,12 @@ class Group:
     def prologue_of(self, operand: Tensor) -> list[Pointwise]:
         return sources(self.prologue, [operand])
 
+    def behind_views(self, operand: Tensor) -> Tensor:
+        """What is in memory, if the operand's prologue only renames that. Otherwise the operand."""
+        copies = self.prologue_of(operand)
+        is_view = all(copy.is_copy and copy.x.data_type is copy.compute_type is copy.y.data_type for copy in copies)
+        return copies[0].x if copies and is_view and not copies[0].x.is_by_value else operand
+
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
         """What the group takes from outside."""

@@ -62,6 +62,8 @@ class TensorMap:
     block: tuple[int, ...]
     """The shape that the kernel declares. It is made of powers of two, and the box may leave its last rows unused."""
     written: bool = False
+    rounds_to_tf32: bool = False
+    """The tensor cores would otherwise truncate."""
 
     @property
     def swizzle_bytes(self) -> int:

@@ -66,7 +66,7 @@ REFUSALS = {
         "z": job.data["z"].contiguous()
     },
     r"tensor 'b' has shape \[15\]": lambda job: {"b": job.data["b"].flatten()[:15]},
-    "tensor 'b' is bound to a float": lambda job: {"b": 1.0},
+    "tensor 'b' is a float": lambda job: {"b": 1.0},
     "tensor 'b' is a sparse": lambda job: {"b": job.data["b"].to_sparse()},
     "by-value tensor 's' is a str": lambda job: {"s": "0.5"},
     "aligned to 2 bytes, expected its declared alignment of 32": lambda job: {"z": job.shifted("z").data},

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from directions import convolution
 from geometries import GEOMETRIES
-from support import check, check_short, conv_desc, graph_of, operation, random, reference_conv, tensor
+from support import check, check_short, operation, random, tensor
 
 import tridnn.frontend as fe
 from tridnn.ops.convolution.data_gradient import phases
@@ -22,18 +23,7 @@ CASES = GEOMETRIES | {
 
 
 def check_gradient(handle, wanted, shapes, dtype, layout="nhwc", alpha=1.0, beta=0.0, spelling="d"):
-    x_shape, w_shape, geometry = shapes
-    data = {"x": random(x_shape, dtype), "w": random(w_shape, dtype)}
-    leaves = {name: value.double().requires_grad_() for name, value in data.items()}
-    result = reference_conv(leaves["x"], leaves["w"], **geometry)
-    data["y"] = random(result.shape, dtype)
-    exact = alpha * torch.autograd.grad(result, leaves[wanted], data["y"].double())[0] + beta * data[wanted].double()
-    descs = {name: tensor(name, value.shape, dtype, layout) for name, value in data.items()}
-    ports = {f"{spelling * (name in (wanted, 'y'))}{name}_desc": desc for name, desc in descs.items()}
-    kind = {"x": "CONVOLUTION_BACKWARD_DATA", "w": "CONVOLUTION_BACKWARD_FILTER"}[wanted]
-    op = operation(kind, c_desc=conv_desc(dtype, **geometry), alpha=alpha, beta=beta, **ports)
-    values = {descs[name]: value for name, value in data.items() if beta or name != wanted}
-    return check(graph_of(handle, op), values, {descs[wanted]: exact})
+    return check(*convolution(handle, wanted, shapes, dtype, layout, alpha, beta, spelling))
 
 
 @pytest.mark.parametrize("name", CASES)

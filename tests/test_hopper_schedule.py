@@ -5,46 +5,54 @@ import random
 
 import pytest
 
+from tridnn.ops.convolution.correlation import Sweep
 from tridnn.ops.convolution.descriptor import Window
-from tridnn.ops.convolution.hopper.schedule import balance, boxed_axis, choose_box, live_taps, tile_taps
+from tridnn.ops.convolution.hopper import schedule
 
 
-def random_window(rng):
+def random_window(rng, stride=8, dilation=4):
     while True:
-        window = Window(
-            rng.randint(1, 70),
-            rng.randint(1, 5),
-            rng.randint(1, 8),
-            rng.randint(1, 4),
-            rng.randint(0, 9),
-            rng.randint(0, 9),
-        )
+        window = Window(*(rng.randint(1, most) for most in (70, 5, stride, dilation)), *rng.choices(range(10), k=2))
         if window.outputs > 0:
             return window
 
 
-def test_no_tap_that_reaches_the_input_is_skipped():
+@pytest.mark.parametrize("backward", [False, True])
+def test_each_output_is_in_one_box_which_visits_the_taps_that_reach_it(backward):
     rng = random.Random(0)
-    for window in (random_window(rng) for _ in range(500)):
-        axis = boxed_axis(window, rng.randint(1, 9))
-        for origin, count in zip(range(0, axis.outputs, axis.box), live_taps(axis), strict=True):
-            outputs = range(origin, min(origin + axis.box, axis.outputs))
-            reads = [
-                (tap, o * axis.stride - axis.padding + tap * axis.dilation) for tap in range(axis.taps) for o in outputs
-            ]
-            live = [tap for tap, position in reads if 0 <= position < axis.size] or [0]
-            assert max(live) - min(live) < count <= axis.taps
+    for _ in range(500):
+        window = random_window(rng, dilation=1) if backward else random_window(rng)
+        axis = schedule.boxed_axis((Sweep.backward if backward else Sweep.forward)(window), rng.randint(1, 9))
+        pairs = {  # of y's position, x's position and the tap between them
+            (o, i, tap)
+            for o in range(window.outputs)
+            for tap in range(window.taps)
+            if 0 <= (i := o * window.stride - window.pre_padding + tap * window.dilation) < window.size
+        }
+        visited, covered = set(), []
+        for origin, taps in zip(schedule.origins(axis), schedule.live_taps(axis), strict=True):
+            covered += (outputs := range(origin, axis.outputs, axis.spread)[: axis.box])
+            for o, tap in ((o, tap) for o in outputs for tap in taps):
+                read, left = divmod(o * axis.stride - axis.padding + tap * axis.dilation, axis.spread)
+                assert not left
+                if 0 <= read < axis.size:
+                    visited.add((read, o, axis.taps - 1 - tap) if backward else (o, read, tap))
+        assert sorted(covered) == list(range(axis.outputs))
+        assert visited == pairs
 
 
 @pytest.mark.parametrize("exact", [False, True])
-def test_boxes_fit_the_copy_engine_and_the_schedule_holds_each_tile_once(exact):
+@pytest.mark.parametrize("halo", [False, True])
+def test_boxes_fit_the_copy_engine_and_the_schedule_holds_each_tile_once(exact, halo):
     rng = random.Random(1)
-    for _ in range(40):
-        windows = (Window(rng.randint(1, 40)), Window(), random_window(rng), random_window(rng))
+    for _ in range(30):
+        rows = Window(rng.randint(8, 70), rng.randint(2, 5)) if halo else random_window(rng)
+        sweeps = tuple(map(Sweep.forward, (Window(rng.randint(1, 40)), Window(), rows, random_window(rng))))
         block_m = rng.choice([64, 128, 256])
-        axes = choose_box(windows, block_m, exact, rng.choice([1, 4]))
+        axes = schedule.choose_box(sweeps, block_m, exact, rng.choice([1, 4]), halo)
         pixels = math.prod(axis.box for axis in axes)
         assert pixels == block_m if exact else pixels <= block_m
+        assert not halo or schedule.slab(axes) % 8 == 0
         assert all((axis.box - 1) * axis.stride < 256 and axis.box * axis.tiles >= axis.outputs for axis in axes)
-        taps = tile_taps(axes, 2)
-        assert sorted(tile for row in balance(taps, 132) for tile in row) == list(range(len(taps)))
+        taps = schedule.tile_taps(axes, 2)
+        assert sorted(tile for row in schedule.balance(taps, 132) for tile in row) == list(range(len(taps)))

@@ -5,14 +5,13 @@ the pixels of dy. That is a long sum for few tiles, so it is split among program
 fixed order, and runs the epilogue.
 """
 
-import math
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from ..device import Device
-from ..engine import LAUNCH_MICROSECONDS, Candidate, Declined, Engine, require_triton
+from ..engine import Candidate, Engine, require_triton
 from ..epilogue import lower_epilogue
 from ..group import Group
 from ..hooks import INT32_LIMIT, Arguments, Space, load_hook
@@ -22,10 +21,9 @@ from ..tensor import Scratch
 from ..tiles import TILE_KNOBS, check_tiles, tile_candidates
 from .gather import Axis, filter_space, image_space, input_position
 from .operations import ConvolutionBackwardFilter
+from .parts import MOST_PARTS_BYTES, add_parts, check_parts, part_bytes, parts_microseconds
 
 _LEAST_STEPS = 8  # per part, below which splitting costs more than it gains
-_MOST_PARTS_BYTES = 32 << 20
-_FINISH_BLOCK = 256
 
 
 class Config(NamedTuple):
@@ -102,41 +100,19 @@ def filter_gradient_kernel(
         tl.store(parts[0] + (split * G.groups * G.filters + k) * (G.taps * G.channels) + term, acc, mask=k_ok & term_ok)
 
 
-@triton.jit
-def add_parts_kernel(
-    args: tl.tuple,
-    parts: tl.tensor,
-    G: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EPILOGUE: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    SIZE: tl.constexpr = G.groups * G.filters * G.taps * G.channels
-    element = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    exists = element < SIZE
-    await_inputs(OVERLAP)
-    acc = tl.zeros((BLOCK,), parts.dtype.element_ty)
-    for split in tl.range(G.splits, loop_unroll_factor=4):
-        acc += tl.load(parts + split * SIZE + element, mask=exists, other=0)
-    coords = (element // (G.taps * G.channels), element // G.channels % G.taps, element % G.channels)
-    EPILOGUE(args, (acc,), coords, (exists, exists, exists), ())
-
-
 def candidates(group: Group, device: Device) -> list[Candidate]:
     require_triton(group, device)
     conv = group.anchor_as(ConvolutionBackwardFilter)
     problem, operands = conv.problem, conv.operand_type
     rows, columns = problem.group_filters, problem.taps * problem.group_channels
     large_tiles = problem.groups * triton.cdiv(rows, 128) * triton.cdiv(columns, 128)
-    part_bytes = math.prod(conv.w.shape) * operands.register_type.size
-    most = max(1, min(1024, problem.pixels // (64 * _LEAST_STEPS), _MOST_PARTS_BYTES // part_bytes))
+    most = max(1, min(1024, problem.pixels // (64 * _LEAST_STEPS), MOST_PARTS_BYTES // part_bytes(group)))
     found = []
     for splits in {min(most, max(1, waves * device.multiprocessors // large_tiles)) for waves in (1, 2)}:
-        shape, extra = (rows, columns, triton.cdiv(problem.pixels, splits)), splits > 1
-        traffic = group.traffic + extra * 2 * splits * part_bytes
-        for tiles in tile_candidates(shape, problem.groups * splits, operands, traffic, device):
-            microseconds = tiles.microseconds + extra * LAUNCH_MICROSECONDS
-            found.append(Candidate(Config._make([*tiles.config, splits]), microseconds, tiles.notes))
+        shape = (rows, columns, triton.cdiv(problem.pixels, splits))
+        extra = parts_microseconds(group, splits, device) if splits > 1 else 0
+        for tiles in tile_candidates(shape, problem.groups * splits, operands, group.traffic, device):
+            found.append(Candidate(Config._make([*tiles.config, splits]), tiles.microseconds + extra, tiles.notes))
     return found
 
 
@@ -166,38 +142,31 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         wide=steps * config.splits * config.block_k >= INT32_LIMIT,
     )
     dy_space = Space(conv.y.shape, {"pixel": [0, *problem.spatial_axes], "k": problem.channel_axes})
-    is_split, overlap = config.splits > 1, device.overlaps_launches
-    ending = Arguments() if is_split else arguments
     load_dy = load_hook("load_dy", arguments, dy_space, conv.y, operands, group.prologue_of(conv.y))
     load_x = load_hook("load_x", arguments, image_space(conv.x, problem), conv.x, operands, group.prologue_of(conv.x))
-    epilogue = lower_epilogue(group, ending, filter_space(problem), (), device, scratch, conv.blend).hook
-    size = math.prod(conv.w.shape)
-    parts = scratch.tensor([config.splits, size], operands.register_type)
+    epilogue, parts, after = None, [], []
+    if config.splits == 1:
+        epilogue = lower_epilogue(group, arguments, filter_space(problem), (), device, scratch, conv.blend).hook
+    else:
+        written, finish = add_parts(group, config.splits, device, scratch)
+        parts, after = [Pointer(written, written=True)], [finish]
     constants = {
         "G": geometry,
         "ACCUMULATOR": TRITON_TYPES[operands.register_type],
         "LOAD_DY": load_dy,
         "LOAD_X": load_x,
-        "EPILOGUE": None if is_split else epilogue,
-        "OVERLAP": overlap,
+        "EPILOGUE": epilogue,
+        "OVERLAP": device.overlaps_launches,
     }
     programs = config.splits * problem.groups * geometry.row_tiles * geometry.column_tiles
-    given = (arguments.collected(), (Pointer(parts, written=True),) * is_split)
-    launches = [Launch(filter_gradient_kernel, programs, given, constants, config.warps, config.stages)]
-    if is_split:
-        constants = {"G": geometry, "BLOCK": _FINISH_BLOCK, "EPILOGUE": epilogue, "OVERLAP": overlap}
-        programs = triton.cdiv(size, _FINISH_BLOCK)
-        launches.append(Launch(add_parts_kernel, programs, (ending.collected(), Pointer(parts)), constants, warps=2))
-    return launches
+    given = (arguments.collected(), tuple(parts))
+    return [Launch(filter_gradient_kernel, programs, given, constants, config.warps, config.stages), *after]
 
 
 def check(group: Group, config: Config, device: Device) -> None:
     check_tiles(group, config, device)
-    if (
-        config.splits > 1
-        and config.splits * group.anchor_as(ConvolutionBackwardFilter).w.packed_element_count >= INT32_LIMIT
-    ):
-        raise Declined("it numbers the elements of its parts in 32 bits")
+    if config.splits > 1:
+        check_parts(group, config.splits)
 
 
 _KNOBS = {**TILE_KNOBS, "splits": range(1, 1025)}

@@ -20,6 +20,7 @@ _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
 _L2_PROMOTION_128B = 2
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # unsigned integers by size: a copy only moves bits
+_MAP_TF32 = 11
 _SCALARS = {DataType.FLOAT: c_float, DataType.DOUBLE: c_double, DataType.INT32: c_int32, DataType.INT64: c_int64}
 
 
@@ -99,7 +100,7 @@ class _EncodedMap:
         self._encode = functools.partial(
             _library().cuTensorMapEncodeTiled,
             self.pointer,
-            _MAP_TYPES[size],
+            _MAP_TF32 if description.rounds_to_tf32 else _MAP_TYPES[size],
             rank,
             self._address,
             (c_uint64 * rank)(*reversed(description.shape)),

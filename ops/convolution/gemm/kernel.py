@@ -142,7 +142,7 @@ class MainLoop:
         weights, self.before = conv.w, []
         # cuDNN's int8x32 order has runs of four bytes, too short for the asynchronous copies that feed the loop.
         if weights.reorder_type is TensorReordering.INT8x32 and operands is DataType.INT8:
-            weights = channels_last(conv.w, problem, operands, scratch.new_id())
+            weights = channels_last(conv.w, [problem.filter_axes.stop], operands, scratch.new_id())
             self.before = repack(conv.w, weights, device, scratch, group.prologue_of(conv.w))
         load_w = load_hook(
             "load_w", self.arguments, filter_space(problem), weights, operands, group.prologue_of(weights)

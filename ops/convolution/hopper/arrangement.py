@@ -1,5 +1,6 @@
 """How the Hopper kernel is set up for one group and one config: its operands, its box and its shared memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -12,17 +13,19 @@ from ...engine import Declined
 from ...group import Group
 from ...hooks import Space
 from ...tensor import Tensor
-from ..descriptor import Window
+from ..correlation import Correlation, Sweep
 from ..operands import channels_last
-from ..operations import ConvolutionForward
-from .geometry import Axis
+from .geometry import Axis, Ring
 from .maps import PANEL_BYTES, Boxable, boxable
-from .schedule import choose_box
+from .schedule import choose_box, halo_rows, slab
 
-_RESERVED_BYTES = 1024  # of shared memory, for barriers and the consumers' arguments
-_MIN_STAGES, _MAX_STAGES = 3, 12
+RESERVED_BYTES = 1024  # of shared memory, for barriers and the consumers' arguments
+MIN_STAGES, MAX_STAGES = 3, 12
 _FETCHED_VALUES = 256  # of per-channel vectors, which wait in registers through the main loop
 _MAX_STAGED = 2  # each way; further tensors go through pointers
+
+Folding = Sequence[Sequence[int]]
+"""The tensor axes behind each of a box's four."""
 
 
 class Config(NamedTuple):
@@ -30,10 +33,35 @@ class Config(NamedTuple):
     block_n: int
     consumers: int
     warps: int
+    transposed: int = 0
+    """Whether the filters are the left operand, which lets a few of them meet many pixels in one instruction."""
+    halo: int = 0
+    """Whether one load of x serves a column of taps."""
     width: int = 1
     """The fewest columns that a box should have."""
     repack: int = 0
     """Whether x is copied to channels-last even though it could be read in place."""
+    tf32: int = 0
+
+
+def foldings(sums: Correlation) -> list[Folding]:
+    """Best first. Without a window, neighbouring pixels need not be neighbours in the image, so axes can be merged,
+    and no box is cut short at the end of a row.
+    """
+    images, *spatial = sums.axes[:-1]
+    merged: list[Folding] = [[[], [], [], sums.pixel_axes], [images, [], [], [a for axes in spatial for a in axes]]]
+    return [*merged * all(sweep == Sweep.along(sweep.size) for sweep in sums.sweeps), sums.axes[:-1]]
+
+
+def folded_sweeps(sums: Correlation, folding: Folding) -> tuple[Sweep, ...]:
+    if folding == sums.axes[:-1]:
+        return sums.sweeps
+    return tuple(map(Sweep.along, Space(sums.x.shape, dict(zip("ndhw", folding, strict=True))).extents))
+
+
+def is_ready(operand: Tensor, group: Group, sums: Correlation) -> bool:
+    """Whether an operand's bytes can go to the tensor cores as they are."""
+    return operand.data_type is sums.operand_type and not group.prologue_of(operand)
 
 
 @dataclass(frozen=True)
@@ -45,43 +73,47 @@ class Arrangement:
     device: Device
     scratch_ids: tuple[int, int] = (-1, -2)
 
+    @cached_property
+    def sums(self) -> Correlation:
+        return Correlation.of(self.group)
+
+    @cached_property
+    def _filter(self) -> tuple[Boxable, bool]:
+        sums, (tap, k, c) = self.sums, self.sums.w_axes
+        if is_ready(sums.w, self.group, sums):
+            if found := boxable(sums.w, sums.w.layout.merge([tap, k, c])):
+                return found, False
+            if sums.operand_type.size == 2 and (found := boxable(sums.w, sums.w.layout.merge([tap, c, k]))):
+                return found, True  # the tensor cores transpose 16-bit operands, and no others
+        copy = channels_last(sums.w, c, sums.operand_type, self.scratch_ids[1])
+        if found := boxable(copy, copy.layout.merge([tap, k, c])):
+            return found, False
+        raise Declined(f"{sums.w.name} does not fit a tensor map")
+
     @property
-    def conv(self) -> ConvolutionForward:
-        return self.group.anchor_as(ConvolutionForward)
-
-    @cached_property
     def w(self) -> Boxable:
-        """The filter as taps x filters x channels: in place, or else its channels-last copy."""
-        conv, problem = self.conv, self.conv.problem
-        axes = [problem.spatial_axes, problem.filter_axes, [problem.filter_axes.stop]]
-        for tensor in (conv.w, channels_last(conv.w, problem, conv.operand_type, self.scratch_ids[1])):
-            if self._is_ready(tensor) and (found := boxable(tensor, tensor.layout.merge(axes))):
-                return found
-        raise Declined(f"{conv.w.name} is too large for a tensor map")
+        """The filter as taps x filters x channels, unless `filters_last`: in place, or else a copy."""
+        return self._filter[0]
+
+    @property
+    def filters_last(self) -> bool:
+        return self._filter[1]
 
     @cached_property
-    def folding(self) -> tuple[list[list[int]], Boxable]:
-        """The tensor axes behind each of the box's four, and x over them.
+    def folding(self) -> tuple[Folding, Boxable]:
+        """The best that x and the outputs allow, and x over it."""
+        sums, options = self.sums, foldings(self.sums)
 
-        Without a window, neighbouring pixels need not be neighbours in the image, so axes are merged as far as x and
-        the outputs allow, and no box is cut short at the end of a row.
-        """
-        conv, problem = self.conv, self.conv.problem
-        spatial = list(problem.spatial_axes)
-        foldings = [[[0], *problem.axes_3d]]
-        if all(window == Window(window.size) for window in problem.windows):
-            foldings[:0] = [[[], [], [], [0, *spatial]], [[0], [], [], spatial]]
+        def over(tensor: Tensor, folding: Folding) -> Boxable | None:
+            return boxable(tensor, tensor.layout.merge([*folding, sums.axes[-1]]))
 
-        def over(tensor: Tensor, folding: list[list[int]]) -> Boxable | None:
-            return boxable(tensor, tensor.layout.merge([*folding, problem.channel_axes]))
-
-        readable = self._is_ready(conv.x) and not self.config.repack and over(conv.x, foldings[-1])
-        x = conv.x if readable else channels_last(conv.x, problem, conv.operand_type, self.scratch_ids[0])
-        wanted = [x, *(t for t in (*self.tile_inputs, *self.tile_outputs) if over(t, foldings[-1]))]
-        for folding in foldings:
+        readable = is_ready(sums.x, self.group, sums) and not self.config.repack and over(sums.x, options[-1])
+        x = sums.x if readable else channels_last(sums.x, sums.axes[-1], sums.operand_type, self.scratch_ids[0])
+        wanted = [x, *(t for t in (*self.tile_inputs, *self.tile_outputs) if over(t, options[-1]))]
+        for folding in options:
             if all(over(tensor, folding) for tensor in wanted) and (found := over(x, folding)):
                 return folding, found
-        raise Declined(f"the groups of {conv.x.name} do not start on 16-byte boundaries")
+        raise Declined(f"the groups of {sums.x.name} do not start on 16-byte boundaries")
 
     @property
     def x(self) -> Boxable:
@@ -89,15 +121,14 @@ class Arrangement:
 
     @cached_property
     def space(self) -> Space:
-        axes = [*self.folding[0], list(self.conv.problem.channel_axes)]
-        return Space(self.group.domain, dict(zip("ndhwk", axes, strict=True)))
+        return Space(self.group.domain, dict(zip("ndhwk", [*self.folding[0], self.sums.axes[-1]], strict=True)))
 
     @cached_property
     def epilogue_inputs(self) -> list[Tensor]:
         """What the epilogue loads from memory."""
         outside = {tensor.id for tensor in self.group.inputs if not tensor.is_by_value}
         read = [tensor for operation in self.group.epilogue for tensor in operation.operands_read]
-        return list(dict.fromkeys([self.conv.y] * bool(self.conv.beta) + [t for t in read if t.id in outside]))
+        return list(dict.fromkeys([*filter(None, [self.sums.blend.b]), *(t for t in read if t.id in outside)]))
 
     @property
     def tile_inputs(self) -> list[Tensor]:
@@ -107,14 +138,17 @@ class Arrangement:
     def tile_outputs(self) -> list[Tensor]:
         return [tensor for tensor in self.group.stored if tensor.shape == self.group.domain]
 
+    @property
+    def unstaged(self) -> int:
+        """How many full-size tensors go through pointers."""
+        return len(self.tile_inputs) + len(self.tile_outputs) - len(self.inputs) - len(self.outputs)
+
     @cached_property
     def fetched(self) -> list[Tensor]:
         """Inputs that do not vary with the pixel."""
-        pixel_axes = [0, *self.conv.problem.spatial_axes]
         small = [t for t in self.epilogue_inputs if t.shape != self.group.domain and t.data_type.size <= 4]
-        return [t for t in small if all(t.shape[axis] == 1 for axis in pixel_axes)][
-            : min(2, _FETCHED_VALUES // self.config.block_n)
-        ]
+        most = 2 if self.config.transposed else min(2, _FETCHED_VALUES // self.config.block_n)
+        return [t for t in small if all(t.shape[axis] == 1 for axis in self.sums.pixel_axes)][:most]
 
     @cached_property
     def inputs(self) -> list[Boxable]:
@@ -123,10 +157,6 @@ class Arrangement:
     @cached_property
     def outputs(self) -> list[Boxable]:
         return self._staged(self.tile_outputs, written=True)
-
-    def _is_ready(self, operand: Tensor) -> bool:
-        """Whether an operand's bytes can go to the tensor cores as they are."""
-        return operand.data_type is self.conv.operand_type and not self.group.prologue_of(operand)
 
     def _staged(self, tensors: list[Tensor], written: bool) -> list[Boxable]:
         numeric = (t for t in tensors if t.data_type is not DataType.BOOLEAN)
@@ -146,44 +176,57 @@ class Arrangement:
     @cached_property
     def block_c(self) -> int:
         """Channels per step: the widest panel that wastes little. With groups it must not reach into the next one."""
-        problem, size = self.conv.problem, self.conv.operand_type.size
+        sums, size = self.sums, self.sums.operand_type.size
         widths = [panel // size for panel in PANEL_BYTES if panel // size >= self.x.lanes]
-        if problem.groups > 1:
-            widths = [width for width in widths if problem.group_channels % width == 0]
-            if not widths or problem.group_filters % self.config.block_n:
+        if sums.groups > 1:
+            widths = [width for width in widths if sums.group_channels % width == 0]
+            if not widths or sums.group_filters % self.config.block_n:
                 raise Declined(
-                    f"its tiles do not divide groups of {problem.group_channels} channels and "
-                    f"{problem.group_filters} filters"
+                    f"its tiles do not divide groups of {sums.group_channels} channels and {sums.group_filters} filters"
                 )
         step_cost = 16 // size  # as if each step had this many more channels
-        return min(widths, key=lambda width: triton.cdiv(problem.group_channels, width) * (width + step_cost))
-
-    @cached_property
-    def stages(self) -> int:
-        config = self.config
-        buffers = sum(b.tensor.data_type.size for b in (*self.inputs, *self.outputs[self.recycles :]))
-        room = self.device.shared_bytes - _RESERVED_BYTES - config.consumers * config.block_m * config.block_n * buffers
-        if self.group.folds:  # the warps of a consumer exchange their sums, of up to 8 bytes
-            room -= config.consumers * 8 * max(config.warps * config.block_n, config.block_m)
-        stages = room // ((config.block_m + config.block_n) * self.block_c * self.conv.operand_type.size)
-        if stages < _MIN_STAGES:
-            raise Declined("its tiles leave too little shared memory for the pipeline")
-        return min(stages, _MAX_STAGES)
+        return min(widths, key=lambda width: triton.cdiv(sums.group_channels, width) * (width + step_cost))
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
-        problem = self.conv.problem
-        windows = (Window(problem.N), *problem.windows_3d)
-        if self.folding[0] != [[0], *problem.axes_3d]:
-            windows = tuple(Window(extent) for extent in self.space.extents[:4])
         # One copy lays a box's vectors one after another, so they line up with the panels only if the box is full.
-        exact = any(operand.lanes for operand in (self.x, *self.inputs, *self.outputs))
-        return choose_box(windows, self.config.block_m, exact, self.config.width)
+        config, exact = self.config, any(operand.lanes for operand in (self.x, *self.inputs, *self.outputs))
+        if config.halo and self.x.lanes:
+            raise Declined("a halo needs x to be channels-last")
+        sweeps = folded_sweeps(self.sums, self.folding[0])
+        return choose_box(sweeps, config.block_m, exact, config.width, bool(config.halo))
+
+    @property
+    def x_box(self) -> list[int]:
+        n, d, h, w = self.axes
+        return [n.box, d.box, h.box + self.config.halo * halo_rows(h), w.box]
+
+    @cached_property
+    def ring(self) -> Ring:
+        """As deep as fits. A stage of x is loaded with the first step that takes from it, and outlives the last."""
+        config, row_bytes, rows = self.config, self.block_c * self.sums.operand_type.size, self.axes[2]
+        buffers = sum(b.tensor.data_type.size for b in (*self.inputs, *self.outputs[self.recycles :]))
+        room = self.device.shared_bytes - RESERVED_BYTES - config.consumers * config.block_m * config.block_n * buffers
+        if self.group.folds:  # the warps of a consumer exchange their sums, of up to 8 bytes
+            room -= config.consumers * 8 * config.warps * max(config.block_n, config.block_m)
+        reuse, shift = (rows.taps, rows.dilation * slab(self.axes)) if config.halo else (1, 0)
+        x_rows, x_bytes = config.block_m + (reuse - 1) * shift, self.x_box[2] * slab(self.axes) * row_bytes
+        for stages in range(MAX_STAGES, MIN_STAGES - 1, -1):
+            x_stages = triton.cdiv(stages + reuse - 1, reuse)
+            if (x_stages * x_rows + stages * config.block_n) * row_bytes <= room:
+                return Ring(stages, x_stages, x_rows, reuse, shift, x_bytes)
+        raise Declined("its tiles leave too little shared memory for the pipeline")
+
+    @property
+    def walked_axes(self) -> tuple[Axis, ...]:
+        """`axes`, less the taps that the halo serves."""
+        n, d, h, w = self.axes
+        return n, d, h._replace(taps=1) if self.config.halo else h, w
 
     @property
     def filter_tiles(self) -> int:
-        return triton.cdiv(self.conv.problem.K, self.config.block_n)
+        return triton.cdiv(self.sums.filters, self.config.block_n)
 
     @property
     def channel_steps(self) -> int:
-        return triton.cdiv(self.conv.problem.group_channels, self.block_c)
+        return triton.cdiv(self.sums.group_channels, self.block_c)

@@ -2,65 +2,52 @@
 
 import contextlib
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 
 import triton
 
 from ....layouts import DataType
 from ...device import Backend, Device
-from ...engine import LAUNCH_MICROSECONDS, Candidate, Declined, Engine, NumericalNote, memory_microseconds
+from ...engine import Candidate, Declined, Engine, NumericalNote
 from ...epilogue import Band, lower_epilogue
 from ...group import Group
 from ...hooks import Arguments, fetch_hook
+from ...matmul.operation import MatMul
 from ...pointwise.engine import repack
-from ...program import Launch, Table
+from ...program import Argument, Launch, Table
 from ...runtime.compiler import TRITON_VERSION
 from ...tensor import Scratch
-from ...tiles import CYCLES_PER_MICROSECOND
-from ..operands import repack_microseconds
-from ..operations import ConvolutionForward
+from ..correlation import Correlation
+from ..operations import ConvolutionBackwardData, ConvolutionForward
+from . import cost
 from .arrangement import Arrangement, Config
 from .geometry import Geometry
-from .schedule import balance, live_taps, tile_taps
+from .schedule import balance, tile_taps
 
 KNOWN_TRITON = (3, 6)  # Gluon is experimental, and its names move between releases
-_OPERAND_TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.INT8)
+_OPERAND_TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.INT8, DataType.FLOAT)
 _MAX_STRIDE = 8  # TMA's limit on the step between the elements of a box
-_KEPT = 8
+_KEPT = 10
 
-# Pixels, filters, consumers and warps per consumer. No consumer's thread holds more than 128 sums.
+# Pixels, filters, consumers, warps per consumer, and whether it is transposed. No thread holds more than 128 sums.
 _SHAPES = (
-    (128, 128, 2, 4),
-    (256, 64, 2, 4),
-    (128, 64, 2, 4),
-    (64, 128, 2, 4),
-    (256, 32, 2, 4),
-    (256, 128, 1, 8),
-    (128, 256, 1, 8),
-    (128, 128, 1, 8),
-    (64, 64, 1, 4),
-    (64, 32, 1, 4),
-    (64, 16, 1, 4),
+    (128, 128, 2, 4, 0),
+    (256, 64, 2, 4, 0),
+    (256, 64, 2, 4, 1),
+    (128, 64, 2, 4, 0),
+    (128, 64, 2, 4, 1),
+    (64, 128, 2, 4, 0),
+    (256, 32, 2, 4, 0),
+    (256, 16, 2, 4, 0),
+    (256, 128, 1, 8, 0),
+    (256, 128, 1, 8, 1),
+    (128, 256, 1, 8, 0),
+    (128, 128, 1, 8, 0),
+    (64, 64, 1, 4, 0),
+    (64, 32, 1, 4, 0),
+    (64, 16, 1, 4, 0),
 )
-
-
-def estimate(plan: Arrangement) -> float:
-    """Microseconds. The constants were fitted to ResNet-like layers on an H100."""
-    config, device, size = plan.config, plan.device, plan.conv.operand_type.size
-    tiles = plan.filter_tiles * math.prod(axis.tiles for axis in plan.axes)
-    taps = math.prod(sum(live_taps(axis)) / axis.tiles if axis.taps > 1 else 1 for axis in plan.axes)
-    step_bytes = plan.block_c * size
-    multiplying = config.block_m * config.block_n * step_bytes / (2900 if size == 1 and config.block_n > 128 else 3600)
-    # The copy engine spends two cycles or more on a row, however short, so NCHW_VECT_C's 32-byte rows are dear.
-    row_bytes = plan.x.lanes * size or step_bytes
-    loading = config.block_m * step_bytes / row_bytes * (1.6 + row_bytes / 80) + config.block_n * 2
-    main = taps * plan.channel_steps * (max(multiplying, loading) + (plan.stages < 4) * 50)
-    unstaged = len(plan.tile_inputs) + len(plan.tile_outputs) - len(plan.inputs) - len(plan.outputs)
-    ending = 400 + config.block_m * config.block_n * (1 + 4 * unstaged) / (4 * config.warps)
-    waves = triton.cdiv(tiles, device.multiprocessors)
-    cycles = waves * max(main, (main + ending) / 2) + ending if config.consumers == 2 else waves * (main + ending)
-    busy, moving = cycles / CYCLES_PER_MICROSECOND, memory_microseconds(plan.group.traffic, device)
-    copies = repack_microseconds(plan.conv.x, plan.x.tensor, device)
-    return LAUNCH_MICROSECONDS + copies + max(busy, moving) + min(busy, moving) / 8
 
 
 def require_hopper(device: Device) -> None:
@@ -72,89 +59,127 @@ def require_hopper(device: Device) -> None:
         raise Declined(f"it is written for Triton {'.'.join(map(str, KNOWN_TRITON))}, not {triton.__version__}")
 
 
-def candidates(group: Group, device: Device) -> list[Candidate]:
-    require_hopper(device)
-    conv = group.anchor_as(ConvolutionForward)
-    if conv.operand_type not in _OPERAND_TYPES:
-        raise Declined(f"it multiplies {', '.join(map(str, _OPERAND_TYPES))}, not {conv.operand_type}")
-    if (stride := max(window.stride for window in conv.problem.windows)) > _MAX_STRIDE:
+def require_operands(sums: Correlation, types: tuple[DataType, ...]) -> None:
+    if sums.operand_type not in types:
+        raise Declined(f"it multiplies {', '.join(map(str, types))}, not {sums.operand_type}")
+    if (stride := max(sweep.stride * sweep.spread for sweep in sums.sweeps)) > _MAX_STRIDE:
         raise Declined(f"the stride is {stride}, and the copy engine steps by at most {_MAX_STRIDE}")
 
-    variants = [(1, 0)]
+
+def _require_shape(group: Group, sums: Correlation) -> None:
+    if any(sweep.spread > 1 and sweep.dilation > 1 for sweep in sums.sweeps):
+        raise Declined("it takes a data gradient with a stride or a dilation along each axis, and not with both")
+    for fold in group.folds:
+        if len({fold.y.shape[axis] == 1 for axis in sums.pixel_axes if group.domain[axis] > 1}) > 1:
+            raise Declined("its tiles mix the batch with the rows, and a reduction tells them apart")
+
+
+def _configs(group: Group, device: Device, tf32: bool) -> Iterator[Config]:
+    variants = [(0, 1, 0), (1, 1, 0)]
     with contextlib.suppress(Declined):
-        if Arrangement(group, Config(*_SHAPES[0]), device).x.lanes:
-            variants = [(4, 0), (1, 1)]
-    found, refusal = [], None
-    for config in (Config(*shape, *variant) for shape in _SHAPES for variant in variants):
+        plain = Arrangement(group, Config(*_SHAPES[0]), device)
+        if plain.x.lanes:
+            variants = [(0, 4, 0), (0, 1, 1), (1, 1, 1)]
+        elif any(tensor.layout.order[-1] in plain.sums.pixel_axes for tensor in plain.tile_outputs):
+            variants = [(halo, width, 0) for halo in (0, 1) for width in (16, 32)]
+        elif plain.channel_steps == 1:  # a pixel is one line of memory or less, so neighbours are worth having
+            variants += [(1, 8, 0)]
+    return (Config(*shape, *variant, int(tf32)) for shape in _SHAPES for variant in variants)
+
+
+def candidates(group: Group, device: Device) -> list[Candidate]:
+    require_hopper(device)
+    sums = Correlation.of(group)
+    require_operands(sums, _OPERAND_TYPES)
+    _require_shape(group, sums)
+    found: dict[object, Candidate] = {}
+    refusals, notes = [], frozenset({NumericalNote.TENSOR_CORE})
+    for config in _configs(group, device, sums.operand_type is DataType.FLOAT):
         try:
-            cost = estimate(Arrangement(group, config, device))
-            found.append(Candidate(config, cost, frozenset({NumericalNote.TENSOR_CORE}), bool(group.prologue)))
+            plan = Arrangement(group, config, device)
+            candidate = Candidate(config, cost.microseconds(plan), notes, bool(group.prologue_of(sums.x)))
+            found.setdefault((config._replace(width=0), plan.axes), candidate)
         except Declined as reason:
-            refusal = reason
+            refusals.append(str(reason))
     if not found:
-        raise Declined(str(refusal))
-    return sorted(found, key=lambda candidate: candidate.microseconds)[:_KEPT]
+        raise Declined(refusals[0])
+    return sorted(found.values(), key=lambda candidate: candidate.microseconds)[:_KEPT]
 
 
-def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
-    from .kernel import hopper_conv_kernel  # only a Triton that `candidates` knows is sure to import it
-
-    plan = Arrangement(group, config, device, (scratch.new_id(), scratch.new_id()))
-    conv, problem = plan.conv, plan.conv.problem
-    launches = []
-    for source, operand in ((conv.w, plan.w), (conv.x, plan.x)):
-        if operand.tensor is not source:
-            launches += repack(source, operand.tensor, device, scratch, group.prologue_of(source))
-
-    rows = balance(tile_taps(plan.axes, plan.filter_tiles), device.multiprocessors)
-    row_length = max(map(len, rows)) + 2
-    schedule = Table(tuple(value for row in rows for value in (len(row), *row, *[0] * (row_length - 1 - len(row)))))
-    box = [axis.box for axis in plan.axes]
-    n, d, h, w = plan.axes
-    geometry = Geometry(
+def _geometry(plan: Arrangement, row_length: int) -> Geometry:
+    config, sums, (n, d, h, w) = plan.config, plan.sums, plan.walked_axes
+    return Geometry(
         n,
         d,
         h,
         w,
-        K=problem.K,
-        group_filters=problem.group_filters,
-        group_channels=problem.group_channels,
-        flips=conv.desc.flips,
-        box_pixels=math.prod(box),
+        plan.ring,
+        K=sums.filters,
+        group_filters=sums.group_filters,
+        group_channels=sums.group_channels,
+        flips=sums.flips,
+        backward=sums.backward,
+        box_pixels=math.prod(axis.box for axis in plan.axes),
         block_m=config.block_m,
         block_n=config.block_n,
         block_c=plan.block_c,
         filter_tiles=plan.filter_tiles,
         channel_steps=plan.channel_steps,
-        stages=plan.stages,
         consumers=config.consumers,
         warps=config.warps,
+        transposed=bool(config.transposed),
+        filters_last=plan.filters_last,
         row_length=row_length,
         x_lanes=plan.x.lanes,
         input_lanes=tuple(operand.lanes for operand in plan.inputs),
         output_lanes=tuple(operand.lanes for operand in plan.outputs),
         recycles=plan.recycles,
     )
+
+
+def _tensor_maps(plan: Arrangement) -> tuple[Argument, ...]:
+    """Of x, w, the staged inputs and the staged outputs."""
+    config, box, spreads = plan.config, [axis.box for axis in plan.axes], [axis.spread for axis in plan.axes]
+    rows, columns = (plan.block_c, config.block_n) if plan.filters_last else (config.block_n, plan.block_c)
+    x = plan.x.tensor_map(plan.x_box, config.block_m, plan.block_c, [axis.stride for axis in plan.axes])
+    w = plan.w.tensor_map([1, rows], rows, columns)
+    return (
+        *(replace(operand, rounds_to_tf32=bool(config.tf32)) for operand in (x, w)),
+        tuple(staged.tensor_map(box, config.block_m, config.block_n, spreads) for staged in plan.inputs),
+        tuple(staged.tensor_map(box, config.block_m, config.block_n, spreads, written=True) for staged in plan.outputs),
+    )
+
+
+def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
+    from .kernel import hopper_conv_kernel  # only a Triton that `candidates` knows is sure to import it
+
+    plan, launches = Arrangement(group, config, device, (scratch.new_id(), scratch.new_id())), []
+    for source, operand in ((plan.sums.w, plan.w), (plan.sums.x, plan.x)):
+        if operand.tensor is not source:
+            launches += repack(source, operand.tensor, device, scratch, group.prologue_of(source))
+
+    rows = balance(tile_taps(plan.walked_axes, plan.filter_tiles), device.multiprocessors)
+    row_length = max(map(len, rows)) + 2
+    schedule = Table(tuple(value for row in rows for value in (len(row), *row, *[0] * (row_length - 1 - len(row)))))
     args = Arguments()
     fetch = fetch_hook(args, plan.space, plan.fetched)
     given = [*plan.fetched, *(operand.tensor for operand in plan.inputs)]
     returned = [operand.tensor for operand in plan.outputs]
-    bands = [Band("ndhw", 0, math.prod(axis.tiles for axis in plan.axes)), Band("k", 1, plan.filter_tiles)]
-    epilogue = lower_epilogue(group, args, plan.space, bands, device, scratch, conv.blend, given, returned)
-    constants = {"G": geometry, "FETCH": fetch, "EPILOGUE": epilogue.hook, "OVERLAP": device.overlaps_launches}
-    arguments = (
-        plan.x.tensor_map(box, config.block_m, plan.block_c, [axis.stride for axis in plan.axes]),
-        plan.w.tensor_map([1, config.block_n], config.block_n, plan.block_c),
-        args.collected(),
-        tuple(operand.tensor_map(box, config.block_m, config.block_n) for operand in plan.inputs),
-        tuple(operand.tensor_map(box, config.block_m, config.block_n, written=True) for operand in plan.outputs),
-        schedule,
-    )
+    boxes = math.prod(axis.tiles for axis in plan.axes)
+    bands = [Band("ndhw", config.transposed, boxes), Band("k", 1 - config.transposed, plan.filter_tiles)]
+    epilogue = lower_epilogue(group, args, plan.space, bands, device, scratch, plan.sums.blend, given, returned)
+    constants = {
+        "G": _geometry(plan, row_length),
+        "FETCH": fetch,
+        "EPILOGUE": epilogue.hook,
+        "OVERLAP": device.overlaps_launches,
+    }
+    x, w, inputs, outputs = _tensor_maps(plan)
     # Three warpgroups start with 168 registers a thread, and the loader's then gives most of its own away.
     main = Launch(
         hopper_conv_kernel,
         len(rows),
-        arguments,
+        (x, w, args.collected(), inputs, outputs, schedule),
         constants,
         config.warps,
         registers=168,
@@ -166,11 +191,11 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
 def check(group: Group, config: Config, device: Device) -> None:
     if config.consumers * config.warps > 8:
         raise Declined("two consumers have 4 warps each")
-    if config.block_m < 16 * config.warps:
-        raise Declined(f"{config.warps} warps multiply at least {16 * config.warps} pixels")
+    if (config.block_n if config.transposed else config.block_m) < 16 * config.warps:
+        raise Declined(f"{config.warps} warps multiply at least {16 * config.warps} rows")
     if config.block_m * config.block_n > 128 * 32 * config.warps:
         raise Declined("its sums would take more than 128 registers of each thread")
-    estimate(Arrangement(group, config, device))
+    cost.microseconds(Arrangement(group, config, device))
 
 
 _KNOBS = {
@@ -178,7 +203,10 @@ _KNOBS = {
     "block_n": (16, 32, 64, 128, 256),
     "consumers": (1, 2),
     "warps": (4, 8),
-    "width": (1, 2, 4, 8, 16),
+    "transposed": (0, 1),
+    "halo": (0, 1),
+    "width": (1, 2, 4, 8, 16, 32),
     "repack": (0, 1),
 }
-HOPPER_CONV = Engine("hopper_conv", (ConvolutionForward,), candidates, lower, _KNOBS, check, portable=False)
+_ANCHORS = (ConvolutionForward, ConvolutionBackwardData, MatMul)
+HOPPER_CONV = Engine("hopper_conv", _ANCHORS, candidates, lower, _KNOBS, check, portable=False)

@@ -1,10 +1,10 @@
-"""What the Hopper kernel is told at compile time."""
+"""What the Hopper kernels are told at compile time."""
 
 from typing import NamedTuple
 
 
 class Axis(NamedTuple):
-    """One of the four axes of a box of output pixels. The batch is an axis with a single tap."""
+    """A `Sweep`, with its outputs cut into boxes. A box holds outputs that are `spread` apart, and so share taps."""
 
     size: int
     outputs: int
@@ -12,19 +12,37 @@ class Axis(NamedTuple):
     stride: int
     dilation: int
     padding: int
+    spread: int
     box: int
     tiles: int
+
+
+class Ring(NamedTuple):
+    """The stages of shared memory that the loading warp fills."""
+
+    stages: int
+    x_stages: int
+    x_rows: int
+    """Per stage of x, with its halo."""
+    reuse: int
+    """How many steps in a row take their pixels from one stage of x, each `shift` rows further on."""
+    shift: int
+    x_bytes: int
+    """Of one copy."""
 
 
 class Geometry(NamedTuple):
     n: Axis
     d: Axis
     h: Axis
+    """With a halo it has one tap, and the ring's `reuse` counts the real ones."""
     w: Axis
+    ring: Ring
     K: int
     group_filters: int
     group_channels: int
     flips: bool
+    backward: bool
     box_pixels: int
     """At most block_m. The rows past it are computed from leftovers, and never stored."""
     block_m: int
@@ -32,11 +50,14 @@ class Geometry(NamedTuple):
     block_c: int
     filter_tiles: int
     channel_steps: int
-    stages: int
     consumers: int
     """1, or 2 that take tiles in turn, so that one's epilogue runs under the other's products."""
     warps: int
     """Per consumer."""
+    transposed: bool
+    """Whether a tile is filters x pixels."""
+    filters_last: bool
+    """Whether w has its filters adjacent, and not its channels."""
     row_length: int
     """Of the schedule: a program's tile count, its tiles, and one spare for the prefetch."""
     x_lanes: int
@@ -45,3 +66,27 @@ class Geometry(NamedTuple):
     output_lanes: tuple[int, ...]
     recycles: bool
     """Whether the first staged output leaves through the first staged input's buffer."""
+
+
+class GradientGeometry(NamedTuple):
+    """Of the filter gradient. Fields that `Geometry` has too mean the same."""
+
+    n: Axis
+    d: Axis
+    h: Axis
+    w: Axis
+    ring: Ring
+    K: int
+    group_filters: int
+    group_channels: int
+    flips: bool
+    block_m: int
+    """Filters."""
+    block_n: int
+    """Channels."""
+    block_pixels: int
+    filter_tiles: int
+    channel_tiles: int
+    boxes: int
+    splits: int
+    warps: int

@@ -1,6 +1,6 @@
-"""The Hopper convolution kernel.
+"""The Hopper kernel for forward convolution, its data gradient and matrix products.
 
-As a matrix product, M is a box of output pixels (images x depth x rows x columns), N is filters, and the reduction runs
+As a matrix product, M is a box of output pixels (rows x images x depth x columns), N is filters, and the reduction runs
 over filter taps and input channels. TMA reads zeros outside a tensor, so shifting the box by a tap supplies the
 padding, and taps that lie wholly in the padding are skipped.
 
@@ -15,57 +15,50 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ...runtime.language import await_inputs
+from .boxes import (
+    advance,
+    as_block,
+    as_matrix,
+    barriers,
+    box_origin,
+    indices_along,
+    input_origin,
+    map_coordinates,
+    row_store,
+    rows_from,
+)
 
 
 @gluon.jit
 def tile_origin(tile: gl.tensor, G: gl.constexpr) -> gl.tuple:
     """The first image, depth, row, column and filter of a tile."""
-    box = tile // G.filter_tiles
-    row = box // G.w.tiles
-    plane = row // G.h.tiles
-    return (
-        plane // G.d.tiles * G.n.box,
-        plane % G.d.tiles * G.d.box,
-        row % G.h.tiles * G.h.box,
-        box % G.w.tiles * G.w.box,
-        tile % G.filter_tiles * G.block_n,
-    )
+    return box_origin(tile // G.filter_tiles, G) + (tile % G.filter_tiles * G.block_n,)
 
 
 @gluon.jit
 def live_taps(origin: gl.tensor, A: gl.constexpr) -> gl.tuple:
-    """The range of taps that reach the input from a box. It is never empty. `schedule.live_taps` counts the same."""
+    """The bounds of the taps, `A.spread` apart, that reach the input from a box. `schedule.live_taps` has the same."""
     first = 0
     end = 1
-    if A.taps > 1:
-        last = gl.minimum(origin + A.box, A.outputs) - 1
-        first = gl.minimum(gl.cdiv(gl.maximum(A.padding - last * A.stride, 0), A.dilation), A.taps - 1)
-        end = gl.cdiv(gl.maximum(A.size + A.padding - origin * A.stride, 0), A.dilation)
-        end = gl.maximum(gl.minimum(end, A.taps), first + 1)
+    if A.taps * A.spread > 1:
+        last = gl.minimum(origin + (A.box - 1) * A.spread, A.outputs - 1)
+        first = gl.cdiv(gl.maximum(A.padding - last * A.stride, 0), A.dilation)
+        first += (A.padding % A.spread + A.spread - (origin + first) % A.spread) % A.spread
+        reach = (A.size - 1) * A.spread + 1 + A.padding - origin * A.stride
+        end = gl.maximum(gl.minimum(gl.cdiv(gl.maximum(reach, 0), A.dilation), A.taps), first)
     return first, end
 
 
 @gluon.jit
+def tap_count(origin: gl.tensor, A: gl.constexpr) -> gl.tensor:
+    first, end = live_taps(origin, A)
+    return gl.cdiv(end - first, A.spread)
+
+
+@gluon.jit
 def step_count(origin: gl.tuple, G: gl.constexpr) -> gl.tensor:
-    d_first, d_end = live_taps(origin[1], G.d)
-    h_first, h_end = live_taps(origin[2], G.h)
-    w_first, w_end = live_taps(origin[3], G.w)
-    return (d_end - d_first) * (h_end - h_first) * (w_end - w_first) * G.channel_steps
-
-
-@gluon.jit
-def map_coordinates(at: gl.tuple, LANES: gl.constexpr) -> gl.tuple:
-    """(n, d, h, w, c) in the order of a tensor map. NCHW_VECT_C has no depth, and its vectors come first."""
-    return (at[4] // LANES, at[0], at[2], at[3], gl.to_tensor(0)) if LANES else at
-
-
-@gluon.jit
-def as_matrix(
-    buffer: gl.shared_memory_descriptor, ROWS: gl.constexpr, COLUMNS: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    """A box as the pixels x channels matrix that it already is: panels as wide as the swizzle, one after another."""
-    layout: gl.constexpr = gl.NVMMASharedLayout(buffer.layout.swizzle_byte_width, buffer.layout.element_bitwidth)
-    return buffer._reinterpret(buffer.dtype, [ROWS, COLUMNS], layout)
+    taps = tap_count(origin[1], G.d) * tap_count(origin[2], G.h) * tap_count(origin[3], G.w)
+    return taps * (G.channel_steps * G.ring.reuse)
 
 
 @gluon.jit
@@ -74,11 +67,13 @@ def buffer_for(tensor_map: tma.tensor_descriptor) -> gl.shared_memory_descriptor
 
 
 @gluon.jit
-def barriers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
-        mbarrier.init(made.index(index), count=1)
-    return made
+def filter_coordinates(tap: gl.tensor, k: gl.tensor, c: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    """k counts over all the groups, and c within one."""
+    if G.flips:
+        tap = G.d.taps * G.h.taps * G.ring.reuse * G.w.taps - 1 - tap
+    if G.backward:
+        k, c = k % G.group_filters, k // G.group_filters * G.group_channels + c
+    return (tap, c, k) if G.filters_last else (tap, k, c)
 
 
 @gluon.jit
@@ -87,8 +82,9 @@ def load_tiles(
 ) -> None:
     x_stages, w_stages, filled, drained = ring
     tiles, count, tile = work
-    STAGE_BYTES: gl.constexpr = (G.box_pixels + G.block_n) * G.block_c * x.dtype.primitive_bitwidth // 8
+    W_BYTES: gl.constexpr = G.block_n * G.block_c * w.dtype.primitive_bitwidth // 8
     stage = 0
+    x_stage = 0
     phase = 1  # the ring starts drained
     for turn in range(count):
         n, o, p, q, k = tile_origin(tile, G)
@@ -97,24 +93,34 @@ def load_tiles(
         d_first, d_end = live_taps(o, G.d)
         h_first, h_end = live_taps(p, G.h)
         w_first, w_end = live_taps(q, G.w)
-        for t in range(d_first, d_end):
-            for r in range(h_first, h_end):
-                for s in range(w_first, w_end):
-                    depth = o * G.d.stride - G.d.padding + t * G.d.dilation
-                    row = p * G.h.stride - G.h.padding + r * G.h.dilation
-                    column = q * G.w.stride - G.w.padding + s * G.w.dilation
-                    tap = (t * G.h.taps + r) * G.w.taps + s
-                    if G.flips:
-                        tap = G.d.taps * G.h.taps * G.w.taps - 1 - tap
+        for t in range(d_first, d_end, G.d.spread):
+            for r in range(h_first, h_end, G.h.spread):
+                for s in range(w_first, w_end, G.w.spread):
+                    corner = (n, input_origin(o, t, G.d), input_origin(p, r, G.h), input_origin(q, s, G.w))
                     for c in range(0, G.group_channels, G.block_c):
-                        at = map_coordinates((n, depth, row, column, first_channel + c), G.x_lanes)
-                        arrived = filled.index(stage)
-                        mbarrier.wait(drained.index(stage), phase)
-                        mbarrier.expect(arrived, STAGE_BYTES)
-                        tma.async_copy_global_to_shared(x, at, arrived, x_stages.index(stage))
-                        tma.async_copy_global_to_shared(w, [tap, k, c], arrived, w_stages.index(stage))
-                        phase ^= (stage == G.stages - 1).to(gl.int32)
-                        stage = gl.where(stage == G.stages - 1, 0, stage + 1)
+                        for below in gl.static_range(G.ring.reuse):
+                            arrived = filled.index(stage)
+                            mbarrier.wait(drained.index(stage), phase)
+                            mbarrier.expect(arrived, W_BYTES + G.ring.x_bytes * (below == 0))
+                            if below == 0:
+                                pixels = as_block(rows_from(x_stages, x_stage, G.ring.x_rows, 0), x)
+                                at = map_coordinates(corner + (first_channel + c,), G.x_lanes)
+                                tma.async_copy_global_to_shared(x, at, arrived, pixels)
+                            tap = (t * (G.h.taps * G.ring.reuse) + r + below) * G.w.taps + s
+                            filters = w_stages.index(stage)
+                            tma.async_copy_global_to_shared(w, filter_coordinates(tap, k, c, G), arrived, filters)
+                            stage, phase = advance(stage, phase, G.ring.stages)
+                        x_stage = advance(x_stage, 0, G.ring.x_stages)[0]
+
+
+@gluon.jit
+def operands(pixels: gl.shared_memory_descriptor, filters: gl.shared_memory_descriptor, G: gl.constexpr) -> gl.tuple:
+    x = as_matrix(pixels, G.block_m, G.block_c, G.transposed)
+    if G.filters_last:
+        w = as_matrix(filters, G.block_c, G.block_n, G.transposed)
+    else:
+        w = as_matrix(filters, G.block_n, G.block_c, not G.transposed)
+    return (w, x) if G.transposed else (x, w)
 
 
 @gluon.jit
@@ -122,31 +128,33 @@ def multiply(ring: gl.tuple, first: gl.tensor, end: gl.tensor, acc: gl.tensor, G
     """Start the products of these steps. The last is left running, and its stage is not yet handed back."""
     x_stages, w_stages, filled, drained = ring
     running = hopper.warpgroup_mma_init(acc)
-    stage = first % G.stages
-    phase = first // G.stages & 1
+    stage = first % G.ring.stages
+    phase = first // G.ring.stages & 1
+    x_stage = first // G.ring.reuse % G.ring.x_stages
     previous = 0  # not `stage`: Triton would see the same value assigned in the loop, and never carry it
-    for step in range(first, end):
-        mbarrier.wait(filled.index(stage), phase)
-        pixels = as_matrix(x_stages.index(stage), G.block_m, G.block_c)
-        filters = as_matrix(w_stages.index(stage), G.block_n, G.block_c)
-        running = hopper.warpgroup_mma(pixels, filters.permute((1, 0)), running, is_async=True)
-        running = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(running,)))
-        mbarrier.arrive(drained.index(previous), pred=step > first)
-        previous = stage
-        phase ^= (stage == G.stages - 1).to(gl.int32)
-        stage = gl.where(stage == G.stages - 1, 0, stage + 1)
+    for step in range(first, end, G.ring.reuse):
+        for below in gl.static_range(G.ring.reuse):
+            mbarrier.wait(filled.index(stage), phase)
+            pixels = rows_from(x_stages, x_stage, G.ring.x_rows, below * G.ring.shift)
+            a, b = operands(pixels, w_stages.index(stage), G)
+            running = hopper.warpgroup_mma(a, b, running, is_async=True)
+            running = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(running,)))
+            mbarrier.arrive(drained.index(previous), pred=step + below > first)
+            previous = stage
+            stage, phase = advance(stage, phase, G.ring.stages)
+        x_stage = advance(x_stage, 0, G.ring.x_stages)[0]
     return running
 
 
 @gluon.jit
 def tile_coordinates(origin: gl.tuple, G: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
     """The coordinates and masks that hooks take."""
-    index = gl.arange(0, G.block_m, gl.SliceLayout(1, LAYOUT))[:, None]
-    n = origin[0] + index // (G.w.box * G.h.box * G.d.box)
-    d = origin[1] + index // (G.w.box * G.h.box) % G.d.box
-    h = origin[2] + index // G.w.box % G.h.box
-    w = origin[3] + index % G.w.box
-    k = origin[4] + gl.arange(0, G.block_n, gl.SliceLayout(0, LAYOUT))[None, :]
+    index = indices_along(1 if G.transposed else 0, G.block_m, LAYOUT)
+    n = origin[0] + index // (G.w.box * G.d.box) % G.n.box
+    d = origin[1] + index // G.w.box % G.d.box * G.d.spread
+    h = origin[2] + index // (G.w.box * G.d.box * G.n.box) * G.h.spread
+    w = origin[3] + index % G.w.box * G.w.spread
+    k = origin[4] + indices_along(0 if G.transposed else 1, G.block_n, LAYOUT)
     n_ok = (n < G.n.outputs) & (index < G.box_pixels)
     return (n, d, h, w, k), (n_ok, d < G.d.outputs, h < G.h.outputs, w < G.w.outputs, k < G.K)
 
@@ -168,7 +176,7 @@ def send_outputs(
     tma.store_wait(0)
     gl.thread_barrier()
     for i in gl.static_range(len(outputs)):
-        as_matrix(buffers[i], G.block_m, G.block_n).store(gl.broadcast(results[i], like)[0])
+        as_matrix(buffers[i], G.block_m, G.block_n, G.transposed).store(gl.broadcast(results[i], like)[0])
     hopper.fence_async_shared()
     gl.thread_barrier()
     for i in gl.static_range(len(outputs)):
@@ -190,7 +198,8 @@ def consume_tiles(
     tiles, count, tile = work
     BITS: gl.constexpr = ring[0].dtype.primitive_bitwidth
     ACCUMULATOR: gl.constexpr = gl.int32 if ring[0].dtype.is_int() else gl.float32
-    WIDTH: gl.constexpr = min(G.block_n, 16 * BITS)  # Triton cannot issue 8-bit instructions wider than 128
+    SHAPE: gl.constexpr = [G.block_n, G.block_m] if G.transposed else [G.block_m, G.block_n]
+    WIDTH: gl.constexpr = min(SHAPE[1], 16 * BITS)  # Triton cannot issue 8-bit instructions wider than 128
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [G.warps, 1], [16, WIDTH, 256 // BITS])
     arrived = [barriers(1).index(0) for _ in inputs]
     input_buffers = [buffer_for(tensor_map) for tensor_map in inputs]
@@ -212,16 +221,16 @@ def consume_tiles(
             fetched = FETCH(args, coords, masks)
             if G.consumers == 2:  # a barrier holds one phase bit, so neither may run laps ahead of the ring
                 mbarrier.wait(turns.index(ME), lap ^ (1 - ME))
-            running = multiply(ring, first, end, gl.zeros([G.block_m, G.block_n], ACCUMULATOR, LAYOUT), G)
+            running = multiply(ring, first, end, gl.zeros(SHAPE, ACCUMULATOR, LAYOUT), G)
             if G.consumers == 2:
                 mbarrier.arrive(turns.index(1 - ME))
             acc = hopper.warpgroup_mma_wait(0, deps=(running,))
-            mbarrier.arrive(ring[3].index((end - 1) % G.stages))
+            mbarrier.arrive(ring[3].index((end + G.ring.stages - 1) % G.ring.stages), pred=end > first)
 
             given = (acc,) + fetched
             for i in gl.static_range(len(inputs)):
                 mbarrier.wait(arrived[i], lap)
-                given += (as_matrix(input_buffers[i], G.block_m, G.block_n).load(LAYOUT),)
+                given += (as_matrix(input_buffers[i], G.block_m, G.block_n, G.transposed).load(LAYOUT),)
             if len(outputs) > 0:
                 send_outputs(outputs, output_buffers, EPILOGUE(args, given, coords, masks, slots), acc, origin, G)
             else:
@@ -246,10 +255,10 @@ def hopper_conv_kernel(
     row = schedule + gl.program_id(0) * G.row_length
     work = (row + 1, gl.load(row), gl.load(row + 1))
     ring = (
-        gl.allocate_shared_memory(x.dtype, [G.stages] + x.block_type.shape, x.layout),
-        gl.allocate_shared_memory(w.dtype, [G.stages] + w.block_type.shape, w.layout),
-        barriers(G.stages),
-        barriers(G.stages),
+        row_store(x, G.ring.x_stages * G.ring.x_rows, G.block_c),
+        gl.allocate_shared_memory(w.dtype, [G.ring.stages] + w.block_type.shape, w.layout),
+        barriers(G.ring.stages),
+        barriers(G.ring.stages),
     )
     turns = barriers(2)
     tensors = (args, inputs, outputs)

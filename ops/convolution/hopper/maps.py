@@ -1,12 +1,14 @@
 """Which layouts the copy engine (TMA) can move in boxes, and the tensor maps that do so."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ....layouts import Layout
 from ...hooks import INT32_LIMIT
 from ...program import TensorMap
 from ...tensor import VECTOR_BYTES, Tensor
+
+T = TypeVar("T")
 
 PANEL_BYTES = (32, 64, 128)  # the widths that shared memory can be swizzled at
 
@@ -24,17 +26,25 @@ class Boxable(NamedTuple):
         self, box: Sequence[int], rows: int, channels: int, steps: Sequence[int] | None = None, written: bool = False
     ) -> TensorMap:
         """Copies of `box` positions by `channels`, into a buffer of `rows` rows."""
-        steps = steps or [1] * len(box)
+        box, steps = (_in_map_order(values, bool(self.lanes)) for values in (box, steps or [1] * len(box)))
         ones = (1,) * (len(self.shape) - 2)
         if self.lanes:
-            moved = (channels // self.lanes, box[0], *box[2:], self.lanes)
-            picked = (1, steps[0], *steps[2:], 1)
+            moved = (channels // self.lanes, *box, self.lanes)
+            picked = (1, *steps, 1)
             block = (channels // self.lanes, *ones[1:], rows, self.lanes)
         else:  # Triton moves a block that is wider than a panel in several copies
             moved = (*box, min(channels, PANEL_BYTES[-1] // self.tensor.data_type.size))
             picked = (*steps, 1)
             block = (*ones, rows, channels)
         return TensorMap(self.tensor, self.shape, self.strides, moved, picked, block, written)
+
+
+def _in_map_order(positions: Sequence[T], has_lanes: bool) -> Sequence[T]:
+    """An image's rows go outermost, and vectors leave no room for its depth. A filter's axes stay as they are."""
+    if len(positions) != 4:
+        return positions
+    n, d, h, w = positions
+    return (h, n, w) if has_lanes else (h, n, d, w)
 
 
 def boxable(tensor: Tensor, view: Layout, written: bool = False) -> Boxable | None:
@@ -45,12 +55,12 @@ def boxable(tensor: Tensor, view: Layout, written: bool = False) -> Boxable | No
         return None
     if channels and channels[-1].stride != 1:
         return None
-    outer = [axis[0] if axis else (1, VECTOR_BYTES) for axis in positions]
+    outer = _in_map_order([axis[0] if axis else (1, VECTOR_BYTES) for axis in positions], len(channels) == 2)
     inner = channels[-1].extent if channels else 1
-    if len(channels) == 2:  # the vectors take the place of the depth
+    if len(channels) == 2:
         if len(positions) != 4 or positions[1] or inner * size not in PANEL_BYTES:
             return None
-        outer = [channels[0], outer[0], *outer[2:]]
+        outer = [channels[0], *outer]
     if any(stride == 0 or stride * size % VECTOR_BYTES or stride * size >= 2**40 for _, stride in outer):
         return None
     if written and inner * size % VECTOR_BYTES:  # a store would run on to the next 16-byte boundary

@@ -1,4 +1,9 @@
-"""Cover the output pixels with boxes, and share the uneven tiles among the programs."""
+"""Cover the output pixels with boxes, and share the uneven tiles among the programs.
+
+A box's pixels are laid out with the rows outermost. One row of it, over all its images and columns, is a slab. A tap
+that is one row lower then reads the same shared memory, one slab further on. So a box that is loaded with a halo of
+extra rows serves a whole column of taps.
+"""
 
 import functools
 import heapq
@@ -8,69 +13,104 @@ from collections.abc import Iterator, Sequence
 
 import triton
 
-from ..descriptor import Window
+from ...engine import Declined
+from ..correlation import Sweep
 from .geometry import Axis
 
 MAX_BOX_REACH = 256  # TMA's limit along one axis, counted in the tensor and so including the stride
+SLAB_MULTIPLE = 8  # the pixels after which the swizzle of shared memory repeats
 _TILE_OVERHEAD = 0.5  # what starting and finishing a tile costs, in taps
+_LOAD_SHARE = 0.4  # of a tap's cost, that of loading its pixels
 
 
-def boxed_axis(window: Window, box: int) -> Axis:
-    tiles = triton.cdiv(window.outputs, box)
-    return Axis(
-        window.size, window.outputs, window.taps, window.stride, window.dilation, window.pre_padding, box, tiles
-    )
+def boxed_axis(sweep: Sweep, box: int) -> Axis:
+    return Axis(*sweep, box, sweep.spread * triton.cdiv(sweep.outputs, box * sweep.spread))
 
 
-def live_taps(axis: Axis) -> list[int]:
-    """For each box along an axis, how many taps the kernel visits."""
-    counts = []
-    for origin in range(0, axis.outputs, axis.box):
-        last = min(origin + axis.box, axis.outputs) - 1
-        first = min(-(-max(axis.padding - last * axis.stride, 0) // axis.dilation), axis.taps - 1)
-        end = -(-max(axis.size + axis.padding - origin * axis.stride, 0) // axis.dilation)
-        counts.append(max(min(end, axis.taps) - first, 1))
-    return counts
+def origins(axis: Axis) -> list[int]:
+    """The first output of each box along an axis."""
+    return [tile // axis.spread * axis.spread * axis.box + tile % axis.spread for tile in range(axis.tiles)]
+
+
+def live_taps(axis: Axis) -> list[range]:
+    """For each box along an axis, the taps that the kernel visits."""
+    if axis.taps == axis.spread == 1:
+        return [range(1)] * axis.tiles
+    found = []
+    for origin in origins(axis):
+        last = min(origin + (axis.box - 1) * axis.spread, axis.outputs - 1)
+        first = triton.cdiv(max(axis.padding - last * axis.stride, 0), axis.dilation)
+        first += (axis.padding - origin - first) % axis.spread
+        reach = (axis.size - 1) * axis.spread + 1 + axis.padding - origin * axis.stride
+        found.append(range(first, min(triton.cdiv(max(reach, 0), axis.dilation), axis.taps), axis.spread))
+    return found
+
+
+def halo_rows(rows: Sweep | Axis) -> int:
+    return (rows.taps - 1) * rows.dilation
+
+
+def slab(axes: Sequence[Axis]) -> int:
+    n, d, _, w = axes
+    return n.box * d.box * w.box
 
 
 @functools.lru_cache(maxsize=256)
-def choose_box(windows: tuple[Window, ...], block_m: int, exact: bool, width: int) -> tuple[Axis, ...]:
+def choose_box(sweeps: tuple[Sweep, ...], block_m: int, exact: bool, width: int, halo: bool) -> tuple[Axis, ...]:
     """The box of at most `block_m` pixels that leaves the least work. An `exact` box has just that many.
 
-    Thin boxes skip more padding and wide ones read longer runs, so `width` asks for at least that many columns, as far
-    as that adds no tiles.
+    Thin boxes skip more padding and wide ones read longer runs, so `width` asks for at least that many columns.
     """
+    rows = sweeps[2]
+    if halo and (rows.taps == 1 or rows.stride * rows.spread > 1):
+        raise Declined("a halo needs several rows of taps, at stride 1")
 
     @functools.cache
-    def along(window: Window, size: int) -> tuple[int, int]:
-        axis = boxed_axis(window, size)
-        return axis.tiles, axis.tiles * axis.taps if axis.taps == 1 or axis.tiles > 64 else sum(live_taps(axis))
+    def along(position: int, size: int) -> tuple[int, float]:
+        axis = boxed_axis(sweeps[position], size)
+        if halo and position == 2:
+            return axis.tiles, axis.tiles * ((1 - _LOAD_SHARE) * axis.taps + _LOAD_SHARE * (1 + halo_rows(axis) / size))
+        counted = axis.taps > 1 and axis.tiles <= 64
+        return axis.tiles, sum(map(len, live_taps(axis))) if counted else axis.tiles * axis.taps / axis.spread
 
     def rank(box: tuple[int, ...]) -> tuple[float, ...]:
-        tiles, taps = map(math.prod, zip(*map(along, windows, box), strict=True))
-        work = taps + _TILE_OVERHEAD * tiles
-        return (*((tiles, -min(box[-1], width)) if width > 1 else ()), work, *(-size for size in reversed(box)))
+        tiles, taps = map(math.prod, zip(*itertools.starmap(along, enumerate(box)), strict=True))
+        return -min(box[-1], width, sweeps[-1].outputs), taps + _TILE_OVERHEAD * tiles, *(-size for size in box[::-1])
 
-    return tuple(map(boxed_axis, windows, min(_boxes(windows, block_m, exact), key=rank)))
+    boxes = _boxes(sweeps, block_m, exact)
+    best = min(_with_room_for_a_halo(boxes, block_m, halo_rows(rows)) if halo else boxes, key=rank, default=None)
+    if best is None:
+        raise Declined("its halo would be larger than the box")
+    return tuple(map(boxed_axis, sweeps, best))
 
 
-def _boxes(windows: Sequence[Window], room: int, exact: bool) -> Iterator[tuple[int, ...]]:
-    *outer, window = windows
-    longest = min(room, (MAX_BOX_REACH - 1) // window.stride + 1)
+def _boxes(sweeps: Sequence[Sweep], room: int, exact: bool) -> Iterator[tuple[int, ...]]:
+    *outer, sweep = sweeps
+    longest = min(room, (MAX_BOX_REACH - 1) // (sweep.stride * sweep.spread) + 1)
+    outputs = triton.cdiv(sweep.outputs, sweep.spread)
     if not outer:  # the batch takes what is left
-        yield (room if exact else min(room, window.outputs),)
+        yield (room if exact else min(room, outputs),)
         return
-    if exact:
-        sizes = {size for size in (2**power for power in range(9)) if size <= longest and size < 2 * window.outputs}
-    else:  # of the sizes that make equally many boxes, only the smallest can win
-        sizes = {-(-window.outputs // -(-window.outputs // size)) for size in range(1, longest + 1)}
+    sizes = {size for size in (2**power for power in range(9)) if size <= longest and size < 2 * outputs}
+    if not exact:  # of the other sizes that make equally many boxes, only the smallest can win
+        sizes = {min(size, outputs) for size in sizes}
+        sizes |= {triton.cdiv(outputs, triton.cdiv(outputs, size)) for size in range(1, longest + 1)}
     for size in sizes:
         yield from ((*box, size) for box in _boxes(outer, room // size, exact))
 
 
+def _with_room_for_a_halo(boxes: Iterator[tuple[int, ...]], block_m: int, halo: int) -> Iterator[tuple[int, ...]]:
+    for images, d, h, w in boxes:
+        multiple = SLAB_MULTIPLE // math.gcd(SLAB_MULTIPLE, d * w)
+        n = min(images + -images % multiple, block_m // (d * h * w * multiple) * multiple)
+        if n and halo * n * d * w <= block_m and h + halo <= MAX_BOX_REACH:
+            yield n, d, h, w
+
+
 def tile_taps(axes: Sequence[Axis], filter_tiles: int) -> list[int]:
     """The taps of every tile, in the order in which the kernel numbers them."""
-    return [math.prod(taps) for taps in itertools.product(*map(live_taps, axes)) for _ in range(filter_tiles)]
+    counts = (list(map(len, live_taps(axis))) for axis in axes)
+    return [math.prod(taps) for taps in itertools.product(*counts) for _ in range(filter_tiles)]
 
 
 def balance(taps: Sequence[int], programs: int) -> list[list[int]]:

@@ -1,0 +1,162 @@
+"""The depthwise engine, for all three directions."""
+
+from typing import NamedTuple
+
+import triton
+
+from ...device import Device
+from ...engine import (
+    LAUNCH_MICROSECONDS,
+    Candidate,
+    Declined,
+    Engine,
+    memory_microseconds,
+    powers_of_two,
+    require_triton,
+)
+from ...epilogue import Band, lower_epilogue
+from ...group import Group
+from ...hooks import INT32_LIMIT, Arguments, load_hook
+from ...pointwise.engine import repack
+from ...program import Launch, Pointer
+from ...runtime.language import TRITON_TYPES
+from ...tensor import Scratch
+from ...tiles import CYCLES_PER_MICROSECOND
+from ..correlation import Correlation
+from ..gather import filter_space
+from ..operands import channels_last
+from ..operations import Convolution, ConvolutionBackwardFilter
+from ..parts import add_parts, check_parts, parts_microseconds
+from .kernels import Geometry, depthwise_filter_gradient_kernel, depthwise_kernel
+
+_MOST_TAPS = 81
+_MOST_REGISTERS = 200
+_KEPT = 8
+
+
+class Config(NamedTuple):
+    block_columns: int
+    block_channels: int
+    warps: int
+    splits: int
+
+
+def _conv(group: Group) -> Convolution:
+    return group.anchor_as(Convolution)  # type: ignore[type-abstract]
+
+
+def _geometry(group: Group, config: Config) -> Geometry:
+    sums, channels = Correlation.of(group), _conv(group).problem.C
+    images, _, h, w = sums.sweeps
+    columns, block_rows = images.outputs * w.outputs, triton.cdiv(h.outputs, config.splits)
+    return Geometry(
+        h,
+        w,
+        columns=columns,
+        channels=channels,
+        flips=sums.flips,
+        phases=min(h.stride, h.taps),
+        depth=triton.cdiv(h.taps, h.stride),
+        block_columns=config.block_columns,
+        block_channels=config.block_channels,
+        column_tiles=triton.cdiv(columns, config.block_columns),
+        channel_tiles=triton.cdiv(channels, config.block_channels),
+        splits=config.splits,
+        block_rows=block_rows,
+    )
+
+
+def _registers(group: Group, config: Config) -> int:
+    """Per thread."""
+    G, operands = _geometry(group, config), _conv(group).operand_type
+    elements = triton.cdiv(config.block_columns * config.block_channels, 32 * config.warps)
+    values = G.h.taps * G.w.taps + G.depth + G.phases * G.w.taps * 3 // 2
+    return 24 + elements * values * operands.register_type.size // 4
+
+
+def check(group: Group, config: Config, device: Device) -> None:
+    if _registers(group, config) > _MOST_REGISTERS:
+        raise Declined("its taps would not fit in a thread's registers")
+    if isinstance(group.anchor, ConvolutionBackwardFilter):
+        check_parts(group, config.splits)
+
+
+def _candidate(group: Group, config: Config, device: Device, adjacent: bool) -> Candidate:
+    """With as many splits as fill the device. A warp's load is as slow as the lines of memory that it touches."""
+    G, size = _geometry(group, config), _conv(group).operand_type.size
+    resident = device.multiprocessors * min(16, 2048 // (_registers(group, config) * config.warps))
+    if isinstance(group.anchor, ConvolutionBackwardFilter):
+        turns = triton.cdiv(G.column_tiles, max(1, resident // G.channel_tiles))
+        splits = triton.cdiv(G.column_tiles, turns)
+        programs, steps = splits * G.channel_tiles, turns * (G.h.outputs + G.depth - 1) + 8
+        extra = parts_microseconds(group, splits, device)
+    else:
+        tiles = G.column_tiles * G.channel_tiles
+        rows = triton.cdiv(G.h.outputs, min(triton.cdiv(2 * resident, tiles), triton.cdiv(G.h.outputs, G.depth + 1)))
+        splits = triton.cdiv(G.h.outputs, rows)
+        programs, steps, extra = splits * tiles, rows + G.depth + 1, 0.0
+    elements, loads = config.block_columns * config.block_channels, G.phases * G.w.taps + 1
+    run = size * (config.block_channels if adjacent else min(config.block_columns, G.w.outputs))
+    issuing = (elements * (G.h.taps * G.w.taps + loads) + 32 * config.warps * (6 * loads + 10)) / 110
+    step = max(issuing, loads * elements * size / min(run, 96))
+    cycles = steps * max(step * triton.cdiv(programs, device.multiprocessors), 600 * triton.cdiv(programs, resident))
+    busy, moving = cycles / CYCLES_PER_MICROSECOND, memory_microseconds(group.traffic, device)
+    microseconds = LAUNCH_MICROSECONDS + extra + max(busy, moving) + min(busy, moving) / 4
+    return Candidate(config._replace(splits=splits), microseconds)
+
+
+def candidates(group: Group, device: Device) -> list[Candidate]:
+    require_triton(group, device)
+    conv = _conv(group)
+    problem, (depth, rows, columns) = conv.problem, conv.problem.windows_3d
+    if problem.group_channels > 1 or problem.group_filters > 1:
+        raise Declined("it is for groups of one channel and one filter")
+    if depth.padded_size > 1 or problem.taps > _MOST_TAPS or (rows.dilation > 1 and rows.taps > 1):
+        raise Declined(f"it takes up to {_MOST_TAPS} taps over one or two axes, with no dilation between their rows")
+    if problem.N * columns.padded_size * rows.padded_size + 2**16 >= INT32_LIMIT:
+        raise Declined("it numbers the pixels in 32 bits")
+    adjacent, found = conv.x.layout.run(problem.channel_axes[-1]) > 1, {}
+    for elements in powers_of_two(1, 16 // conv.operand_type.size if adjacent else 2):
+        for width in (16, 32, 64, 128) if adjacent else (1, 4):
+            channels = min(width, triton.next_power_of_2(problem.C))
+            config = Config(128 * elements // channels, channels, 4, 1)
+            if _registers(group, config) <= _MOST_REGISTERS:
+                found[config] = _candidate(group, config, device, adjacent)
+    if not found:
+        raise Declined("its taps would not fit in a thread's registers")
+    return sorted(found.values(), key=lambda candidate: candidate.microseconds)[:_KEPT]
+
+
+def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
+    conv, sums, geometry, arguments = _conv(group), Correlation.of(group), _geometry(group, config), Arguments()
+    problem, operands = conv.problem, conv.operand_type
+    load_x = load_hook("load_x", arguments, sums.space(sums.x.shape), sums.x, operands, group.prologue_of(sums.x))
+    constants = {"G": geometry, "LOAD_X": load_x, "OVERLAP": device.overlaps_launches}
+    if isinstance(conv, ConvolutionBackwardFilter):
+        load_dy = load_hook("load_dy", arguments, sums.space(conv.y.shape), conv.y, operands, group.prologue_of(conv.y))
+        parts, finish = add_parts(group, config.splits, device, scratch)
+        given, programs = (arguments.collected(), Pointer(parts, written=True)), config.splits * geometry.channel_tiles
+        constants["LOAD_DY"] = load_dy
+        return [Launch(depthwise_filter_gradient_kernel, programs, given, constants, config.warps), finish]
+
+    weights = channels_last(sums.w, problem.filter_axes, operands, scratch.new_id())
+    before = repack(sums.w, weights, device, scratch, group.prologue_of(sums.w))
+    bands = [Band("ndhw", 0, geometry.column_tiles * geometry.h.outputs), Band("k", 1, geometry.channel_tiles)]
+    epilogue = lower_epilogue(group, arguments, sums.space(group.domain), bands, device, scratch, conv.blend)
+    constants |= {
+        "ACCUMULATOR": TRITON_TYPES[operands.register_type],
+        "LOAD_W": load_hook("load_w", arguments, filter_space(problem), weights, (operands, operands.register_type)),
+        "EPILOGUE": epilogue.hook,
+    }
+    programs = triton.cdiv(geometry.h.outputs, geometry.block_rows) * geometry.column_tiles * geometry.channel_tiles
+    main = Launch(depthwise_kernel, programs, (arguments.collected(),), constants, config.warps)
+    return [*before, main, *epilogue.finishing]
+
+
+_KNOBS = {
+    "block_columns": powers_of_two(1, 1024),
+    "block_channels": powers_of_two(1, 256),
+    "warps": (1, 2, 4, 8),
+    "splits": range(1, 4097),
+}
+DEPTHWISE = Engine("depthwise", (Convolution,), candidates, lower, _KNOBS, check)

@@ -1,0 +1,74 @@
+"""The launch that ends a split filter gradient: it adds the parts in a fixed order, and runs the epilogue."""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..device import Device
+from ..engine import LAUNCH_MICROSECONDS, Declined, memory_microseconds
+from ..epilogue import lower_epilogue
+from ..group import Group
+from ..hooks import INT32_LIMIT, Arguments
+from ..program import Launch, Pointer
+from ..runtime.language import await_inputs
+from ..tensor import Scratch, Tensor
+from .gather import filter_space
+from .operations import ConvolutionBackwardFilter
+
+MOST_PARTS_BYTES = 32 << 20
+_TILE, _MOST_AT_ONCE = 2048, 32
+
+
+class Geometry(NamedTuple):
+    size: int
+    taps: int
+    channels: int
+    splits: int
+    block_splits: int
+    block_size: int
+
+
+@triton.jit
+def add_parts_kernel(
+    args: tl.tuple, parts: tl.tensor, G: tl.constexpr, EPILOGUE: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    element = tl.program_id(0) * G.block_size + tl.arange(0, G.block_size)
+    exists = element < G.size
+    await_inputs(OVERLAP)
+    acc = tl.zeros((G.block_splits, G.block_size), parts.dtype.element_ty)
+    for first in tl.range(0, G.splits, G.block_splits, loop_unroll_factor=2):
+        split = first + tl.arange(0, G.block_splits)[:, None]
+        acc += tl.load(parts + split * G.size + element[None, :], mask=exists[None, :] & (split < G.splits), other=0)
+    coords = (element // (G.taps * G.channels), element // G.channels % G.taps, element % G.channels)
+    EPILOGUE(args, (tl.sum(acc, 0),), coords, (exists, exists, exists), ())
+
+
+def part_bytes(group: Group) -> int:
+    conv = group.anchor_as(ConvolutionBackwardFilter)
+    return math.prod(conv.w.shape) * conv.operand_type.register_type.size
+
+
+def check_parts(group: Group, splits: int) -> None:
+    if (splits + _MOST_AT_ONCE) * math.prod(group.domain) >= INT32_LIMIT:
+        raise Declined("it numbers the elements of its parts in 32 bits")
+
+
+def parts_microseconds(group: Group, splits: int, device: Device) -> float:
+    """To write them and to add them up. They stay in the cache, which is twice as fast as memory."""
+    return LAUNCH_MICROSECONDS + memory_microseconds(splits * part_bytes(group), device)
+
+
+def add_parts(group: Group, splits: int, device: Device, scratch: Scratch) -> tuple[Tensor, Launch]:
+    """The parts, as splits x filters x taps x channels, and the launch."""
+    conv, arguments = group.anchor_as(ConvolutionBackwardFilter), Arguments()
+    problem, size, at_once = conv.problem, math.prod(conv.w.shape), min(_MOST_AT_ONCE, 2 ** (splits.bit_length() - 1))
+    parts = scratch.tensor([splits, size], conv.operand_type.register_type)
+    constants = {
+        "G": Geometry(size, problem.taps, problem.group_channels, splits, at_once, _TILE // at_once),
+        "EPILOGUE": lower_epilogue(group, arguments, filter_space(problem), (), device, scratch, conv.blend).hook,
+        "OVERLAP": device.overlaps_launches,
+    }
+    programs = triton.cdiv(size, _TILE // at_once)
+    return parts, Launch(add_parts_kernel, programs, (arguments.collected(), Pointer(parts)), constants)
