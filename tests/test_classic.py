@@ -159,6 +159,13 @@ def test_gemm_keeps_to_a_limit_by_chunks(handle):
     assert sizes[0] > 12 << 20 >= sizes[1]
 
 
+def test_a_small_workspace_gets_a_config_that_fits(handle):
+    x, w = on(handle, [1, 16, 16, 16], [4, 16, 3, 3])
+    size = classic.get_convolution_forward_workspace_size(x, w, algo=ALGO.GEMM)
+    y = classic.convolution_forward(x, w, algo=ALGO.GEMM, workspace=x.new_empty(size - 1, dtype=torch.uint8))
+    assert_matches(y.cpu(), reference_conv(x, w))
+
+
 def test_a_workspace_that_nothing_fits_is_refused(handle):
     x, w = on(handle, [1, 2, 4, 4], [2, 2, 3, 3])
     with pytest.raises(fe.NotSupportedError, match=r"GEMM does not .* workspace of \d+ bytes, past the limit of 16"):

@@ -64,8 +64,10 @@ TUNER = """
 import sys
 sys.path.insert(0, sys.argv[1])
 from searching import small_graph
-import tridnn.frontend as fe
+import quick_interpreter, tridnn.frontend as fe
 from tridnn.frontend.search import tuning
+if not fe.is_available():
+    quick_interpreter.install()
 tuning.shortlist = lambda choices: choices[:2]
 for taps in (1, int(sys.argv[2])):
     small_graph(fe.Handle(), taps=taps).config(tune=True)
