@@ -102,7 +102,7 @@ def test_a_spent_budget_gives_the_best_estimate_and_is_not_remembered(handle, ti
     assert graph.config(tune=True, budget=0) == graph.config()
     assert not timings
     assert not winners_folder.exists()
-    assert graph.config(tune=True, budget=600).choices == (finalists(graph)[-1],)
+    assert graph.config(tune=True, budget=1e300).choices == (finalists(graph)[-1],)
 
 
 def test_a_budget_that_ends_midway_keeps_what_was_checked(handle, timings, monkeypatch, winners_folder):

@@ -113,7 +113,7 @@ class _Trial:
             for choice in bar:
                 has_one = min(self.wrong.values(), default=1) <= _MOST_WRONG
                 left = deadline - time.monotonic() if has_one else math.inf
-                if left <= 0 or wait(pending[choice], None if left == math.inf else left).not_done:
+                if left <= 0 or wait(pending[choice], min(left, threading.TIMEOUT_MAX)).not_done:
                     logger.info("%s: the time budget ended before %s", group.describe(), choice.describe())
                     return
                 yield choice, programs[choice]
