@@ -10,6 +10,8 @@ import tridnn.frontend as fe
 from tridnn import layouts
 from tridnn.frontend import classic
 from tridnn.frontend.classic import call
+from tridnn.ops.convolution.operations import ConvolutionForward
+from tridnn.ops.engines import ENGINES, EVALUATOR
 
 ALGO = fe.ConvolutionFwdAlgo
 GEOMETRIES = {
@@ -117,6 +119,11 @@ def test_softmax(any_handle, log):
     assert_matches(y.cpu(), exact.detach())
     (dx,) = torch.autograd.grad(exact, leaf, dy.cpu().double())
     assert_matches(classic.softmax_backward(y, dy, -2, log).cpu(), dx)
+
+
+def test_each_forward_engine_belongs_to_one_algorithm():
+    forward = [e.name for e in ENGINES if issubclass(ConvolutionForward, e.anchors) and e is not EVALUATOR]
+    assert sorted(name for algo in ALGO for name in algo.engine_names) == sorted(forward)
 
 
 def test_find_lists_all_eight_and_each_runs_in_its_memory(handle, monkeypatch):

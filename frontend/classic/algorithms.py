@@ -27,14 +27,15 @@ class ConvolutionFwdAlgo(enum.Enum):
 
     @property
     def engine_names(self) -> tuple[str, ...]:
-        """The portable one comes first."""
+        """The most general one comes first."""
         return _ENGINE_NAMES.get(self, (self.name.lower(),))
 
 
 _ENGINE_NAMES = {
-    ConvolutionFwdAlgo.IMPLICIT_GEMM: ("implicit_gemm", "hopper_conv"),
+    ConvolutionFwdAlgo.IMPLICIT_GEMM: ("implicit_gemm", "hopper_conv", "folded_pixels", "merged_groups"),
     ConvolutionFwdAlgo.IMPLICIT_PRECOMP_GEMM: ("precomputed_gemm",),
     ConvolutionFwdAlgo.GEMM: ("explicit_gemm",),
+    ConvolutionFwdAlgo.DIRECT: ("direct", "depthwise"),
 }
 
 
