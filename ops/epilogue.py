@@ -93,13 +93,13 @@ def _store_partial(writer: HookWriter, fold: Fold, bands: Sequence[Band], scratc
     total = rows.terms_of(writer, fold).code
     for axis in sorted(tile_axes, reverse=True):
         total = f"fold_along({total}, {axis}, {fold.kind.name})"
-    if len(tile_axes) == 1:
-        total = f"tl.expand_dims({total}, {tile_axes[0]})"
     if partials.layout.span >= INT32_LIMIT:
         slot = f"tl.cast({slot}, tl.int64)"
     offsets = writer.offsets(Layout.strided(shape, partials.stride), whole_tile=True)
-    address = [writer.arguments.slot(partials, written=True), f"({slot}) * {partials.stride[along]}"]
-    address += [f"({offsets[name]})" for name in kept]
-    mask = f", mask={writer.mask(kept)}" if kept else ""
-    writer.emit(f"tl.store({' + '.join(address)}, {writer.assign(total, fold.working_type).code}{mask})")
+    offset, mask = " + ".join(offsets[name] for name in kept) or "0", writer.mask(kept)
+    if len(tile_axes) == 1:  # with the axis kept, each register along it would store the same value again
+        offset = f"fold_along({offset}, {tile_axes[0]}, SUM)"
+        mask = f"fold_along(({mask}).to(tl.int32), {tile_axes[0]}, SUM) > 0"
+    address = f"{writer.arguments.slot(partials, written=True)} + ({slot}) * {partials.stride[along]} + ({offset})"
+    writer.emit(f"tl.store({address}, {writer.assign(total, fold.working_type).code}, mask={mask or None})")
     return partials

@@ -69,7 +69,7 @@ def direct_kernel(
     k = (filter_tile * G.block_filters + tl.arange(0, G.block_filters))[None, :]
     pixel_ok, k_ok = pixel < G.pixels, k < G.K
     if G.filters % G.block_filters == 0:  # the tile lies in one group, so its filters share each input
-        first_channel, channel_ok = filter_tile * G.block_filters // G.filters * G.channels, pixel_ok
+        first_channel, channel_ok = filter_tile * G.block_filters // G.filters * G.channels, filter_tile >= 0
     else:
         first_channel, channel_ok = k // G.filters * G.channels, k_ok
     row = pixel // G.w.outputs

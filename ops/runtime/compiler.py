@@ -113,7 +113,7 @@ def _compile(
         {name: constexpr(value) for name, value in constants},
         {path: [["tt.divisibility", VECTOR_BYTES]] for path in aligned},
     )
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), dict(options))
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"enable_fp_fusion": True, **dict(options)})
     metadata = compiled.metadata
     if metadata.global_scratch_size or metadata.profile_scratch_size:
         raise NotSupportedError(f"Triton gave {metadata.name} scratch memory, as its profiler does; turn that off")

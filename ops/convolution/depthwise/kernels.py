@@ -111,7 +111,7 @@ def depthwise_kernel(
         p = tl.cast(row, tl.int32) - (G.depth - 1)
         if p >= first:
             slots = (column_tile * G.h.outputs + p, channel_tile)
-            EPILOGUE(args, (sums[G.depth - 1],), (n, 0, p, q, c), (n_ok, n_ok, n_ok, n_ok, c_ok), slots)
+            EPILOGUE(args, (sums[G.depth - 1],), (n, 0, p, q, c), (n_ok, n_ok, p >= 0, n_ok, c_ok), slots)
 
 
 @triton.jit

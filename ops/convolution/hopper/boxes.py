@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from .renamed import reinterpret
 from .schedule import SLAB_MULTIPLE
 
 UNIT = gl.constexpr(SLAB_MULTIPLE)
@@ -40,24 +41,23 @@ def map_coordinates(at: gl.tuple, LANES: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def row_store(tensor_map: tma.tensor_descriptor, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.base_value:
-    """Room for this many rows, which need not be a power of two. `rows_from` gives a place in it."""
-    layout: gl.constexpr = gl.NVMMASharedLayout(
-        tensor_map.layout.swizzle_byte_width, tensor_map.layout.element_bitwidth
-    )
-    return gl.allocate_shared_memory(tensor_map.dtype, [ROWS // UNIT, UNIT, COLUMNS], layout)
+def row_store(tensor_map: tma.tensor_descriptor, R: gl.constexpr, COLUMNS: gl.constexpr) -> gl.base_value:
+    """Room for a ring's stages of x. With a halo it is cut into small units, so that a view can start at any."""
+    ROWS: gl.constexpr = UNIT if R.reuse > 1 else R.x_rows
+    swizzled: gl.constexpr = tensor_map.layout
+    layout: gl.constexpr = gl.NVMMASharedLayout(swizzled.swizzle_byte_width, swizzled.element_bitwidth)
+    return gl.allocate_shared_memory(tensor_map.dtype, [R.x_stages * R.x_rows // ROWS, ROWS, COLUMNS], layout)
 
 
 @gluon.jit
-def rows_from(
-    store: gl.shared_memory_descriptor, stage: gl.tensor, ROWS: gl.constexpr, skip: gl.tensor
-) -> gl.base_value:
-    return store.index(stage * (ROWS // UNIT) + skip // UNIT)
+def rows_from(store: gl.shared_memory_descriptor, stage: gl.tensor, below: gl.tensor, R: gl.constexpr) -> gl.base_value:
+    """Where the pixels of a stage start, for the tap this many rows below its first."""
+    return store.index(stage * (R.x_rows // UNIT) + below * (R.shift // UNIT) if R.reuse > 1 else stage)
 
 
 @gluon.jit
 def as_block(buffer: gl.shared_memory_descriptor, tensor_map: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
-    return buffer._reinterpret(buffer.dtype, tensor_map.block_type.shape, tensor_map.layout)
+    return reinterpret(buffer, buffer.dtype, tensor_map.block_type.shape, tensor_map.layout)
 
 
 @gluon.jit
@@ -66,7 +66,7 @@ def as_matrix(
 ) -> gl.shared_memory_descriptor:
     """A box as the pixels x channels matrix that it already is: panels as wide as the swizzle, one after another."""
     layout: gl.constexpr = gl.NVMMASharedLayout(buffer.layout.swizzle_byte_width, buffer.layout.element_bitwidth)
-    matrix = buffer._reinterpret(buffer.dtype, [ROWS, COLUMNS], layout)
+    matrix = reinterpret(buffer, buffer.dtype, [ROWS, COLUMNS], layout)
     return matrix.permute((1, 0)) if TRANSPOSED else matrix
 
 

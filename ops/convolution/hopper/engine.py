@@ -25,7 +25,7 @@ from .arrangement import Arrangement, Config
 from .geometry import Geometry
 from .schedule import balance, tile_taps
 
-KNOWN_TRITON = (3, 6)  # Gluon is experimental, and its names move between releases
+KNOWN_TRITONS = ((3, 6), (3, 8), (3, 9))  # Gluon is experimental, and its names move between releases
 _OPERAND_TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.INT8, DataType.FLOAT)
 _MAX_STRIDE = 8  # TMA's limit on the step between the elements of a box
 _KEPT = 10
@@ -55,8 +55,9 @@ def require_hopper(device: Device) -> None:
         raise Declined("Gluon kernels run only compiled, on a CUDA device")
     if device.capability != 90:
         raise Declined(f"it needs compute capability 9.0, and {device.name} has {device.capability / 10}")
-    if TRITON_VERSION != KNOWN_TRITON:
-        raise Declined(f"it is written for Triton {'.'.join(map(str, KNOWN_TRITON))}, not {triton.__version__}")
+    if TRITON_VERSION not in KNOWN_TRITONS:
+        known = ", ".join(f"{major}.{minor}" for major, minor in KNOWN_TRITONS)
+        raise Declined(f"it is written for Triton {known}, and not for {triton.__version__}")
 
 
 def require_operands(sums: Correlation, types: tuple[DataType, ...]) -> None:
@@ -75,16 +76,17 @@ def _require_shape(group: Group, sums: Correlation) -> None:
 
 
 def _configs(group: Group, device: Device, tf32: bool) -> Iterator[Config]:
-    variants = [(0, 1, 0), (1, 1, 0)]
+    shapes, variants = list(_SHAPES), [(0, 1, 0), (1, 1, 0)]
     with contextlib.suppress(Declined):
         plain = Arrangement(group, Config(*_SHAPES[0]), device)
         if plain.x.lanes:
             variants = [(0, 4, 0), (0, 1, 1), (1, 1, 1)]
         elif any(tensor.layout.order[-1] in plain.sums.pixel_axes for tensor in plain.tile_outputs):
             variants = [(halo, width, 0) for halo in (0, 1) for width in (16, 32)]
+            shapes = [(128, 128, 1, 8, 1), *(s for s in _SHAPES if s[4] or s[0] * s[1] <= 64 * 64)]
         elif plain.channel_steps == 1:  # a pixel is one line of memory or less, so neighbours are worth having
             variants += [(1, 8, 0)]
-    return (Config(*shape, *variant, int(tf32)) for shape in _SHAPES for variant in variants)
+    return (Config(*shape, *variant, int(tf32)) for shape in shapes for variant in variants)
 
 
 def candidates(group: Group, device: Device) -> list[Candidate]:

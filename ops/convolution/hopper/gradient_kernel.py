@@ -23,6 +23,7 @@ from .boxes import (
     row_store,
     rows_from,
 )
+from .renamed import load_box
 
 
 @gluon.jit
@@ -41,9 +42,9 @@ def load_boxes(
         arrived = filled.index(stage)
         mbarrier.wait(drained.index(stage), phase)
         mbarrier.expect(arrived, DY_BYTES + G.ring.x_bytes)
-        tma.async_copy_global_to_shared(dy, map_coordinates((n, o, p, q, k), 0), arrived, dy_stages.index(stage))
-        pixels = as_block(rows_from(x_stages, stage, G.ring.x_rows, 0), x)
-        tma.async_copy_global_to_shared(x, map_coordinates(corner, 0), arrived, pixels)
+        load_box(dy, map_coordinates((n, o, p, q, k), 0), arrived, dy_stages.index(stage))
+        pixels = as_block(rows_from(x_stages, stage, 0, G.ring), x)
+        load_box(x, map_coordinates(corner, 0), arrived, pixels)
         stage, phase = advance(stage, phase, G.ring.stages)
 
 
@@ -70,7 +71,7 @@ def sum_boxes(part: gl.tensor, work: gl.tuple, ring: gl.tuple, G: gl.constexpr) 
         gradients = as_matrix(dy_stages.index(stage), G.block_pixels, G.block_m, True)
         started: gl.tuple = ()
         for below in gl.static_range(G.ring.reuse):
-            pixels = rows_from(x_stages, stage, G.ring.x_rows, below * G.ring.shift)
+            pixels = rows_from(x_stages, stage, below, G.ring)
             inputs = as_matrix(pixels, G.block_pixels, G.block_n, False)
             started += (hopper.warpgroup_mma(gradients, inputs, running[below], is_async=True),)
         running = [hopper.warpgroup_mma_init(sums) for sums in finished(started, G.ring.reuse)]
@@ -106,7 +107,7 @@ def hopper_filter_gradient_kernel(
         tap % G.w.taps,
     )
     ring = (
-        row_store(x, G.ring.stages * G.ring.x_rows, G.block_n),
+        row_store(x, G.ring, G.block_n),
         gl.allocate_shared_memory(dy.dtype, [G.ring.stages] + dy.block_type.shape, dy.layout),
         barriers(G.ring.stages),
         barriers(G.ring.stages),

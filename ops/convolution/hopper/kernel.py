@@ -27,6 +27,7 @@ from .boxes import (
     row_store,
     rows_from,
 )
+from .renamed import load_box, store_box, thread_barrier
 
 
 @gluon.jit
@@ -103,12 +104,12 @@ def load_tiles(
                             mbarrier.wait(drained.index(stage), phase)
                             mbarrier.expect(arrived, W_BYTES + G.ring.x_bytes * (below == 0))
                             if below == 0:
-                                pixels = as_block(rows_from(x_stages, x_stage, G.ring.x_rows, 0), x)
+                                pixels = as_block(rows_from(x_stages, x_stage, 0, G.ring), x)
                                 at = map_coordinates(corner + (first_channel + c,), G.x_lanes)
-                                tma.async_copy_global_to_shared(x, at, arrived, pixels)
+                                load_box(x, at, arrived, pixels)
                             tap = (t * (G.h.taps * G.ring.reuse) + r + below) * G.w.taps + s
                             filters = w_stages.index(stage)
-                            tma.async_copy_global_to_shared(w, filter_coordinates(tap, k, c, G), arrived, filters)
+                            load_box(w, filter_coordinates(tap, k, c, G), arrived, filters)
                             stage, phase = advance(stage, phase, G.ring.stages)
                         x_stage = advance(x_stage, 0, G.ring.x_stages)[0]
 
@@ -135,7 +136,7 @@ def multiply(ring: gl.tuple, first: gl.tensor, end: gl.tensor, acc: gl.tensor, G
     for step in range(first, end, G.ring.reuse):
         for below in gl.static_range(G.ring.reuse):
             mbarrier.wait(filled.index(stage), phase)
-            pixels = rows_from(x_stages, x_stage, G.ring.x_rows, below * G.ring.shift)
+            pixels = rows_from(x_stages, x_stage, below, G.ring)
             a, b = operands(pixels, w_stages.index(stage), G)
             running = hopper.warpgroup_mma(a, b, running, is_async=True)
             running = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(running,)))
@@ -163,10 +164,10 @@ def tile_coordinates(origin: gl.tuple, G: gl.constexpr, LAYOUT: gl.constexpr) ->
 def request_inputs(inputs: gl.tuple, buffers: gl.tuple, arrived: gl.tuple, origin: gl.tuple, G: gl.constexpr) -> None:
     if G.recycles:
         tma.store_wait(0)
-    gl.thread_barrier()
+    thread_barrier()
     for i in gl.static_range(len(inputs)):
         mbarrier.expect(arrived[i], G.box_pixels * G.block_n * inputs[i].dtype.primitive_bitwidth // 8)
-        tma.async_copy_global_to_shared(inputs[i], map_coordinates(origin, G.input_lanes[i]), arrived[i], buffers[i])
+        load_box(inputs[i], map_coordinates(origin, G.input_lanes[i]), arrived[i], buffers[i])
 
 
 @gluon.jit
@@ -174,13 +175,13 @@ def send_outputs(
     outputs: gl.tuple, buffers: gl.tuple, results: gl.tuple, like: gl.tensor, origin: gl.tuple, G: gl.constexpr
 ) -> None:
     tma.store_wait(0)
-    gl.thread_barrier()
+    thread_barrier()
     for i in gl.static_range(len(outputs)):
         as_matrix(buffers[i], G.block_m, G.block_n, G.transposed).store(gl.broadcast(results[i], like)[0])
     hopper.fence_async_shared()
-    gl.thread_barrier()
+    thread_barrier()
     for i in gl.static_range(len(outputs)):
-        tma.async_copy_shared_to_global(outputs[i], map_coordinates(origin, G.output_lanes[i]), buffers[i])
+        store_box(outputs[i], map_coordinates(origin, G.output_lanes[i]), buffers[i])
 
 
 @gluon.jit
@@ -255,7 +256,7 @@ def hopper_conv_kernel(
     row = schedule + gl.program_id(0) * G.row_length
     work = (row + 1, gl.load(row), gl.load(row + 1))
     ring = (
-        row_store(x, G.ring.x_stages * G.ring.x_rows, G.block_c),
+        row_store(x, G.ring, G.block_c),
         gl.allocate_shared_memory(w.dtype, [G.ring.stages] + w.block_type.shape, w.layout),
         barriers(G.ring.stages),
         barriers(G.ring.stages),

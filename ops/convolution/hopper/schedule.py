@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 import triton
 
 from ...engine import Declined
+from ...runtime.compiler import TRITON_VERSION
 from ..correlation import Sweep
 from .geometry import Axis
 
@@ -62,6 +63,8 @@ def choose_box(sweeps: tuple[Sweep, ...], block_m: int, exact: bool, width: int,
     Thin boxes skip more padding and wide ones read longer runs, so `width` asks for at least that many columns.
     """
     rows = sweeps[2]
+    if halo and TRITON_VERSION > (3, 6):
+        raise Declined("a halo needs views of shared memory that overlap, which Triton refuses after 3.6")
     if halo and (rows.taps == 1 or rows.stride * rows.spread > 1):
         raise Declined("a halo needs several rows of taps, at stride 1")
 
