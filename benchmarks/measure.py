@@ -1,6 +1,7 @@
 """Measure the cases of one job."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from tridnn.frontend.search.timing import microseconds
 
 from .case import BUFFER_SETS, Case, Data, Run
 from .cudnn_classic import classic_run
-from .layers import Fused
+from .layers import Fused, Layer
 from .ours import Ours
 from .peers import Peers, fastest, working
 
@@ -56,6 +57,13 @@ class Measurement:
             if row["group"] == "x32":
                 row["cudnn_x32_us"] = _cudnn_x32_microseconds(ours, data)
         return rows
+
+
+def warm_up() -> None:
+    """Load what timing needs, which takes seconds, while no other process waits for its turn."""
+    case = Fused("fp16", Layer(1, 8, 8, 8, 3), torch.float16)
+    data, (call,) = Data(case), case.torch_calls().values()
+    fastest(working(data, {"torch": lambda number: call(SimpleNamespace(**data[number]))}), 1)
 
 
 def _configure_torch(case: Case) -> None:

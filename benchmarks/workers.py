@@ -17,8 +17,9 @@ def measure(groups: tuple[str, ...], pending: Any, all_built: Any, gpu: Any) -> 
     """In a process of its own. The processes build together, and then time one at a time. A failure gives None."""
     built, rows, cases = {}, dict[int, list[Row] | None](), jobs(groups)
     try:
-        from .measure import Measurement  # needs the optional cuDNN frontend
+        from .measure import Measurement, warm_up  # needs the optional cuDNN frontend
 
+        warm_up()
         while True:
             rows[index := pending.get_nowait()] = None
             try:

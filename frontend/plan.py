@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
+from torch.autograd.graph import increment_version
 
 from ..layouts import fields
 from ..layouts.dtypes import scalar
@@ -20,6 +21,7 @@ from .builders.base import Builder
 from .engine_config import EngineConfig
 from .explain import explain
 from .handle import Handle
+from .repeats import Repeats
 from .storage.files import dump_config, parse_config
 from .variant_pack import Data, Key, VariantPack, by_id, id_of
 from .workspace import Workspace
@@ -54,6 +56,7 @@ class ExecutionPlan:
     """In milliseconds, for a plan that a search returned."""
     _executor: Executor = field(init=False, compare=False, repr=False)
     _binder: Binder = field(init=False, compare=False, repr=False)
+    _repeats: Repeats = field(default_factory=Repeats, init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         config, prepared = self.engine_config, self._prepared or _Prepared(frozenset(), {})
@@ -111,8 +114,12 @@ class ExecutionPlan:
         Every check comes first, so a refused call leaves the outputs as they were.
         """
         fields.instance(pack, VariantPack, "the variant pack")
-        with (self.handle if handle is None else _for_device(handle, self.handle)).on_stream():
-            self._run(dict(zip(pack.uids, pack.data_pointers, strict=True)), pack.workspace_pointer)
+        handle = self.handle if handle is None else _for_device(handle, self.handle)
+        given = dict(zip(pack.uids, pack.data_pointers, strict=True))
+        if handle.stream is None:  # even a context that does nothing costs a tenth of the call
+            return self._run(given, pack.workspace_pointer)
+        with handle.on_stream():
+            return self._run(given, pack.workspace_pointer)
 
     def __call__(self, data: Mapping[Any, Data], workspace: torch.Tensor | Workspace | None = None) -> Results:
         """Run with data by symbol, descriptor or id, and return every output. Those not given are allocated."""
@@ -168,7 +175,16 @@ class ExecutionPlan:
             workspace = workspace.get(self.workspace_size, self.handle.device) if self.workspace_size else None
         elif workspace is not None:
             workspace = as_tensor(workspace, "the workspace", written=True)
+        if self._repeats.includes(given, workspace):
+            increment_version([given[tensor.id] for tensor in self.engine_config.graph.outputs])  # type: ignore[misc]
+            self._executor.run(given, workspace)
+        else:
+            self._check_and_run(given, workspace)
+
+    def _check_and_run(self, given: Mapping[int, Data], workspace: torch.Tensor | None) -> None:
         bound, unaligned = self._binder.bind(given, workspace)
+        if not unaligned and not any(tensor.is_by_value for tensor in self._binder.tensors.values()):
+            self._repeats.add(given, workspace)
         # Kernels assume alignment unless a descriptor denies it, so these few make the trip through aligned copies.
         originals = {tensor.id: bound[tensor.id] for tensor in unaligned}
         for tensor in unaligned:

@@ -160,18 +160,19 @@ def choice_with(engine: Engine, knobs: Mapping[str, int], group: Group, device: 
         return {name for name, value in knobs.items() if getattr(choice.config, name) != value}
 
     # The fields without a range of their own settle the notes, so they have to be some candidate's.
-    nearest = min(
-        (c for c in own if differences(c) <= engine.knobs.keys()), key=lambda c: bool(differences(c)), default=None
-    )
-    try:
-        if nearest is None:
-            raise Declined("no candidate has that combination")
+    refusals = []
+    for nearest in sorted(
+        (c for c in own if differences(c) <= engine.knobs.keys()), key=lambda c: bool(differences(c))
+    ):
         choice = replace(nearest, config=nearest.config._replace(**{name: int(v) for name, v in knobs.items()}))
-        if engine.check and choice != nearest:
-            engine.check(group, choice.config, device)
-    except Declined as reason:
-        raise NotSupportedError(f"{engine.name} does not run {group.describe()} with {dict(knobs)}: {reason}") from None
-    return choice
+        try:
+            if engine.check and choice != nearest:
+                engine.check(group, choice.config, device)
+            return choice
+        except Declined as refusal:
+            refusals.append(str(refusal))
+    reason = refusals[0] if refusals else "no candidate has that combination"
+    raise NotSupportedError(f"{engine.name} does not run {group.describe()} with {dict(knobs)}: {reason}")
 
 
 def lower(groups: Sequence[Group], choices: Sequence[Choice], device: Device) -> list[Sequence[Step]]:

@@ -128,4 +128,5 @@ def _microseconds(
     step = max(multiplying, loading) + min(multiplying, loading) / 4 + _STEP_LATENCY / min(waves, 3)
     tile = repeats * triton.cdiv(K, tiles.block_k) * step + tiles.block_m * tiles.block_n / 32
     busy, moving = waves * tile / CYCLES_PER_MICROSECOND, memory_microseconds(traffic, device)
-    return LAUNCH_MICROSECONDS + max(busy, moving) + min(busy, moving) / 4
+    exposed = 0.7 if operands.size == 1 else 0.25  # with bytes, the epilogue has much more work for what it moves
+    return LAUNCH_MICROSECONDS + max(busy, moving) + exposed * min(busy, moving)

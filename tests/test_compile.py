@@ -11,17 +11,20 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 from pointwise_references import REFERENCES
 from support import OTHER_ALGORITHMS, conv, pointwise, tensor, virtual
 
 import tridnn.frontend as fe
 from tridnn.ops import device, engines
-from tridnn.ops.convolution.hopper.engine import KNOWN_TRITON
+from tridnn.ops.convolution.hopper.engine import KNOWN_TRITONS
 from tridnn.ops.graph import Graph
 from tridnn.ops.partition import partition
 from tridnn.ops.runtime import compiler
 
-needs_known_triton = pytest.mark.skipif(compiler.TRITON_VERSION != KNOWN_TRITON, reason="the Hopper engine declines")
+needs_known_triton = pytest.mark.skipif(
+    compiler.TRITON_VERSION not in KNOWN_TRITONS, reason="the Hopper engine declines"
+)
 
 
 @pytest.fixture(scope="module")
@@ -178,6 +181,18 @@ def test_the_other_algorithms(compiled, gpu, dtype, layout, engine):
     (binaries,) = compiled(layer(dtype, layout, (4, 64, 28, 28), (64, 64, 3, 3)), gpu, engine)
     multiplies_matrices = dtype != torch.float32 and engine not in ("direct", "fft", "fft_tiling")
     assert any(on_tensor_cores(binary.ptx) for binary in binaries) == multiplies_matrices
+
+
+def compile_without_a_cache(folder):
+    (folder / "file").touch()
+    places = {"TRITON_CACHE_DIR": str(folder / "file"), "TRIDNN_CACHE_DIR": str(folder / "file")}
+    with mock.patch.dict(os.environ, places), triton.knobs.cache.scope():
+        return compile_graph([pointwise("NEG", tensor("y", [977]), tensor("x", [977]))], device.A100, "pointwise")
+
+
+def test_compiling_needs_no_writable_cache(compiler_process, tmp_path):
+    ((binary,),) = compiler_process.submit(compile_without_a_cache, tmp_path).result()
+    assert binary.cubin
 
 
 def gradients(g, dtype):

@@ -180,3 +180,19 @@ def test_prepare_runs_whole_groups_that_depend_on_constants_alone(any_handle):
     prepared = job.plan.prepare({name: job.data[name] for name in "xws"})
     assert prepared.workspace_size == 0
     assert_matches(prepared({name: job.data[name] for name in "zb"})["y"].cpu(), job.exact)
+
+
+def test_a_call_that_passed_does_not_excuse_another_at_the_same_addresses(handle):
+    g, values = fe.GraphBuilder(handle), torch.ones(4, 4, device=handle.device)
+    x, out = g.input_like(values), torch.empty_like(values)
+    y = (x @ x).output()
+    plan = g.build().plan()
+    for _ in range(2):
+        assert plan({x: values, y: out})[y].eq(4).all()
+    changes = {"strides": values.T, "dtype": values.view(torch.int32), "shape": values[:3], "shares memory": out}
+    for cause, changed in changes.items():
+        with pytest.raises(fe.BadParamError, match=cause):
+            plan({x: changed, y: out})
+    values.t_()
+    with pytest.raises(fe.BadParamError, match="strides"):
+        plan({x: values, y: out})

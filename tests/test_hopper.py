@@ -66,6 +66,13 @@ def test_transposed_types_and_layouts(handle, wanted, dtype, layout):
     check_knobs(*problem, TRANSPOSED | {"block_m": 128, "halo": 0})
 
 
+@pytest.mark.parametrize("shape", [TRANSPOSED, UPRIGHT], ids=["transposed", "upright"])
+@pytest.mark.parametrize("channels", [64, 160])
+def test_a_halo_of_vectors(handle, channels, shape):
+    shapes = [21, channels, 29, 31], [96, channels, 3, 3], {"pre": [1, 1]}
+    check_knobs(*convolution(handle, "y", shapes, torch.int8, "x32", 2**-12), shape | {"halo": 1, "repack": 0})
+
+
 @pytest.mark.parametrize("beta", [0.0, 1.0])
 @pytest.mark.parametrize("name", STRIDED)
 def test_strided_data_gradient(handle, name, beta):
@@ -76,7 +83,12 @@ def test_strided_data_gradient(handle, name, beta):
     ("shapes", "knobs"),
     [(shapes, {"halo": 0}) for shapes in (*LARGE.values(), *STRIDED.values())]
     + [(LARGE["odd"], {"halo": 1}), (LARGE["3-D, grouped"], {"halo": 1})]
-    + [(([16, 256, 14, 14], [320, 256, 1, 1], {}), {"block_m": 128, "block_n": 256, "warps": 8, "splits": 5})],
+    + [
+        (
+            ([16, 256, 14, 14], [320, 256, 1, 1], {}),
+            {"block_m": 128, "block_n": 256, "block_pixels": 64, "warps": 8, "splits": 5},
+        )
+    ],
 )
 def test_filter_gradient(handle, shapes, knobs):
     check_knobs(*convolution(handle, "w", shapes, torch.bfloat16, beta=0.5), knobs, "hopper_filter_gradient")

@@ -16,9 +16,9 @@ from .options import Options
 from .timing import SamplingTechnique
 from .trial import ONE_AT_A_TIME, deadline_after, try_choices
 
-_HOPELESS = 2.0  # times the best estimate
-_HOPELESS_ENGINE = 4.0
-_MOST_CLOSE = 12
+_HOPELESS = 1.6  # times the best estimate
+_HOPELESS_ENGINE = 3.0
+_MOST_CLOSE = 16
 
 
 def tune(options: Options, budget: float | None) -> EngineConfig:

@@ -21,7 +21,7 @@ from ..runtime.language import TRITON_TYPES, await_inputs, multiply_add
 from ..tensor import Scratch
 from ..tiles import TILE_KNOBS, Tiles, check_tiles, tile_candidates
 from .descriptor import Window
-from .gather import filter_space, image_space
+from .gather import filter_space, image_space, slowed_by_gathering
 from .operations import ConvolutionBackwardData
 
 
@@ -181,7 +181,8 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     pixels = problem.N * math.prod(axis.positions for axis in axes)
     shape, taps = (pixels, problem.group_channels, problem.group_filters), triton.cdiv(problem.taps, phase_count)
     batch = problem.groups * phase_count
-    return tile_candidates(shape, batch, conv.operand_type, group.traffic, device, problem.group_filters, taps)
+    found = tile_candidates(shape, batch, conv.operand_type, group.traffic, device, problem.group_filters, taps)
+    return slowed_by_gathering(found, group, conv.y, problem.group_filters)
 
 
 def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list[Launch]:

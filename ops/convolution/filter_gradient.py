@@ -19,7 +19,7 @@ from ..program import Launch, Pointer
 from ..runtime.language import TRITON_TYPES, await_inputs, multiply_add
 from ..tensor import Scratch
 from ..tiles import TILE_KNOBS, check_tiles, tile_candidates
-from .gather import Axis, filter_space, image_space, input_position
+from .gather import Axis, filter_space, image_space, input_position, slowed_by_gathering
 from .operations import ConvolutionBackwardFilter
 from .parts import MOST_PARTS_BYTES, add_parts, check_parts, part_bytes, parts_microseconds
 
@@ -113,7 +113,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
         extra = parts_microseconds(group, splits, device) if splits > 1 else 0
         for tiles in tile_candidates(shape, problem.groups * splits, operands, group.traffic, device):
             found.append(Candidate(Config._make([*tiles.config, splits]), tiles.microseconds + extra, tiles.notes))
-    return found
+    return slowed_by_gathering(found, group, conv.x, problem.group_channels)
 
 
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:

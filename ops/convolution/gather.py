@@ -1,14 +1,21 @@
 """How the portable convolution kernels find their operands' elements."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from ..engine import Candidate
+from ..group import Group
 from ..hooks import Space
 from ..tensor import Tensor
 from .descriptor import Window
+from .operations import Convolution
 from .problem import Problem
+
+_SCATTERED_COST, _PROLOGUE_COST, _ELEMENTWISE_COST = 1.35, 1.9, 3.0
 
 
 class Axis(NamedTuple):
@@ -51,3 +58,16 @@ def filter_space(problem: Problem) -> Space:
         "c": range(problem.filter_axes.stop, problem.spatial_axes.start),
     }
     return Space(problem.w.shape, axes)
+
+
+def slowed_by_gathering(found: Sequence[Candidate], group: Group, image: Tensor, channels: int) -> list[Candidate]:
+    """The estimates hold for a channels-last operand, in runs that the asynchronous copies can take."""
+    problem = group.anchor_as(Convolution).problem  # type: ignore[type-abstract]
+    run, factor = image.layout.run(problem.channel_axes[-1]), 1.0
+    if math.gcd(run, channels) * image.data_type.size % 4 and problem.taps > 1:
+        factor = _ELEMENTWISE_COST
+    elif group.prologue_of(group.behind_views(image)):
+        factor = _PROLOGUE_COST
+    elif run < channels:
+        factor = _SCATTERED_COST
+    return [candidate._replace(microseconds=candidate.microseconds * factor) for candidate in found]

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import linecache
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -13,13 +14,13 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from ...layouts.errors import NotSupportedError
+from ...layouts.errors import ExecutionError, NotSupportedError
 from ..device import INTERPRETING, Backend, Device
 from ..pointwise import functions as pointwise_functions
 from ..program import Argument, Hook, Immediate, Launch, Leaf, Pointer, Scalar, Table, TensorMap
 from ..reduction import functions as reduction_functions
 from ..tensor import VECTOR_BYTES
-from . import binaries
+from . import binaries, store
 from .binaries import Binary
 from .language import TRITON_TYPES
 
@@ -113,13 +114,31 @@ def _compile(
         {name: constexpr(value) for name, value in constants},
         {path: [["tt.divisibility", VECTOR_BYTES]] for path in aligned},
     )
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"enable_fp_fusion": True, **dict(options)})
+    compiled = _run_compiler(source, GPUTarget("cuda", capability, 32), {"enable_fp_fusion": True, **dict(options)})
     metadata = compiled.metadata
     if metadata.global_scratch_size or metadata.profile_scratch_size:
         raise NotSupportedError(f"Triton gave {metadata.name} scratch memory, as its profiler does; turn that off")
     binary = Binary(metadata.name, compiled.asm["cubin"], compiled.asm["ptx"], 32 * metadata.num_warps, metadata.shared)
     binaries.save(key, binary)
     return binary
+
+
+def _run_compiler(source: ASTSource, target: GPUTarget, options: dict[str, object]) -> Any:
+    """Triton cannot compile without a cache folder, so if its own is read-only or full it is given a temporary one."""
+    try:
+        return triton.compile(source, target, options)
+    except OSError as error:
+        store.warn_once(f"Triton cannot write to its cache folder ({error.strerror}), and will use a temporary one")
+    try:
+        triton.knobs.cache.dir = _temporary_folder().name
+        return triton.compile(source, target, options)
+    except OSError as error:
+        raise ExecutionError(f"Triton can write neither to its cache folder nor to a temporary one: {error}") from None
+
+
+@functools.cache
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="tridnn-")
 
 
 def _type_of(argument: Argument) -> Any:

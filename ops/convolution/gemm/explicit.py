@@ -110,11 +110,12 @@ def check(group: Group, config: Config, device: Device) -> None:
 
 def candidates(group: Group, device: Device) -> list[Candidate]:
     conv, tilings = group.anchor_as(ConvolutionForward), kernel.candidates(group, device)
+    best = {c.config.tf32: c for c in reversed(tilings)}.values()
     if _x_as_matrix(group):
-        return [Candidate(Config._make([*c.config, _CHUNK_KIB[0]]), c.microseconds * 1.01, c.notes) for c in tilings]
+        return [Candidate(Config._make([*c.config, _CHUNK_KIB[0]]), c.microseconds * 1.01, c.notes) for c in best]
     problem, found = conv.problem, {}
     moving = memory_microseconds(2 * problem.pixels * problem.taps * problem.C * conv.operand_type.size, device)
-    for tiling in {c.config.tf32: c for c in reversed(tilings)}.values():
+    for tiling in best:
         for kib in _OFFERED_KIB:
             config = Config._make([*tiling.config, kib])
             tiles = _chunk_tiles(group, config)

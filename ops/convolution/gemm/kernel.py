@@ -20,11 +20,9 @@ from ...program import Hook, Immediate, Launch, Leaf
 from ...runtime.language import TRITON_TYPES, await_inputs, multiply_add
 from ...tensor import Scratch, TensorReordering
 from ...tiles import Tiles, tile_candidates
-from ..gather import Axis, filter_space
+from ..gather import Axis, filter_space, slowed_by_gathering
 from ..operands import channels_last
 from ..operations import ConvolutionForward
-
-_SCATTERED_COST = 1.35  # of an x whose channels are not adjacent, relative to channels-last
 
 
 class Geometry(NamedTuple):
@@ -106,8 +104,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     problem = conv.problem
     shape = (problem.pixels, problem.group_filters, problem.taps * problem.group_channels)
     found = tile_candidates(shape, problem.groups, conv.operand_type, group.traffic, device, problem.group_channels)
-    scattered = conv.x.layout.run(problem.channel_axes[-1]) < problem.group_channels
-    return [c._replace(microseconds=c.microseconds * _SCATTERED_COST) for c in found] if scattered else found
+    return slowed_by_gathering(found, group, conv.x, problem.group_channels)
 
 
 class MainLoop:

@@ -101,7 +101,8 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
         raise Declined(f"its tables address x as it lies in memory, and {conv.x.name} has to be computed or converted")
     if 4 * max(conv.problem.pixels, conv.problem.C * conv.problem.taps * 128) >= INT32_LIMIT:
         raise Declined("its tables would have more than 2^31 entries")
-    return [c._replace(microseconds=c.microseconds * 1.1 + LAUNCH_MICROSECONDS) for c in found]
+    best = {c.config.tf32: c for c in reversed(found)}.values()
+    return [c._replace(microseconds=c.microseconds * 1.1 + LAUNCH_MICROSECONDS) for c in best]
 
 
 def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list[Launch]:

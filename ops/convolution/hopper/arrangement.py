@@ -191,8 +191,8 @@ class Arrangement:
     def axes(self) -> tuple[Axis, ...]:
         # One copy lays a box's vectors one after another, so they line up with the panels only if the box is full.
         config, exact = self.config, any(operand.lanes for operand in (self.x, *self.inputs, *self.outputs))
-        if config.halo and self.x.lanes:
-            raise Declined("a halo needs x to be channels-last")
+        if config.halo and self.x.lanes and self.filters_last:
+            raise Declined("a halo needs x or the filter to be channels-last")
         sweeps = folded_sweeps(self.sums, self.folding[0])
         return choose_box(sweeps, config.block_m, exact, config.width, bool(config.halo))
 
@@ -211,10 +211,11 @@ class Arrangement:
             room -= config.consumers * 8 * config.warps * max(config.block_n, config.block_m)
         reuse, shift = (rows.taps, rows.dilation * slab(self.axes)) if config.halo else (1, 0)
         x_rows, x_bytes = config.block_m + (reuse - 1) * shift, self.x_box[2] * slab(self.axes) * row_bytes
+        panels = self.block_c // self.x.lanes if config.halo and self.x.lanes else 1
         for stages in range(MAX_STAGES, MIN_STAGES - 1, -1):
             x_stages = triton.cdiv(stages + reuse - 1, reuse)
             if (x_stages * x_rows + stages * config.block_n) * row_bytes <= room:
-                return Ring(stages, x_stages, x_rows, reuse, shift, x_bytes)
+                return Ring(stages, x_stages, x_rows, reuse, shift, x_bytes, panels)
         raise Declined("its tiles leave too little shared memory for the pipeline")
 
     @property

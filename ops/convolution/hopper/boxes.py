@@ -46,13 +46,18 @@ def row_store(tensor_map: tma.tensor_descriptor, R: gl.constexpr, COLUMNS: gl.co
     ROWS: gl.constexpr = UNIT if R.reuse > 1 else R.x_rows
     swizzled: gl.constexpr = tensor_map.layout
     layout: gl.constexpr = gl.NVMMASharedLayout(swizzled.swizzle_byte_width, swizzled.element_bitwidth)
-    return gl.allocate_shared_memory(tensor_map.dtype, [R.x_stages * R.x_rows // ROWS, ROWS, COLUMNS], layout)
+    return gl.allocate_shared_memory(
+        tensor_map.dtype, [R.x_stages * R.panels * R.x_rows // ROWS, ROWS, COLUMNS], layout
+    )
 
 
 @gluon.jit
-def rows_from(store: gl.shared_memory_descriptor, stage: gl.tensor, below: gl.tensor, R: gl.constexpr) -> gl.base_value:
-    """Where the pixels of a stage start, for the tap this many rows below its first."""
-    return store.index(stage * (R.x_rows // UNIT) + below * (R.shift // UNIT) if R.reuse > 1 else stage)
+def rows_from(
+    store: gl.shared_memory_descriptor, stage: gl.tensor, panel: gl.tensor, below: gl.tensor, R: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Where a panel of a stage starts, for the tap this many rows below its first."""
+    first = (stage * R.panels + panel) * (R.x_rows // UNIT) + below * (R.shift // UNIT)
+    return store.index(first if R.reuse > 1 else stage)
 
 
 @gluon.jit

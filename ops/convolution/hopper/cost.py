@@ -1,16 +1,48 @@
-"""How long the Hopper kernel takes. The constants were fitted to measurements on an H100."""
+"""How long the Hopper kernel takes."""
 
+import functools
 import math
+from typing import NamedTuple
 
 import triton
 
-from ...engine import LAUNCH_MICROSECONDS, memory_microseconds
+from ...engine import memory_microseconds
+from ...pointwise.modes import Kind
+from ...pointwise.operation import Pointwise
 from ...tiles import CYCLES_PER_MICROSECOND
 from ..operands import repack_microseconds
 from ..operations import ConvolutionForward
 from .arrangement import Arrangement
 from .geometry import Axis
-from .schedule import live_taps
+from .schedule import balance, live_taps, tile_taps
+
+_FEW_WAVES = 6  # up to which the schedule is worked out, since its unevenness then counts
+
+
+class Rates(NamedTuple):
+    """Fitted to measurements on an H100. They are in cycles unless they say otherwise."""
+
+    product_bytes: float = 4660
+    """Rows x columns x bytes of depth, per cycle."""
+    shared_bytes: float = 238
+    """Per cycle, like `box_bytes`."""
+    box_bytes: float = 250
+    box_row: float = 1.6
+    """However short it is, so NCHW_VECT_C's 32-byte rows are dear."""
+    filter_row: float = 1.1
+    step: float = 17
+    ending: float = 1200
+    per_sum: float = 3.2
+    """For each sum that a thread holds, like the next three."""
+    per_operation: float = 0.75
+    per_unstaged_tensor: float = 80
+    per_scattered_byte: float = 5.5
+    launch_microseconds: float = 0.7
+    overlap: float = 0.45
+    """The share of the shorter of computing and moving that the longer does not hide."""
+
+
+RATES = Rates()
 
 
 def instruction_cycles(rows: int, columns: int, depth_bytes: int, size: int, written: float) -> float:
@@ -18,32 +50,62 @@ def instruction_cycles(rows: int, columns: int, depth_bytes: int, size: int, wri
 
     Each instruction reads 64 rows and all its columns, so narrow ones are bound by shared memory.
     """
-    width = min(columns, 128 * size)
-    volume = rows * columns * depth_bytes
-    return max(volume / 3700, (volume * (1 / 64 + 1 / width) + written) / 128)
+    volume, width = rows * columns * depth_bytes, min(columns, 128 * size)
+    return _longer(volume / RATES.product_bytes, (volume * (1 / 64 + 1 / width) + written) / RATES.shared_bytes)
+
+
+def with_memory(cycles: float, moving: float) -> float:
+    """Microseconds for a launch that computes this long, and moves its tensors for this many microseconds."""
+    busy = cycles / CYCLES_PER_MICROSECOND
+    return RATES.launch_microseconds + max(busy, moving) + RATES.overlap * min(busy, moving)
 
 
 def microseconds(plan: Arrangement) -> float:
-    config, device, size = plan.config, plan.device, plan.sums.operand_type.size
-    tiles = plan.filter_tiles * math.prod(axis.tiles for axis in plan.axes)
-    steps = math.prod(map(_mean_taps, plan.walked_axes)) * plan.ring.reuse * plan.channel_steps
-    step_bytes = plan.block_c * size
-    x_bytes = plan.ring.x_bytes / plan.ring.reuse
+    device, sums = plan.device, plan.sums
+    waves, taps = _busiest_program(plan.walked_axes, plan.filter_tiles, device.multiprocessors)
+    main, ending = taps * plan.ring.reuse * plan.channel_steps * _step_cycles(plan), _ending_cycles(plan)
+    cycles = main + waves * ending
+    if plan.config.consumers == 2:
+        cycles = max(main, (cycles - ending) / 2) + ending
+    copies = repack_microseconds(sums.x, plan.x.tensor, device)
+    if not isinstance(plan.group.anchor, ConvolutionForward):  # whose filter is often prepared
+        copies += repack_microseconds(sums.w, plan.w.tensor, device)
+    return copies + with_memory(cycles, memory_microseconds(plan.group.traffic, device))
+
+
+def _longer(a: float, b: float) -> float:
+    """Two things at once take a little more than the longer of them."""
+    return (a**4 + b**4) ** 0.25
+
+
+def _step_cycles(plan: Arrangement) -> float:
+    config, size = plan.config, plan.sums.operand_type.size
+    step_bytes, x_bytes = plan.block_c * size, plan.ring.x_bytes / plan.ring.reuse
     shape = (config.block_n, config.block_m) if config.transposed else (config.block_m, config.block_n)
     multiplying = instruction_cycles(*shape, step_bytes, size, x_bytes + config.block_n * step_bytes)
-    # The copy engine spends two cycles or more on a row, however short, so NCHW_VECT_C's 32-byte rows are dear.
-    row_bytes = plan.x.lanes * size or step_bytes
-    loading = x_bytes / row_bytes * (1.6 + row_bytes / 80) + config.block_n * 2
-    main = steps * (max(multiplying, loading) + (plan.ring.stages < 4) * 50)
-    work = 1 + 4 * plan.unstaged + 3 * (config.transposed and size == 1)
-    ending = 400 + config.block_m * config.block_n * work / (4 * config.warps)
-    waves = triton.cdiv(tiles, device.multiprocessors)
-    cycles = waves * max(main, (main + ending) / 2) + ending if config.consumers == 2 else waves * (main + ending)
-    busy, moving = cycles / CYCLES_PER_MICROSECOND, memory_microseconds(plan.group.traffic, device)
-    copies = repack_microseconds(plan.sums.x, plan.x.tensor, device)
-    if plan.w.tensor is not plan.sums.w and not isinstance(plan.group.anchor, ConvolutionForward):
-        copies += repack_microseconds(plan.sums.w, plan.w.tensor, device)  # a forward filter can be prepared
-    return LAUNCH_MICROSECONDS + copies + max(busy, moving) + min(busy, moving) / 8
+    rows = x_bytes / (plan.x.lanes * size or step_bytes)
+    loading = rows * RATES.box_row + x_bytes / RATES.box_bytes + config.block_n * RATES.filter_row
+    return RATES.step + _longer(multiplying, loading)
+
+
+def _ending_cycles(plan: Arrangement) -> float:
+    config, epilogue = plan.config, plan.group.epilogue
+    operations = sum(8 if isinstance(op, Pointwise) and op.rule.kind is Kind.REAL else 1 for op in epilogue)
+    operations += len(plan.group.folds) * (1 if config.transposed else 4)
+    scattered = config.transposed * sum(staged.tensor.data_type.size == 1 for staged in (*plan.inputs, *plan.outputs))
+    per_sum = RATES.per_sum + operations * RATES.per_operation
+    per_sum += plan.unstaged * RATES.per_unstaged_tensor + scattered * RATES.per_scattered_byte
+    return RATES.ending + config.block_m * config.block_n / (32 * config.warps) * per_sum
+
+
+@functools.lru_cache(maxsize=256)
+def _busiest_program(axes: tuple[Axis, ...], filter_tiles: int, programs: int) -> tuple[int, float]:
+    """Its tiles and their taps."""
+    waves = triton.cdiv(filter_tiles * math.prod(axis.tiles for axis in axes), programs)
+    if waves > _FEW_WAVES:
+        return waves, waves * math.prod(map(_mean_taps, axes))
+    taps = tile_taps(axes, filter_tiles)
+    return waves, max(sum(taps[tile] for tile in row) for row in balance(taps, programs))
 
 
 def _mean_taps(axis: Axis) -> float:

@@ -28,7 +28,7 @@ from .schedule import balance, tile_taps
 KNOWN_TRITONS = ((3, 6), (3, 8), (3, 9))  # Gluon is experimental, and its names move between releases
 _OPERAND_TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.INT8, DataType.FLOAT)
 _MAX_STRIDE = 8  # TMA's limit on the step between the elements of a box
-_KEPT = 10
+_KEPT = 9
 
 # Pixels, filters, consumers, warps per consumer, and whether it is transposed. No thread holds more than 128 sums.
 _SHAPES = (
@@ -80,7 +80,7 @@ def _configs(group: Group, device: Device, tf32: bool) -> Iterator[Config]:
     with contextlib.suppress(Declined):
         plain = Arrangement(group, Config(*_SHAPES[0]), device)
         if plain.x.lanes:
-            variants = [(0, 4, 0), (0, 1, 1), (1, 1, 1)]
+            variants = [(0, 4, 0), (1, 4, 0), (0, 1, 1), (1, 1, 1)]
         elif any(tensor.layout.order[-1] in plain.sums.pixel_axes for tensor in plain.tile_outputs):
             variants = [(halo, width, 0) for halo in (0, 1) for width in (16, 32)]
             shapes = [(128, 128, 1, 8, 1), *(s for s in _SHAPES if s[4] or s[0] * s[1] <= 64 * 64)]

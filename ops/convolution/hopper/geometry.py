@@ -29,6 +29,8 @@ class Ring(NamedTuple):
     shift: int
     x_bytes: int
     """Of one copy."""
+    panels: int = 1
+    """The vectors of NCHW_VECT_C in a stage with a halo. Each is multiplied by itself, since they lie too far apart."""
 
 
 class Geometry(NamedTuple):

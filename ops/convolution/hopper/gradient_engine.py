@@ -9,18 +9,17 @@ import triton
 
 from ....layouts import DataType
 from ...device import Device
-from ...engine import LAUNCH_MICROSECONDS, Candidate, Declined, Engine, NumericalNote, memory_microseconds
+from ...engine import Candidate, Declined, Engine, NumericalNote, memory_microseconds
 from ...group import Group
 from ...pointwise.engine import repack
 from ...program import Launch, Pointer
 from ...tensor import Scratch, Tensor
-from ...tiles import CYCLES_PER_MICROSECOND
 from ..correlation import Correlation, Sweep
 from ..operands import channels_last, repack_microseconds
 from ..operations import ConvolutionBackwardFilter
 from ..parts import MOST_PARTS_BYTES, add_parts, check_parts, part_bytes, parts_microseconds
 from .arrangement import MAX_STAGES, MIN_STAGES, RESERVED_BYTES, Folding, folded_sweeps, foldings, is_ready
-from .cost import instruction_cycles
+from .cost import instruction_cycles, with_memory
 from .engine import require_hopper, require_operands
 from .geometry import Axis, GradientGeometry, Ring
 from .maps import PANEL_BYTES, Boxable, boxable
@@ -153,12 +152,12 @@ class Arrangement:
         loaded = G.ring.x_bytes + G.block_pixels * G.block_m * _SIZE
         product = instruction_cycles(G.block_m, G.block_n, G.block_pixels * _SIZE, _SIZE, loaded / G.ring.reuse)
         part = triton.cdiv(G.boxes, G.splits) * max(G.ring.reuse * product, loaded / 48) + 3000
-        busy = triton.cdiv(self.tiles * G.splits, device.multiprocessors) * part / CYCLES_PER_MICROSECOND
+        cycles = triton.cdiv(self.tiles * G.splits, device.multiprocessors) * part
         moving = memory_microseconds(self.group.traffic, device)
         pairs = zip(self.sources, self.operands[1], strict=True)
         others = sum(repack_microseconds(source, operand.tensor, device) for source, operand in pairs)
         others += parts_microseconds(self.group, G.splits, device)
-        return LAUNCH_MICROSECONDS + others + max(busy, moving) + min(busy, moving) / 8
+        return others + with_memory(cycles, moving)
 
 
 def candidates(group: Group, device: Device) -> list[Candidate]:
@@ -214,6 +213,7 @@ def check(group: Group, config: Config, device: Device) -> None:
 _KNOBS = {
     "block_m": (64, 128, 256),
     "block_n": (16, 32, 64, 128, 256),
+    "block_pixels": (64, 128),
     "warps": (4, 8),
     "splits": range(1, 1025),
 }

@@ -43,7 +43,7 @@ def load_boxes(
         mbarrier.wait(drained.index(stage), phase)
         mbarrier.expect(arrived, DY_BYTES + G.ring.x_bytes)
         load_box(dy, map_coordinates((n, o, p, q, k), 0), arrived, dy_stages.index(stage))
-        pixels = as_block(rows_from(x_stages, stage, 0, G.ring), x)
+        pixels = as_block(rows_from(x_stages, stage, 0, 0, G.ring), x)
         load_box(x, map_coordinates(corner, 0), arrived, pixels)
         stage, phase = advance(stage, phase, G.ring.stages)
 
@@ -71,7 +71,7 @@ def sum_boxes(part: gl.tensor, work: gl.tuple, ring: gl.tuple, G: gl.constexpr) 
         gradients = as_matrix(dy_stages.index(stage), G.block_pixels, G.block_m, True)
         started: gl.tuple = ()
         for below in gl.static_range(G.ring.reuse):
-            pixels = rows_from(x_stages, stage, below, G.ring)
+            pixels = rows_from(x_stages, stage, 0, below, G.ring)
             inputs = as_matrix(pixels, G.block_pixels, G.block_n, False)
             started += (hopper.warpgroup_mma(gradients, inputs, running[below], is_async=True),)
         running = [hopper.warpgroup_mma_init(sums) for sums in finished(started, G.ring.reuse)]

@@ -104,7 +104,7 @@ def load_tiles(
                             mbarrier.wait(drained.index(stage), phase)
                             mbarrier.expect(arrived, W_BYTES + G.ring.x_bytes * (below == 0))
                             if below == 0:
-                                pixels = as_block(rows_from(x_stages, x_stage, 0, G.ring), x)
+                                pixels = as_block(rows_from(x_stages, x_stage, 0, 0, G.ring), x)
                                 at = map_coordinates(corner + (first_channel + c,), G.x_lanes)
                                 load_box(x, at, arrived, pixels)
                             tap = (t * (G.h.taps * G.ring.reuse) + r + below) * G.w.taps + s
@@ -115,12 +115,17 @@ def load_tiles(
 
 
 @gluon.jit
-def operands(pixels: gl.shared_memory_descriptor, filters: gl.shared_memory_descriptor, G: gl.constexpr) -> gl.tuple:
-    x = as_matrix(pixels, G.block_m, G.block_c, G.transposed)
+def operands(
+    pixels: gl.shared_memory_descriptor, filters: gl.shared_memory_descriptor, PANEL: gl.constexpr, G: gl.constexpr
+) -> gl.tuple:
+    DEPTH: gl.constexpr = G.block_c // G.ring.panels
+    x = as_matrix(pixels, G.block_m, DEPTH, G.transposed)
     if G.filters_last:
         w = as_matrix(filters, G.block_c, G.block_n, G.transposed)
     else:
-        w = as_matrix(filters, G.block_n, G.block_c, not G.transposed)
+        w = as_matrix(filters, G.block_n, G.block_c, False)
+        w = w.slice(PANEL * DEPTH, DEPTH, dim=1) if G.ring.panels > 1 else w
+        w = w if G.transposed else w.permute((1, 0))
     return (w, x) if G.transposed else (x, w)
 
 
@@ -136,10 +141,10 @@ def multiply(ring: gl.tuple, first: gl.tensor, end: gl.tensor, acc: gl.tensor, G
     for step in range(first, end, G.ring.reuse):
         for below in gl.static_range(G.ring.reuse):
             mbarrier.wait(filled.index(stage), phase)
-            pixels = rows_from(x_stages, x_stage, below, G.ring)
-            a, b = operands(pixels, w_stages.index(stage), G)
-            running = hopper.warpgroup_mma(a, b, running, is_async=True)
-            running = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(running,)))
+            for panel in gl.static_range(G.ring.panels):
+                a, b = operands(rows_from(x_stages, x_stage, panel, below, G.ring), w_stages.index(stage), panel, G)
+                running = hopper.warpgroup_mma(a, b, running, is_async=True)
+            running = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(G.ring.panels, deps=(running,)))
             mbarrier.arrive(drained.index(previous), pred=step + below > first)
             previous = stage
             stage, phase = advance(stage, phase, G.ring.stages)
@@ -174,8 +179,6 @@ def request_inputs(inputs: gl.tuple, buffers: gl.tuple, arrived: gl.tuple, origi
 def send_outputs(
     outputs: gl.tuple, buffers: gl.tuple, results: gl.tuple, like: gl.tensor, origin: gl.tuple, G: gl.constexpr
 ) -> None:
-    tma.store_wait(0)
-    thread_barrier()
     for i in gl.static_range(len(outputs)):
         as_matrix(buffers[i], G.block_m, G.block_n, G.transposed).store(gl.broadcast(results[i], like)[0])
     hopper.fence_async_shared()
@@ -233,6 +236,8 @@ def consume_tiles(
                 mbarrier.wait(arrived[i], lap)
                 given += (as_matrix(input_buffers[i], G.block_m, G.block_n, G.transposed).load(LAYOUT),)
             if len(outputs) > 0:
+                tma.store_wait(0)  # before the arithmetic, so that results can leave the registers as they are made
+                thread_barrier()
                 send_outputs(outputs, output_buffers, EPILOGUE(args, given, coords, masks, slots), acc, origin, G)
             else:
                 EPILOGUE(args, given, coords, masks, slots)
@@ -256,7 +261,7 @@ def hopper_conv_kernel(
     row = schedule + gl.program_id(0) * G.row_length
     work = (row + 1, gl.load(row), gl.load(row + 1))
     ring = (
-        row_store(x, G.ring, G.block_c),
+        row_store(x, G.ring, G.block_c // G.ring.panels),
         gl.allocate_shared_memory(w.dtype, [G.ring.stages] + w.block_type.shape, w.layout),
         barriers(G.ring.stages),
         barriers(G.ring.stages),
