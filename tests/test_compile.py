@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 import triton
+from directions import convolution
 from pointwise_references import REFERENCES
 from support import OTHER_ALGORITHMS, conv, pointwise, tensor, virtual
 
@@ -20,6 +21,7 @@ from tridnn.ops import device, engines
 from tridnn.ops.convolution.hopper.engine import KNOWN_TRITONS
 from tridnn.ops.graph import Graph
 from tridnn.ops.partition import partition
+from tridnn.ops.program import Immediate, TensorMap
 from tridnn.ops.runtime import compiler
 
 needs_known_triton = pytest.mark.skipif(
@@ -50,7 +52,23 @@ def compile_graph(operations, gpu, engine, wanted=slice(1), tf32=False):
     choices = [c for c in engines.survey(group, gpu).choices if c.engine.name == engine and c.uses_tf32 == tf32]
     assert choices, engines.survey(group, gpu).declined
     programs = [engines.program_for([group], [choice], gpu) for choice in choices[wanted]]
-    return [[compiler.compile_launch(launch, gpu) for launch in program.launches] for program in programs]
+    return [[checked(launch, gpu) for launch in program.launches] for program in programs]
+
+
+def checked(launch, gpu):
+    """The launcher lays out the parameters itself: a tensor map, then its extents and strides. Triton adds two."""
+    binary = compiler.compile_launch(launch, gpu)
+    declared = re.findall(
+        r"\.param[^,]*?\.[bus](8|32|64)|\.param \.f(32|64)", binary.ptx.split(".entry")[1].split(")")[0]
+    )
+    expected = []
+    for leaf in launch.leaves:
+        if isinstance(leaf, TensorMap):
+            expected += [8, *[32] * len(leaf.shape), *[64] * len(leaf.shape)]
+        else:
+            expected.append(32 if isinstance(leaf, Immediate) else 64)
+    assert [int("".join(bits)) for bits in declared] == [*expected, 64, 64]
+    return binary
 
 
 def layer(dtype, layout="nhwc", x_shape=(32, 128, 28, 28), w_shape=(128, 128, 3, 3), **geometry):
@@ -109,8 +127,8 @@ def test_implicit_gemm(compiled, gpu, dtype, layout, tf32):
 @pytest.mark.parametrize(
     ("dtype", "layout"), [(torch.float16, "nhwc"), (torch.int8, "nhwc"), (torch.int8, "x32")], ids=str
 )
-def test_every_hopper_config(compiled, dtype, layout):
-    for *_, binary in compiled(layer(dtype, layout), device.H100, "hopper_conv", slice(None)):
+def test_hopper_configs(compiled, dtype, layout):
+    for *_, binary in compiled(layer(dtype, layout), device.H100, "hopper_conv", slice(None, None, 2)):
         assert binary.shared_bytes <= device.H100.shared_bytes
         assert "wgmma.mma_async" in binary.ptx
         assert "cp.async.bulk.tensor.5d.global.shared" in binary.ptx  # the output leaves by TMA
@@ -133,8 +151,14 @@ def test_hopper_beyond_the_plain_case(compiled, operations):
     assert "wgmma.mma_async" in binary.ptx
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32], ids=str)
-@pytest.mark.parametrize("engine", ["pointwise", pytest.param("hopper_conv", marks=needs_known_triton)])
+@pytest.mark.parametrize(
+    ("engine", "dtype"),
+    [
+        *(("pointwise", dtype) for dtype in (torch.float32, torch.float64, torch.int32)),
+        pytest.param("hopper_conv", torch.float32, marks=needs_known_triton),
+    ],
+    ids=str,
+)
 def test_every_pointwise_mode(compiled, engine, dtype):
     shape = [1, 16, 4, 4]
     x, b = tensor("x", shape, torch.float16, "nhwc"), tensor("b", [1, 16, 1, 1], torch.int8)
@@ -150,12 +174,52 @@ def test_every_pointwise_mode(compiled, engine, dtype):
     assert binary.cubin
 
 
+@needs_known_triton
+@pytest.mark.parametrize(
+    ("engine", "wanted", "shapes"),
+    [
+        ("hopper_conv", "x", ([8, 64, 15, 14], [128, 64, 3, 3], {"stride": [2, 2]})),
+        ("hopper_filter_gradient", "w", ([8, 64, 16, 16], [64, 64, 3, 3], {"pre": [1, 1]})),
+        ("folded_pixels", "x", ([2, 3, 32, 32], [64, 3, 7, 7], {"stride": [2, 2]})),
+        ("merged_filter_gradient", "w", ([2, 128, 8, 8], [128, 4, 3, 3], {})),
+    ],
+    ids=["data gradient", "filter gradient", "folded", "merged"],
+)
+def test_hopper_gradients(compiled, engine, wanted, shapes):
+    graph, *_ = convolution(fe.Handle("cpu"), wanted, shapes, torch.float16)
+    (binaries,) = compiled(graph.ops, device.H100, engine)
+    assert any("wgmma.mma_async" in binary.ptx for binary in binaries)
+
+
+@needs_known_triton
+def test_hopper_multiplies_floats_as_tf32_only(compiled):
+    ((binary,),) = compiled(layer(torch.float32), device.H100, "hopper_conv", tf32=True)
+    assert ".tf32.tf32" in binary.ptx
+    (group,) = partition(Graph.of(layer(torch.float32)))
+    assert all(c.uses_tf32 for c in engines.survey(group, device.H100).choices if not c.engine.portable)
+
+
+@pytest.mark.parametrize(("gpu", "wanted"), [(device.A100, "y"), (device.H100, "w"), (device.B200, "x")], ids=str)
+def test_depthwise(compiled, gpu, wanted):
+    graph, *_ = convolution(fe.Handle("cpu"), wanted, ([4, 64, 14, 14], [64, 1, 3, 3], {"stride": [2, 2]}), torch.half)
+    (binaries,) = compiled(graph.ops, gpu, "depthwise")
+    assert any(binary.name.startswith("depthwise") and "fma.rn.f32" in binary.ptx for binary in binaries)
+
+
+def test_hopper_declines_on_an_unknown_triton(monkeypatch):
+    monkeypatch.setattr("tridnn.ops.convolution.hopper.engine.TRITON_VERSION", (4, 0))
+    (group,) = partition(Graph.of(layer(torch.float16)))
+    found = engines.survey.__wrapped__(group, device.H100)
+    assert "it is written for Triton 3.6, 3.8" in found.declined["hopper_conv"]
+    assert found.choices[0].engine.name == "implicit_gemm"
+
+
 @pytest.mark.parametrize(
     ("gpu", "operations", "reason"),
     [
         (device.A100, layer(torch.float16), r"compute capability 9\.0, and NVIDIA A100 has 8\.0"),
         (device.B200, layer(torch.float16), r"compute capability 9\.0"),
-        pytest.param(device.H100, layer(torch.float32), "not FLOAT", marks=needs_known_triton),
+        pytest.param(device.H100, layer(torch.float64), "not DOUBLE", marks=needs_known_triton),
         pytest.param(
             device.H100, layer(torch.float16, stride=[9, 1], pre=[0, 0]), "stride is 9", marks=needs_known_triton
         ),

@@ -9,6 +9,7 @@ from support import assert_matches, engine_of, plan_of, run, short_graph
 import tridnn.frontend as fe
 from tridnn.ops.convolution.hopper.engine import require_hopper
 from tridnn.ops.engine import Declined
+from tridnn.ops.runtime.compiler import TRITON_VERSION
 
 pytestmark = pytest.mark.gpu
 
@@ -36,6 +37,8 @@ def needs_hopper(handle):
 
 
 def plan_with(graph, engine, knobs):
+    if knobs.get("halo") and TRITON_VERSION > (3, 6):
+        pytest.skip("this Triton allows no halo")
     builder = fe.EngineConfigBuilder().set_engine(engine_of(graph, engine))
     for name, value in knobs.items():
         builder.set_knob_choice(name, value)
