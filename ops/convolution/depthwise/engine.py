@@ -1,5 +1,6 @@
 """The depthwise engine, for all three directions."""
 
+import itertools
 from typing import NamedTuple
 
 import triton
@@ -30,14 +31,16 @@ from ..parts import add_parts, check_parts, parts_microseconds
 from .kernels import Geometry, depthwise_filter_gradient_kernel, depthwise_kernel
 
 _MOST_TAPS = 81
-_MOST_REGISTERS = 200
-_KEPT = 8
+_MOST_REGISTERS = 220
+_LATENCY = 900  # cycles
+_KEPT = 10
 
 
 class Config(NamedTuple):
     block_columns: int
     block_channels: int
     warps: int
+    ahead: int
     splits: int
 
 
@@ -63,6 +66,7 @@ def _geometry(group: Group, config: Config) -> Geometry:
         channel_tiles=triton.cdiv(channels, config.block_channels),
         splits=config.splits,
         block_rows=block_rows,
+        ahead=config.ahead,
     )
 
 
@@ -70,8 +74,13 @@ def _registers(group: Group, config: Config) -> int:
     """Per thread."""
     G, operands = _geometry(group, config), _conv(group).operand_type
     elements = triton.cdiv(config.block_columns * config.block_channels, 32 * config.warps)
-    values = G.h.taps * G.w.taps + G.depth + G.phases * G.w.taps * 3 // 2
-    return 24 + elements * values * operands.register_type.size // 4
+    held = elements * (G.h.taps * G.w.taps + G.depth + 3 + len(group.epilogue)) * operands.register_type.size // 4
+    return 24 + held + G.ahead * (G.phases * G.w.taps + 1) * triton.cdiv(elements * operands.size, 4)
+
+
+def _register_cap(group: Group, config: Config) -> int:
+    """Left alone, the compiler takes a few more, and a multiprocessor then holds one program fewer."""
+    return next(cap for cap in (96, 128, 168, 255) if _registers(group, config) <= cap)
 
 
 def check(group: Group, config: Config, device: Device) -> None:
@@ -94,12 +103,14 @@ def _candidate(group: Group, config: Config, device: Device, adjacent: bool) -> 
         tiles = G.column_tiles * G.channel_tiles
         rows = triton.cdiv(G.h.outputs, min(triton.cdiv(2 * resident, tiles), triton.cdiv(G.h.outputs, G.depth + 1)))
         splits = triton.cdiv(G.h.outputs, rows)
-        programs, steps, extra = splits * tiles, rows + G.depth + 1, 0.0
+        programs, steps, extra = splits * tiles, rows + G.depth + G.ahead, 0.0
     elements, loads = config.block_columns * config.block_channels, G.phases * G.w.taps + 1
     run = size * (config.block_channels if adjacent else min(config.block_columns, G.w.outputs))
     issuing = (elements * (G.h.taps * G.w.taps + loads) + 32 * config.warps * (6 * loads + 10)) / 110
     step = max(issuing, loads * elements * size / min(run, 96))
-    cycles = steps * max(step * triton.cdiv(programs, device.multiprocessors), 600 * triton.cdiv(programs, resident))
+    cycles = steps * max(
+        step * triton.cdiv(programs, device.multiprocessors), _LATENCY / G.ahead * triton.cdiv(programs, resident)
+    )
     busy, moving = cycles / CYCLES_PER_MICROSECOND, memory_microseconds(group.traffic, device)
     microseconds = LAUNCH_MICROSECONDS + extra + max(busy, moving) + min(busy, moving) / 4
     return Candidate(config._replace(splits=splits), microseconds)
@@ -117,9 +128,9 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
         raise Declined("it numbers the pixels in 32 bits")
     adjacent, found = conv.x.layout.run(problem.channel_axes[-1]) > 1, {}
     for elements in powers_of_two(1, 16 // conv.operand_type.size if adjacent else 2):
-        for width in (16, 32, 64, 128) if adjacent else (1, 4):
+        for width, ahead in itertools.product((16, 32, 64) if adjacent else (1, 4), (1, 2, 4)):
             channels = min(width, triton.next_power_of_2(problem.C))
-            config = Config(128 * elements // channels, channels, 4, 1)
+            config = Config(128 * elements // channels, channels, 4, ahead, 1)
             if _registers(group, config) <= _MOST_REGISTERS:
                 found[config] = _candidate(group, config, device, adjacent)
     if not found:
@@ -129,7 +140,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
     conv, sums, geometry, arguments = _conv(group), Correlation.of(group), _geometry(group, config), Arguments()
-    problem, operands = conv.problem, conv.operand_type
+    problem, operands, cap = conv.problem, conv.operand_type, _register_cap(group, config)
     load_x = load_hook("load_x", arguments, sums.space(sums.x.shape), sums.x, operands, group.prologue_of(sums.x))
     constants = {"G": geometry, "LOAD_X": load_x, "OVERLAP": device.overlaps_launches}
     if isinstance(conv, ConvolutionBackwardFilter):
@@ -137,7 +148,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         parts, finish = add_parts(group, config.splits, device, scratch)
         given, programs = (arguments.collected(), Pointer(parts, written=True)), config.splits * geometry.channel_tiles
         constants["LOAD_DY"] = load_dy
-        return [Launch(depthwise_filter_gradient_kernel, programs, given, constants, config.warps), finish]
+        return [Launch(depthwise_filter_gradient_kernel, programs, given, constants, config.warps, 1, cap), finish]
 
     weights = channels_last(sums.w, problem.filter_axes, operands, scratch.new_id())
     before = repack(sums.w, weights, device, scratch, group.prologue_of(sums.w))
@@ -149,7 +160,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         "EPILOGUE": epilogue.hook,
     }
     programs = triton.cdiv(geometry.h.outputs, geometry.block_rows) * geometry.column_tiles * geometry.channel_tiles
-    main = Launch(depthwise_kernel, programs, (arguments.collected(),), constants, config.warps)
+    main = Launch(depthwise_kernel, programs, (arguments.collected(),), constants, config.warps, 1, cap)
     return [*before, main, *epilogue.finishing]
 
 
@@ -157,6 +168,7 @@ _KNOBS = {
     "block_columns": powers_of_two(1, 1024),
     "block_channels": powers_of_two(1, 256),
     "warps": (1, 2, 4, 8),
+    "ahead": (1, 2, 3, 4),
     "splits": range(1, 4097),
 }
 DEPTHWISE = Engine("depthwise", (Convolution,), candidates, lower, _KNOBS, check)

@@ -3,6 +3,9 @@
 A tile is columns of output pixels, over all the images, by channels. A program slides it down the image, and loads each
 row of x once for all the rows of taps that meet it. The taps stay in registers: the filter's in the forward kernel,
 which also serves the data gradient, and their sums in the filter gradient's.
+
+That leaves room for few warps, so each loads some rows ahead. The loop is unrolled by as many, because moving a value
+that is still on its way to another register would wait for it.
 """
 
 from typing import NamedTuple
@@ -32,6 +35,7 @@ class Geometry(NamedTuple):
     splits: int
     """Of the rows in the forward kernel, and of the column tiles in the filter gradient's."""
     block_rows: int
+    ahead: int
 
 
 @triton.jit
@@ -74,6 +78,20 @@ def repeated(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def slide(sums: tl.tuple, loaded: tl.tuple, weights: tl.tuple, G: tl.constexpr) -> tl.tuple:
+    """The i-th sum is that of the output i rows above, so the last is complete."""
+    STEP: tl.constexpr = G.h.stride * G.w.taps
+    inputs = [convert(value, sums[0].dtype) for value in loaded]
+    moved: tl.tuple = ()
+    for above in tl.static_range(G.depth):
+        total = sums[above - 1] if above > 0 else tl.zeros_like(sums[0])
+        for i in tl.static_range(min(len(inputs), len(weights) - above * STEP)):
+            total += inputs[i] * weights[above * STEP + i]
+        moved += (total,)
+    return moved
+
+
+@triton.jit
 def depthwise_kernel(
     args: tl.tuple,
     G: tl.constexpr,
@@ -89,36 +107,37 @@ def depthwise_kernel(
     tile = place(column_tile, channel_tile, G)
     n, q, c, n_ok, c_ok = tile
     TAPS: tl.constexpr = G.h.taps * G.w.taps
-    STEP: tl.constexpr = G.h.stride * G.w.taps
 
     await_inputs(OVERLAP)
     weights: tl.tuple = ()
     for tap in tl.static_range(TAPS):  # as whole tiles, which gives them x's arrangement among the threads
         weights += (LOAD_W(args, (c + n * 0, TAPS - 1 - tap if G.flips else tap, 0), (c_ok, c_ok, c_ok)),)
-    zero = tl.zeros((G.block_columns, G.block_channels), ACCUMULATOR)
-    sums = repeated(zero, G.depth)  # the i-th is that of the output i rows above
-    coming = load_rows(args, tile, first, G, LOAD_X)
-    for row in range(first, tl.minimum(first + G.block_rows, G.h.outputs) + G.depth - 1):
-        inputs = [convert(value, ACCUMULATOR) for value in coming]
-        coming = load_rows(args, tile, row + 1, G, LOAD_X)
-        moved: tl.tuple = ()
-        for above in tl.static_range(G.depth):
-            total = sums[above - 1] if above > 0 else zero
-            for i in tl.static_range(min(len(inputs), TAPS - above * STEP)):
-                total += inputs[i] * weights[above * STEP + i]
-            moved += (total,)
-        sums = moved
-        p = tl.cast(row, tl.int32) - (G.depth - 1)
-        if p >= first:
-            slots = (column_tile * G.h.outputs + p, channel_tile)
-            EPILOGUE(args, (sums[G.depth - 1],), (n, 0, p, q, c), (n_ok, n_ok, p >= 0, n_ok, c_ok), slots)
+    sums = repeated(tl.zeros((G.block_columns, G.block_channels), ACCUMULATOR), G.depth)
+    coming: tl.tuple = ()
+    for i in tl.static_range(G.ahead):
+        coming += (load_rows(args, tile, first + i, G, LOAD_X),)
+    end = tl.minimum(first + G.block_rows, G.h.outputs)
+    for row in range(first, end + G.depth - 1, G.ahead):
+        later: tl.tuple = ()
+        for i in tl.static_range(G.ahead):
+            sums = slide(sums, coming[i], weights, G)
+            later += (load_rows(args, tile, row + i + G.ahead, G, LOAD_X),)
+            p = tl.cast(row, tl.int32) + i - (G.depth - 1)
+            if (p >= first) & (p < end):
+                slots = (column_tile * G.h.outputs + p, channel_tile)
+                EPILOGUE(args, (sums[G.depth - 1],), (n, 0, p, q, c), (n_ok, n_ok, p < end, n_ok, c_ok), slots)
+        coming = later
 
 
 @triton.jit
-def load_gradients(args: tl.tuple, tile: tl.tuple, row: tl.tensor, G: tl.constexpr, LOAD_DY: tl.constexpr) -> tl.tensor:
+def load_both(
+    args: tl.tuple, tile: tl.tuple, row: tl.tensor, G: tl.constexpr, LOAD_X: tl.constexpr, LOAD_DY: tl.constexpr
+) -> tl.tuple:
     n, q, c, n_ok, c_ok = tile
     p = tl.cast(row, tl.int32)
-    return LOAD_DY(args, (n, 0, p, q, c), (n_ok, n_ok, p < G.h.outputs, n_ok, c_ok))
+    return load_rows(args, tile, p, G, LOAD_X), LOAD_DY(
+        args, (n, 0, p, q, c), (n_ok, n_ok, p < G.h.outputs, n_ok, c_ok)
+    )
 
 
 @triton.jit
@@ -129,6 +148,18 @@ def add_products(sums: tl.tuple, inputs: tl.tuple, gradients: tl.tensor, exists:
             added += (sums[i] + inputs[i] * gradients,)
         sums = added
     return sums
+
+
+@triton.jit
+def slide_gradients(sums: tl.tuple, gradients: tl.tuple, loaded: tl.tuple, row: tl.tensor, G: tl.constexpr) -> tl.tuple:
+    """The i-th gradient is that of the output i rows above, and the i-th sums are those of the taps that meet it."""
+    inputs = [convert(value, gradients[0].dtype) for value in loaded[0]]
+    moved: tl.tuple = ()
+    added: tl.tuple = ()
+    for above in tl.static_range(G.depth):
+        moved += (gradients[above - 1] if above > 0 else convert(loaded[1], gradients[0].dtype),)
+        added += (add_products(sums[above], inputs, moved[above], (row >= above) & (row - above < G.h.outputs)),)
+    return added, moved
 
 
 @triton.jit
@@ -145,7 +176,7 @@ def depthwise_filter_gradient_kernel(
     TAPS: tl.constexpr = G.h.taps * G.w.taps
     STEP: tl.constexpr = G.h.stride * G.w.taps
     zero = tl.zeros((G.block_columns, G.block_channels), ACCUMULATOR)
-    sums: tl.tuple = ()  # the i-th holds those of the taps that meet the output i rows above
+    sums: tl.tuple = ()
     for above in tl.static_range(G.depth):
         sums += (repeated(zero, min(G.phases * G.w.taps, TAPS - above * STEP)),)
 
@@ -153,20 +184,15 @@ def depthwise_filter_gradient_kernel(
     for column_tile in range(split, G.column_tiles, G.splits):
         tile = place(column_tile, channel_tile, G)
         gradients = repeated(zero, G.depth)
-        coming, next_gradients = load_rows(args, tile, 0, G, LOAD_X), load_gradients(args, tile, 0, G, LOAD_DY)
-        for row in range(G.h.outputs + G.depth - 1):
-            inputs = [convert(value, ACCUMULATOR) for value in coming]
-            moved: tl.tuple = (convert(next_gradients, ACCUMULATOR),)
-            coming = load_rows(args, tile, row + 1, G, LOAD_X)
-            next_gradients = load_gradients(args, tile, row + 1, G, LOAD_DY)
-            added: tl.tuple = ()
-            for above in tl.static_range(G.depth):
-                if above > 0:
-                    moved += (gradients[above - 1],)
-                added += (
-                    add_products(sums[above], inputs, moved[above], (row >= above) & (row - above < G.h.outputs)),
-                )
-            sums, gradients = added, moved
+        coming: tl.tuple = ()
+        for i in tl.static_range(G.ahead):
+            coming += (load_both(args, tile, i, G, LOAD_X, LOAD_DY),)
+        for row in range(0, G.h.outputs + G.depth - 1, G.ahead):
+            later: tl.tuple = ()
+            for i in tl.static_range(G.ahead):
+                sums, gradients = slide_gradients(sums, gradients, coming[i], row + i, G)
+                later += (load_both(args, tile, row + i + G.ahead, G, LOAD_X, LOAD_DY),)
+            coming = later
 
     c = channel_tile * G.block_channels + tl.arange(0, G.block_channels)
     for tap in tl.static_range(TAPS):
