@@ -1,0 +1,198 @@
+"""The int8 model, and the two ways to get one."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...layouts import fields
+from ...layouts.errors import BadParamError, Error, NotSupportedError
+from ..classic.call import Form
+from ..handle import Handle
+from ..plan import ExecutionPlan
+from . import file
+from .calibration import calibrate, samples
+from .network import Layer, Network
+from .packing import Packing, Scheme, pack
+from .planning import NetworkPlan
+from .tracing import Trace, in_eval_mode, placement
+
+_STEPS = "steps"
+
+
+def quantize(
+    model: torch.nn.Module, batches: Iterable[Any] | Tensor, *, layout: str = "x32", tune: bool = False
+) -> "Int8Model":
+    """Calibrate a float model on sample batches, and pack it. The model is read in eval mode, and is left as it is.
+
+    `layout` is "x32" for NCHW_VECT_C with cuDNN's reordered filters and biases, or "nhwc".
+    """
+    packing, model = Packing.named(layout), in_eval_mode(model)
+    if placement(model)["device"].type == "meta":
+        raise BadParamError("the model is on the meta device, expected weights with values")
+    shape, checked = samples(batches)
+    trace = Trace(model, shape)
+    steps = calibrate(trace, checked)
+    weights = pack(Scheme(trace.network, packing, steps))
+    return Int8Model(_Architecture(model, shape, trace), packing, _by_number(trace.network, steps), weights, tune)
+
+
+def load(
+    path: file.PathLike, model: torch.nn.Module, *, device: torch.device | str | None = None, tune: bool = False
+) -> "Int8Model":
+    """What `Int8Model.save` wrote. `model` gives the architecture, and its weights are not read.
+
+    The default device is the model's, or for one on the meta device, CUDA where there is one.
+    """
+    own_device = placement(model := in_eval_mode(model))["device"]
+    device = Handle(device or (None if own_device.type == "meta" else own_device)).device
+    try:
+        contents = file.read(path)
+        packing, architecture = Packing.named(contents.layout), _Architecture(model, contents.shape)
+        network, weights = architecture.view(contents.shape).network, dict(contents.tensors)
+        if difference := _difference(contents.layers, network):
+            raise BadParamError(f"it was packed from another model: {difference}")
+        _check_tensors(weights, network, packing)
+    except Error as error:
+        raise type(error)(f"{path}: {error}") from None
+    steps = weights.pop(_STEPS).tolist()
+    return Int8Model(architecture, packing, steps, weights, tune).to(device)
+
+
+class _View(NamedTuple):
+    network: Network
+    returned: Any
+    """How the model nests its outputs."""
+
+
+class _Architecture:
+    """A model without its weights. Its layers are traced again for each image size, and must come out the same."""
+
+    def __init__(self, model: torch.nn.Module, shape: Sequence[int], trace: Trace | None = None) -> None:
+        self.shape, self._model = tuple(shape), in_eval_mode(model, lambda tensor: tensor.detach().to("meta"))
+        self._views: dict[tuple[int, ...], _View] = {}
+        if trace:
+            for layer in trace.network.layers:
+                layer.arguments = tuple(a.to("meta") if isinstance(a, Tensor) else a for a in layer.arguments)
+            self._views[self.shape] = _View(trace.network, trace.program.call_spec.out_spec)
+
+    def view(self, shape: Sequence[int]) -> _View:
+        if (shape := tuple(shape)) not in self._views:
+            trace = Trace(self._model, shape)
+            if shape != self.shape and (difference := _difference(self.layers, trace.network)):
+                raise NotSupportedError(
+                    f"the model was packed for samples of shape {list(self.shape)}, and for {list(shape)} its layers "
+                    f"differ: {difference}"
+                )
+            self._views[shape] = _View(trace.network, trace.program.call_spec.out_spec)
+        return self._views[shape]
+
+    @property
+    def layers(self) -> list[str]:
+        return self.view(self.shape).network.describe()
+
+
+class Int8Model(torch.nn.Module):
+    """It takes and returns floats like the model that it came from, and runs as one plan for each input shape."""
+
+    def __init__(
+        self,
+        architecture: _Architecture,
+        packing: Packing,
+        steps: Sequence[float],
+        weights: Mapping[str, Tensor],
+        tune: bool,
+    ) -> None:
+        super().__init__()
+        self._architecture, self._packing, self._steps = architecture, packing, list(steps)
+        self._weights, self._tune = dict(weights), fields.instance(tune, bool, "tune")
+        self._plans: dict[tuple[Form, torch.device], NetworkPlan] = {}
+        self.eval()
+
+    @property
+    def layout(self) -> str:
+        return self._packing.value
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self._weights.values())).device
+
+    def forward(self, x: Tensor) -> Any:
+        view, scheme, images = self._admit(x)
+        with torch.autocast(x.device.type, enabled=False):
+            if len(x):
+                outputs = self._planned(scheme, images)(images)
+            else:
+                outputs = [x.new_empty(0, *shape) for _, shape in view.network.outputs]
+        return view.returned.unflatten(outputs)
+
+    def plan(self, example: Tensor) -> ExecutionPlan:
+        """The plan that serves inputs like this one, for its `explain()`."""
+        return self._planned(*self._admit(example)[1:]).plan
+
+    def save(self, path: file.PathLike, *, overwrite: bool = False) -> None:
+        tensors = self._weights | {_STEPS: torch.tensor(self._steps, dtype=torch.float64)}
+        contents = file.Contents(self.layout, self._architecture.shape, self._architecture.layers, tensors)
+        file.write(path, contents, overwrite)
+
+    def extra_repr(self) -> str:
+        return f"layers={len(self._steps)}, layout={self.layout!r}, device={self.device}"
+
+    def _apply(self, fn: Any, recurse: bool = True) -> "Int8Model":
+        """What `to`, `cuda` and `half` call. The weights follow to another device, and keep their types."""
+        device = fn(torch.empty(0, device=self.device)).device
+        self._weights = {name: tensor.to(device) for name, tensor in self._weights.items()}
+        return self
+
+    def _admit(self, x: Tensor) -> tuple[_View, Scheme, Tensor]:
+        """The layers for an input, and that input as padded images."""
+        shape = self._architecture.shape
+        if not fields.instance(x, Tensor, "the input").is_floating_point() or x.device != self.device:
+            raise BadParamError(f"the input is {x.dtype} on {x.device}, expected floats on {self.device}")
+        if x.ndim != len(shape) + 1 or x.shape[1] != shape[0]:
+            raise BadParamError(f"the input has shape {list(x.shape)}, expected a batch of samples like {list(shape)}")
+        view = self._architecture.view(x.shape[1:])
+        steps = {layer: step for layer, step in zip(view.network.layers, self._steps, strict=True) if step}
+        scheme, images = Scheme(view.network, self._packing, steps), x.detach()
+        images = images[..., None, None] if x.ndim == 2 else images
+        if missing := scheme.channels(view.network.layers[0]) - shape[0]:
+            images = F.pad(images, [0, 0] * (images.ndim - 2) + [0, missing])
+        return view, scheme, images
+
+    def _planned(self, scheme: Scheme, images: Tensor) -> NetworkPlan:
+        key = Form.of(images, "the input"), images.device
+        if key not in self._plans:
+            self._plans[key] = NetworkPlan(scheme, self._weights, key[0], Handle(images.device), self._tune)
+        return self._plans[key]
+
+
+def _by_number(network: Network, steps: Mapping[Layer, float]) -> list[float]:
+    """With 0 for the layers whose results stay in float32."""
+    return [steps.get(layer, 0.0) for layer in network.layers]
+
+
+def _difference(expected: Sequence[str], network: Network) -> str | None:
+    names = [*(layer.name for layer in network.layers), "the output"]
+    for name, found, wanted in itertools.zip_longest(names, network.describe(), expected, fillvalue="nothing"):
+        if found != wanted:
+            return f"{name} is {found}, where the packed model has {str(wanted)[:200]}"
+    return None
+
+
+def _check_tensors(tensors: Mapping[str, Tensor], network: Network, packing: Packing) -> None:
+    """They must be what packing this network gives."""
+    expected = pack(Scheme(network, packing, dict.fromkeys(network.stored, 1.0)))
+    expected[_STEPS] = torch.empty(len(network.layers), dtype=torch.float64)
+    for name in sorted(expected.keys() | tensors.keys()):
+        found, wanted = (
+            f"{side[name].dtype} of shape {list(side[name].shape)}" if name in side else "absent"
+            for side in (tensors, expected)
+        )
+        if found != wanted:
+            raise BadParamError(f"its tensor {name[:40]!r} is {found}, expected {wanted}")
+    for layer, step in zip(network.layers, tensors[_STEPS].tolist(), strict=True):
+        if not (0 < step < float("inf") if layer in network.stored else step == 0):
+            raise BadParamError(f"its step for {layer.name} is {step}, which does not fit that layer")

@@ -1,0 +1,168 @@
+"""ATen's pointwise and windowed operators as functions of symbols. They take the operator's own arguments."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ...layouts.errors import NotSupportedError
+from ..short.symbol import Symbol
+from .fusion import each_axis
+
+aten = torch.ops.aten
+Operand = Symbol | float
+Table = dict[Any, Callable[..., Symbol]]
+
+
+def _times(x: Any, factor: float) -> Any:
+    return x if factor == 1 else x * factor
+
+
+def _clamp(x: Symbol, min: float | None = None, max: float | None = None) -> Symbol:
+    return x.clamp(-math.inf if min is None else min, math.inf if max is None else max)
+
+
+def _hardsigmoid(x: Symbol) -> Symbol:
+    return (x + 3).clamp(0, 6) * (1 / 6)
+
+
+def _elu(x: Symbol, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Symbol:
+    return _times(x.elu(alpha) if input_scale == 1 else x.where(x > 0, ((x * input_scale).exp() - 1) * alpha), scale)
+
+
+def _softplus(x: Symbol, beta: float = 1, threshold: float = 20) -> Symbol:
+    return x.where(_times(x, beta) > threshold, x.softplus(beta))
+
+
+def _power(x: Symbol, exponent: float) -> Symbol:
+    return x * x if exponent == 2 else x.sqrt() if exponent == 0.5 else x**exponent
+
+
+_NAMESAKES = "abs ceil cos erf exp floor log neg reciprocal relu rsqrt sigmoid silu sin sqrt tan tanh gelu leaky_relu"
+
+POINTWISE: Table = {
+    **{getattr(aten, name).default: getattr(Symbol, name) for name in _NAMESAKES.split()},
+    **dict.fromkeys((aten.add.Tensor, aten.add.Scalar), lambda x, y, alpha=1: x + _times(y, alpha)),
+    **dict.fromkeys((aten.sub.Tensor, aten.sub.Scalar), lambda x, y, alpha=1: x - _times(y, alpha)),
+    **dict.fromkeys((aten.rsub.Tensor, aten.rsub.Scalar), lambda x, y, alpha=1: y - _times(x, alpha)),
+    **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), lambda x, y: x * y),
+    **dict.fromkeys((aten.div.Tensor, aten.div.Scalar), lambda x, y: x / y),
+    aten.pow.Tensor_Scalar: _power,
+    # In torch a NaN operand wins, and tridnn's own minimum and maximum drop it.
+    aten.maximum.default: lambda x, y: x.where((x > y) | x.ne(x), y),
+    aten.minimum.default: lambda x, y: x.where((x < y) | x.ne(x), y),
+    aten.clamp.default: _clamp,
+    aten.clamp_min.default: _clamp,
+    aten.clamp_max.default: lambda x, max: _clamp(x, None, max),
+    aten.hardtanh.default: lambda x, min_val=-1, max_val=1: x.clamp(min_val, max_val),
+    aten.relu6.default: lambda x: x.clamp(0, 6),
+    aten.hardsigmoid.default: _hardsigmoid,
+    aten.hardswish.default: lambda x: x * _hardsigmoid(x),
+    aten.elu.default: _elu,
+    aten.celu.default: lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
+    aten.softplus.default: _softplus,
+    aten.mish.default: lambda x: x * x.softplus().tanh(),
+    aten._prelu_kernel.default: lambda x, slope: x.where(x > 0, x * slope),
+}
+
+
+def _windows(
+    x: Symbol, kernel: Sequence[int], stride: Sequence[int], padding: int | Sequence[int], ceil_mode: bool
+) -> tuple[list[int], list[int], list[tuple[int, int]]]:
+    """The window, the stride and the padding pairs. Under `ceil_mode` the last window hangs over into more padding."""
+    window, steps, pads = (each_axis(value, len(x.shape) - 2) for value in (kernel, stride or kernel, padding))
+    pairs = []
+    for size, taps, step, pad in zip(x.shape[2:], window, steps, pads, strict=True):
+        overhang = -(size + 2 * pad - taps) % step if ceil_mode else 0
+        starts_inside = size + 2 * pad + overhang - taps < size + pad
+        pairs.append((pad, pad + overhang * starts_inside))
+    return window, steps, pairs
+
+
+def _max_pool(
+    x: Symbol,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    ceil_mode: bool = False,
+) -> Symbol:
+    if set(each_axis(dilation, 1)) != {1}:
+        raise NotSupportedError("tridnn's pooling has no dilation")
+    return x.max_pool(*_windows(x, kernel, stride, padding, ceil_mode))
+
+
+def _avg_pool(
+    x: Symbol,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: int | Sequence[int] = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Symbol:
+    window, steps, pairs = _windows(x, kernel, stride, padding, ceil_mode)
+    if divisor_override is not None:
+        return x.avg_pool(window, steps, pairs) * (math.prod(window) / divisor_override)
+    counts_padding = count_include_pad and any(before for before, _ in pairs)
+    if counts_padding and any(after > before for before, after in pairs):
+        raise NotSupportedError("its divisor counts the padding but not ceil_mode's overhang")
+    return x.avg_pool(window, steps, pairs, counts_padding)
+
+
+def _adaptive(pool: Callable[..., Symbol], reduce: Callable[..., Symbol]) -> Callable[..., Symbol]:
+    def adaptive(x: Symbol, sizes: Sequence[int]) -> Symbol:
+        pairs = list(zip(x.shape[2:], each_axis(sizes, len(x.shape) - 2), strict=True))
+        if all(wanted == 1 for _, wanted in pairs):
+            return reduce(x, range(2, len(x.shape)))
+        if any(size % wanted for size, wanted in pairs):
+            raise NotSupportedError(f"its windows differ in size: {list(sizes)} does not divide {list(x.shape[2:])}")
+        return pool(x, [size // wanted for size, wanted in pairs])
+
+    return adaptive
+
+
+def _interpolation(mode: str) -> Callable[..., Symbol]:
+    def interpolate(x: Symbol, sizes: Sequence[int], *options: Any) -> Symbol:
+        align_corners, *scales = (False, *options) if mode == "nearest" else options
+        if align_corners:
+            raise NotSupportedError("tridnn interpolates with align_corners=False")
+        if any(scale and scale * old != new for scale, old, new in zip(scales, x.shape[2:], sizes, strict=False)):
+            raise NotSupportedError("its scale factor does not give a whole size")
+        return x.interpolate(sizes, mode)
+
+    return interpolate
+
+
+def _family(pattern: str, function: Callable[..., Symbol]) -> Table:
+    """The operators for one to three spatial axes. They also take an image without a batch axis, which is refused."""
+
+    def over(count: int) -> Callable[..., Symbol]:
+        def checked(x: Symbol, *arguments: object, **options: object) -> Symbol:
+            if len(x.shape) != count + 2:
+                raise NotSupportedError("its input has no batch axis")
+            return function(x, *arguments, **options)
+
+        return checked
+
+    names = pattern.split() if " " in pattern else [pattern.format(count) for count in (1, 2, 3)]
+    return {getattr(aten, name).default: over(count) for count, name in enumerate(names, start=1)}
+
+
+def adaptive_max_pool(x: Symbol, sizes: Sequence[int]) -> Symbol:
+    if len(x.shape) != len(sizes) + 2:
+        raise NotSupportedError("its input has no batch axis")
+    return _adaptive(Symbol.max_pool, Symbol.max)(x, sizes)
+
+
+_adaptive_avg_pool = _adaptive(Symbol.avg_pool, Symbol.mean)
+MAX_POOLS = _family("max_pool{}d", _max_pool)
+WINDOWED: Table = {
+    **MAX_POOLS,
+    **_family("avg_pool{}d", _avg_pool),
+    **_family("adaptive_avg_pool{}d", _adaptive_avg_pool),
+    **_family("adaptive_avg_pool1d _adaptive_avg_pool2d _adaptive_avg_pool3d", _adaptive_avg_pool),
+    **_family("upsample_nearest{}d", _interpolation("nearest")),
+    **_family("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", _interpolation("linear")),
+}

@@ -1,0 +1,65 @@
+"""Questions about the nodes of a graph of ATen operators."""
+
+import operator
+import re
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+
+def is_operator(node: Node) -> bool:
+    """Whether it is a call that makes tensors, and not one that picks from a tuple or computes a size."""
+    makes_tensors = isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
+    return node.op == "call_function" and node.target is not operator.getitem and makes_tensors
+
+
+def is_view(node: Node) -> bool:
+    """Whether its result shares the memory of its first argument."""
+    if node.target is operator.getitem:
+        return isinstance(node.args[0], Node) and is_view(node.args[0])
+    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+
+
+def operator_name(node: Node) -> str:
+    packet = getattr(node.target, "overloadpacket", node.target)
+    namespace = getattr(node.target, "namespace", "aten")
+    return f"{namespace}." * (namespace != "aten") + getattr(packet, "__name__", str(packet))
+
+
+def layer_name(node: Node) -> str:
+    """The path of the module whose code made the call, such as `layer1.0.conv1`. It is empty for the model itself."""
+    path, _ = next(reversed((node.meta.get("nn_module_stack") or {"": ("", None)}).values()))
+    path = re.sub(r"^.*?[LG]\['\w+'\]|\._modules|\.?_orig_mod", "", path)
+    return ".".join(re.findall(r"[\w-]+", path))
+
+
+def constants_of(graph: Graph, weights: Container[Node]) -> set[Node]:
+    """The weights, and all that is computed from nothing else."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        is_pure = node.op == "call_function" and is_repeatable(node)
+        if node in weights or node.op == "get_attr" or (is_pure and found.issuperset(node.all_input_nodes)):
+            found.add(node)
+    return found
+
+
+def is_repeatable(node: Node) -> bool:
+    """Whether it may be moved, or run more or less often. Nothing is known of other libraries' operators."""
+    if node.target is operator.getitem or node.meta.get("is_repeatable"):
+        return True
+    tags = getattr(node.target, "tags", ())
+    is_aten = getattr(node.target, "namespace", None) == "aten"
+    return is_aten and torch.Tag.nondeterministic_seeded not in tags and not node.is_impure()
+
+
+def evaluate(node: Node, known: dict[Node, Any], module: torch.nn.Module) -> Any:
+    """A constant's value. `known` starts with the weights, and keeps what is computed on the way."""
+    if node not in known:
+        if node.op == "get_attr":
+            known[node] = operator.attrgetter(str(node.target))(module)
+        else:
+            arguments, options = map_arg((node.args, node.kwargs), lambda source: evaluate(source, known, module))
+            known[node] = node.target(*arguments, **options)  # type: ignore[operator]
+    return known[node]
