@@ -1,8 +1,9 @@
 """Choose each int8 activation's step, the real value of one unit, from the float model's results on sample batches."""
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,7 +14,14 @@ from .network import Layer
 from .tracing import Trace
 
 LARGEST = 127
-_BINS = 2048
+
+
+class Observer(Protocol):
+    """The part of torch's observers that is used."""
+
+    def __call__(self, values: Tensor, /) -> object: ...
+
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]: ...
 
 
 def samples(batches: Iterable[Any] | Tensor) -> tuple[tuple[int, ...], Iterator[Tensor]]:
@@ -45,61 +53,77 @@ def _checked(batches: Iterable[Any]) -> Iterator[Tensor]:
             yield batch
 
 
-class Histogram:
-    """Of magnitudes. Its range grows by powers of two, which merges whole bins."""
+class Calibration(NamedTuple):
+    """Of each layer whose result is stored."""
 
-    def __init__(self) -> None:
-        self.counts, self.limit = torch.zeros(_BINS, dtype=torch.float64), 0.0
+    steps: dict[Layer, float]
+    means: dict[Layer, Tensor]
+    """Per channel."""
 
-    def add(self, magnitudes: Tensor, largest: float) -> None:
-        self.limit = self.limit or largest
-        while self.limit < largest:
-            self.counts = torch.cat([self.counts.view(-1, 2).sum(1), torch.zeros(_BINS // 2)])
-            self.limit *= 2
-        if largest:  # zeros are exact with any step
-            self.counts += torch.histc(magnitudes[magnitudes > 0], _BINS, 0, self.limit).cpu()
 
+class _Statistics:
+    def __init__(self, layer: Layer, observer: Observer | None) -> None:
+        self._layer, self._observer = layer, observer
+        self._largest, self._sums, self._count = 0.0, torch.zeros(layer.shape[0], dtype=torch.float64), 0
+
+    def add(self, value: Tensor) -> None:
+        value = value.float().reshape(len(value), self._layer.shape[0], -1)
+        if not (largest := value.abs().max().item()) < math.inf:
+            raise BadParamError(f"{self._layer.name} gives NaN or infinity on the calibration set")
+        self._largest, self._count = max(self._largest, largest), self._count + len(value)
+        self._sums += value.mean(2).sum(0).cpu()
+        if self._observer is not None:
+            self._observer(value.cpu())
+
+    @property
+    def mean(self) -> Tensor:
+        return (self._sums / self._count).float()
+
+    @property
     def step(self) -> float:
-        """The one with the least squared error: rounding's within its range, and clipping's beyond."""
-        if not self.limit:
-            return 1.0
-        edges = torch.arange(1, _BINS + 1, dtype=torch.float64)
-        beyond = (edges - 0.5 - edges[:, None]).clamp(min=0)
-        errors = self.counts.cumsum(0) * (edges / LARGEST) ** 2 / 12 + beyond**2 @ self.counts
-        return float(edges[errors.argmin()]) * self.limit / _BINS / LARGEST
+        if self._observer is None:
+            # Other inputs will pass the largest value seen, and clipping them costs more than a coarser step does.
+            # The fewer pixels a sample has, the less of the tail was seen.
+            headroom = 1 + 2 * math.prod(self._layer.shape[1:]) ** -0.25
+            return self._largest * headroom / LARGEST or 1.0
+        scale, zero_point = self._observer.calculate_qparams()
+        if scale.numel() != 1 or zero_point.any() or not 0 < scale < math.inf:
+            raise BadParamError(
+                "the observer must give one positive scale and a zero point of 0; "
+                "make it with dtype=torch.qint8 and qscheme=torch.per_tensor_symmetric"
+            )
+        return float(scale)
 
 
-class _Observer(Interpreter):
-    def __init__(self, trace: Trace) -> None:
+class _Watcher(Interpreter):
+    def __init__(self, trace: Trace, observer: Callable[[], Observer] | None) -> None:
         super().__init__(trace.program.graph_module)
-        self.extra_traceback, self._trace = False, trace
+        self.extra_traceback, self._reshapes = False, trace.reshapes
+        self.statistics = {
+            layer: _Statistics(layer, observer() if observer else None) for layer in trace.network.stored
+        }
         first_nodes = {layer: node for node, layer in reversed(trace.layers.items())}
-        self._watched = {node: layer for layer, node in first_nodes.items() if layer in trace.network.stored}
-        self.histograms = {layer: Histogram() for layer in self._watched.values()}
+        self._watched = {first_nodes[layer]: found for layer, found in self.statistics.items()}
 
     def run_node(self, node: Node) -> Any:
-        if node in self._trace.reshapes:  # traced for another batch size
+        if node in self._reshapes:  # traced for another batch size
             value = self.env[node.all_input_nodes[0]].reshape(-1, *node.meta["val"].shape[1:])
             return value.clone() if node.target is torch.ops.aten.clone.default else value
-        value = super().run_node(node) if node.op != "call_function" or node.meta.get("val") is not None else None
-        if layer := self._watched.get(node):
-            magnitudes = value.float().abs()
-            if not (largest := magnitudes.max().item()) < float("inf"):
-                raise BadParamError(
-                    f"{layer.name} gives NaN or infinity on the calibration set, expected finite values"
-                )
-            self.histograms[layer].add(magnitudes, largest)
+        if node.op == "call_function" and node.meta.get("val") is None:  # so were torch's assertions
+            return None
+        value = super().run_node(node)
+        if node in self._watched:
+            self._watched[node].add(value)
         return value
 
 
-def calibrate(trace: Trace, batches: Iterable[Tensor]) -> dict[Layer, float]:
-    """The step of each layer whose result is stored."""
-    observer, example = _Observer(trace), trace.input.meta["val"]
+def calibrate(trace: Trace, batches: Iterable[Tensor], observer: Callable[[], Observer] | None) -> Calibration:
+    watcher, example = _Watcher(trace, observer), trace.input.meta["val"]
     with torch.no_grad():
         for batch in batches:
             given = trace.weights | {trace.input: batch.to(example.device, example.dtype, copy=True)}
-            observer.run(*(given[node] for node in trace.program.graph.find_nodes(op="placeholder")))
+            watcher.run(*(given[node] for node in trace.program.graph.find_nodes(op="placeholder")))
     steps: dict[Layer, float] = {}
     for layer in filter(trace.network.stored.__contains__, trace.network.layers):
-        steps[layer] = steps[layer.sources[0]] if layer.keeps_step else observer.histograms[layer].step()
-    return steps
+        steps[layer] = steps[layer.sources[0]] if layer.keeps_step else watcher.statistics[layer].step
+    return Calibration(steps, {layer: found.mean for layer, found in watcher.statistics.items()})

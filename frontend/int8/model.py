@@ -1,7 +1,7 @@
 """The int8 model, and the two ways to get one."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from ..classic.call import Form
 from ..handle import Handle
 from ..plan import ExecutionPlan
 from . import file
-from .calibration import calibrate, samples
+from .calibration import Observer, calibrate, samples
 from .network import Layer, Network
 from .packing import Packing, Scheme, pack
 from .planning import NetworkPlan
@@ -24,19 +24,25 @@ _STEPS = "steps"
 
 
 def quantize(
-    model: torch.nn.Module, batches: Iterable[Any] | Tensor, *, layout: str = "x32", tune: bool = False
+    model: torch.nn.Module,
+    batches: Iterable[Any] | Tensor,
+    *,
+    layout: str = "x32",
+    observer: Callable[[], Observer] | None = None,
+    tune: bool = False,
 ) -> "Int8Model":
     """Calibrate a float model on sample batches, and pack it. The model is read in eval mode, and is left as it is.
 
-    `layout` is "x32" for NCHW_VECT_C with cuDNN's reordered filters and biases, or "nhwc".
+    `layout` is "x32" for NCHW_VECT_C with cuDNN's reordered filters and biases, or "nhwc". `observer` makes one of
+    torch's observers for each activation, to choose its step.
     """
     packing, model = Packing.named(layout), in_eval_mode(model)
     if placement(model)["device"].type == "meta":
         raise BadParamError("the model is on the meta device, expected weights with values")
     shape, checked = samples(batches)
     trace = Trace(model, shape)
-    steps = calibrate(trace, checked)
-    weights = pack(Scheme(trace.network, packing, steps))
+    steps, means = calibrate(trace, checked, observer)
+    weights = pack(Scheme(trace.network, packing, steps), means)
     return Int8Model(_Architecture(model, shape, trace), packing, _by_number(trace.network, steps), weights, tune)
 
 
@@ -120,6 +126,7 @@ class Int8Model(torch.nn.Module):
     def device(self) -> torch.device:
         return next(iter(self._weights.values())).device
 
+    @torch.compiler.disable
     def forward(self, x: Tensor) -> Any:
         view, scheme, images = self._admit(x)
         with torch.autocast(x.device.type, enabled=False):
@@ -140,6 +147,9 @@ class Int8Model(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"layers={len(self._steps)}, layout={self.layout!r}, device={self.device}"
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        raise NotSupportedError("an Int8Model has no state_dict; call its save(), and read the file with int8.load")
 
     def _apply(self, fn: Any, recurse: bool = True) -> "Int8Model":
         """What `to`, `cuda` and `half` call. The weights follow to another device, and keep their types."""
@@ -184,7 +194,8 @@ def _difference(expected: Sequence[str], network: Network) -> str | None:
 
 def _check_tensors(tensors: Mapping[str, Tensor], network: Network, packing: Packing) -> None:
     """They must be what packing this network gives."""
-    expected = pack(Scheme(network, packing, dict.fromkeys(network.stored, 1.0)))
+    means = {layer: torch.empty(layer.shape[0], device="meta") for layer in network.stored}
+    expected = pack(Scheme(network, packing, dict.fromkeys(network.stored, 1.0)), means)
     expected[_STEPS] = torch.empty(len(network.layers), dtype=torch.float64)
     for name in sorted(expected.keys() | tensors.keys()):
         found, wanted = (

@@ -84,12 +84,12 @@ class Scheme:
         return any(layer.geometry is None or layer.geometry.groups > 1 for layer in readers)
 
 
-def pack(scheme: Scheme) -> dict[str, Tensor]:
-    """The weights, by the layer's number and their role in it."""
-    packed = {}
+def pack(scheme: Scheme, means: Mapping[Layer, Tensor]) -> dict[str, Tensor]:
+    """The weights, by the layer's number and their role in it. `means` has each input's mean per channel."""
+    packed: dict[str, Tensor] = {}
     for number, layer in enumerate(scheme.network.layers):
         if layer.kind is Kind.CONVOLUTION:
-            weights = _convolution(scheme, layer)
+            weights = _convolution(scheme, layer, means[layer.sources[0]])
         else:
             vectors = ((index, v) for index, v in enumerate(layer.arguments) if isinstance(v, Tensor))
             weights = {f"operand{index}": _padded(v, 0, scheme.channels(layer)) for index, v in vectors}
@@ -97,14 +97,17 @@ def pack(scheme: Scheme) -> dict[str, Tensor]:
     return packed
 
 
-def _convolution(scheme: Scheme, layer: Layer) -> dict[str, Tensor]:
+def _convolution(scheme: Scheme, layer: Layer, mean: Tensor) -> dict[str, Tensor]:
     x, w, bias = layer.arguments
     if not (w.is_meta or (w.isfinite().all() and bias.isfinite().all())):
         raise BadParamError(f"the weights of {layer.name} hold NaN or infinity, expected finite values")
     filter_steps = w.flatten(1).abs().amax(1).clamp(min=torch.finfo(w.dtype).tiny * LARGEST) / LARGEST
-    w = (w / filter_steps.view(-1, *[1] * (w.ndim - 1))).round().to(torch.int8)
+    units, groups = w / filter_steps.view(-1, *[1] * (w.ndim - 1)), x.shape[0] // w.shape[1]
+    # The inputs' mean is far from zero after a ReLU, so the weights' rounding errors shift each filter's result.
+    errors = (units.round() - units).flatten(2).sum(2).unflatten(0, (groups, -1))
+    bias = bias - filter_steps * (errors * mean.to(w.device).view(groups, 1, -1)).sum(2).flatten()
     filters, gain = scheme.channels(layer), scheme.gains[layer]
-    w = _padded_filter(w, x.shape[0] // w.shape[1], scheme.channels(x), filters)
+    w = _padded_filter(units.round().to(torch.int8), groups, scheme.channels(x), filters)
     scale, bias = (_padded(vector, 0, filters) for vector in (filter_steps * (scheme.steps[x] * gain), bias * gain))
     if scheme.lanes(w.shape[1]) > 1:
         w = layouts.reorder_filter_int8x32(layouts.to_vect_c(w, scheme.packing.lanes))
@@ -116,7 +119,7 @@ def _convolution(scheme: Scheme, layer: Layer) -> dict[str, Tensor]:
 
 
 def _padded_filter(w: Tensor, groups: int, channels: int, filters: int) -> Tensor:
-    """Groups are padded with further groups. Where the two paddings do not make whole ones, the filter becomes dense."""
+    """Groups are padded with more groups. Where the paddings do not make whole ones, the filter becomes dense."""
     group_filters, group_channels = len(w) // groups, w.shape[1]
     if groups > 1 and channels % group_channels == 0 and channels // group_channels * group_filters == filters:
         return _padded(w, 0, filters)

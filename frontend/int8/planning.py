@@ -33,12 +33,14 @@ _ARITHMETIC = {
 class NetworkPlan:
     """For inputs of one form, whose channels are padded already."""
 
-    def __init__(self, scheme: Scheme, weights: Mapping[str, torch.Tensor], form: Form, handle: Handle, tune: bool):
+    def __init__(
+        self, scheme: Scheme, weights: Mapping[str, torch.Tensor], form: Form, handle: Handle, tune: bool
+    ) -> None:
         graph = _Graph(scheme, weights, handle)
-        self._input = graph.input(form)
+        self._input = graph.input(form).id
         for number, layer in enumerate(scheme.network.layers[1:], start=1):
             graph.add(number, layer)
-        self._outputs = [graph.output(layer, form.dtype) for layer, _ in scheme.network.outputs]
+        self._outputs = [graph.output(layer, form.dtype).id for layer, _ in scheme.network.outputs]
         self._network = scheme.network
         self.plan = graph.builder.build().plan(tune).prepare(graph.constants)
 

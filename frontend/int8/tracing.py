@@ -148,7 +148,8 @@ class Trace:
         if w.ndim != len(self._image(node).shape) + 1:
             raise NotSupportedError("its input has no batch axis")
         geometry = Geometry.of(w.ndim - 2, stride, 0 if isinstance(padding, str) else padding, dilation, groups)
-        geometry = geometry._replace(padding=padding) if isinstance(padding, str) else geometry
+        if isinstance(padding, str):
+            geometry = geometry._replace(padding=padding)  # type: ignore[arg-type]  # `Symbol.conv` takes these too
         bias = w.new_zeros(len(w)) if bias is None else bias
         return Layer(_name(node), Kind.CONVOLUTION, _shape(node), None, (x, w.float(), bias.float()), geometry=geometry)
 
@@ -187,7 +188,7 @@ class Trace:
         return Layer(_name(node), Kind.SOFTMAX, x.shape, None, (x,), options)
 
     def _pointwise(self, node: Node, operator: Any) -> Layer:
-        arguments = list(map_arg(node.args, self._operand))
+        arguments: list[Any] = list(map_arg(node.args, self._operand))
         sources = [source for source in node.all_input_nodes if source in self.layers]
         shapes, result = {self.layers[source].shape for source in sources}, _shape(node)
         are_images = all(_shape(source) == self.layers[source].shape for source in sources)

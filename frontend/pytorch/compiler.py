@@ -26,7 +26,7 @@ from .weights import WeightSets
 
 _TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")
 _NEEDS_GRADIENTS = "autograd is recording; tridnn's backend is for inference, so call the model under torch.no_grad()"
-_MOST_SHAPES = 64
+_MOST_SHAPES = 16  # each has its own packed weights
 
 
 @dataclass(frozen=True)

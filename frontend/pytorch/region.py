@@ -163,7 +163,7 @@ def _declared(builder: ViewBuilder, node: Node, form: Form) -> Value:
 
 
 def _lowered(node: Node, value_of: Callable[[Node], Value]) -> Value:
-    arguments, options = map_arg((node.args, node.kwargs), value_of)  # type: ignore[arg-type, type-var]
+    arguments, options = map_arg((node.args, node.kwargs), value_of)  # type: ignore[arg-type]
     value, example = RULES[node.target](*arguments, **options), node.meta["example"]
     if value.shape != example.shape:
         raise NotSupportedError(f"tridnn's result would have shape {list(value.shape)}, not {list(example.shape)}")

@@ -15,6 +15,11 @@ aten = torch.ops.aten
 RUNNING_NORM = aten._native_batch_norm_legit_no_training.default
 _BATCH_NORM = aten.batch_norm.default
 
+
+def adaptive_max_pool(x: Tensor, sizes: list[int]) -> Tensor:
+    return getattr(aten, f"adaptive_max_pool{len(sizes)}d")(x, sizes)[0]
+
+
 _FIRST_RESULTS: dict[Any, Callable[..., tuple[Any, ...]]] = {
     aten.max_pool2d_with_indices.default: lambda *arguments: (aten.max_pool2d.default, *arguments),
     aten.max_pool3d_with_indices.default: lambda *arguments: (aten.max_pool3d.default, *arguments),
@@ -26,10 +31,6 @@ _FIRST_RESULTS: dict[Any, Callable[..., tuple[Any, ...]]] = {
     RUNNING_NORM: lambda x, w, b, mean, var, *rest: (_BATCH_NORM, x, w, b, mean, var, False, *rest, True),
 }
 """For each operator with several results, a call that gives only the first."""
-
-
-def adaptive_max_pool(x: Tensor, sizes: list[int]) -> Tensor:
-    return getattr(aten, f"adaptive_max_pool{len(sizes)}d")(x, sizes)[0]
 
 
 def keep_first_results(graph: Graph) -> None:

@@ -88,6 +88,11 @@ class Value:
         """With torch's shape and type."""
         return self.builder.viewed(self.rounded().base, self.view)
 
+    @property
+    def _order(self) -> tuple[int, ...]:
+        """The view's axes, from the slowest in memory to the fastest."""
+        return Layout.strided(self.shape, self.view.stride()).order
+
     def rounded(self) -> "Value":
         """In torch's type, as whatever passes between fusion groups is to be."""
         base, data_type = Symbol.of(self.builder, self.base.tensor), DataType.of(self.view.dtype, "a tensor's dtype")
@@ -106,9 +111,8 @@ class Value:
     def in_base_coordinates(self, other: torch.Tensor) -> torch.Tensor | None:
         """A view that broadcasts to this value, as one that broadcasts to the base. None if strides cannot say that."""
         order = self.base.tensor.layout.order
-        slowest_first = sorted(range(self.view.ndim), key=lambda axis: -self.view.stride(axis))
         try:
-            view = other.expand(self.shape).permute(slowest_first).view([self.base.shape[axis] for axis in order])
+            view = other.expand(self.shape).permute(self._order).view([self.base.shape[axis] for axis in order])
         except (RuntimeError, ValueError):
             return None
         view = view.permute([order.index(axis) for axis in range(len(order))])
@@ -116,9 +120,8 @@ class Value:
 
     def base_axes(self, axes: Sequence[int]) -> list[int] | None:
         """The base's axes that make up these, if whole ones do."""
-        kept = torch.empty([1 if axis in axes else size for axis, size in enumerate(self.shape)], device="meta")
-        slowest_first = sorted(range(self.view.ndim), key=lambda axis: -self.view.stride(axis))
-        found = self.in_base_coordinates(torch.empty_permuted(kept.shape, slowest_first, device="meta"))
+        kept = [1 if axis in axes else size for axis, size in enumerate(self.shape)]
+        found = self.in_base_coordinates(torch.empty_permuted(kept, self._order, device="meta"))
         return None if found is None else [axis for axis, size in enumerate(found.shape) if size == 1]
 
     def with_base(self, result: Symbol) -> "Value":

@@ -1,0 +1,1 @@
+"""Whole networks: tridnn beside `torch.compile`, and int8 beside float."""
