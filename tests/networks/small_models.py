@@ -1,0 +1,99 @@
+"""Small networks with the blocks of the well-known ones, and marks for the tests that run them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def on_evaluator(test):
+    """The test runs once, on CPU tensors through the evaluator."""
+    return pytest.mark.usefixtures("any_handle")(
+        pytest.mark.parametrize("any_handle", ["evaluator"], indirect=True, ids=[""])(test)
+    )
+
+
+def settled(model):
+    """In eval mode, with norms that are far from the identity."""
+    for module in model.modules():
+        if "Norm" in type(module).__name__:
+            for name, tensor in module.state_dict().items():
+                if tensor.is_floating_point():
+                    tensor.uniform_(*((0.5, 1.5) if name in ("weight", "running_var") else (-0.5, 0.5)))
+    return model.eval()
+
+
+def relative_error(found, exact):
+    assert found.shape == exact.shape
+    return float((found.double().cpu() - exact.double().cpu()).norm() / exact.double().norm().cpu())
+
+
+def unit(channels, filters, size=1, stride=1, groups=1, activation=nn.ReLU):
+    convolution = nn.Conv2d(channels, filters, size, stride, size // 2, groups=groups, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(filters), *([activation(inplace=True)] if activation else []))
+
+
+class Function(nn.Module):
+    """`function` takes this module, whose attributes are the given parts, and the input."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+class Residual(nn.Module):
+    def __init__(self, body, shortcut=None):
+        super().__init__()
+        self.body, self.shortcut = body, shortcut or nn.Identity()
+
+    def forward(self, x):
+        y = self.body(x)
+        y += self.shortcut(x)
+        return F.relu(y)
+
+
+def head(channels, classes=10):
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(), nn.Linear(channels, classes))
+
+
+def resnet(width=8):
+    shrinking = nn.Sequential(unit(width, 2 * width, 3, 2), unit(2 * width, 2 * width, activation=None))
+    return settled(
+        nn.Sequential(
+            unit(3, width, 3),
+            nn.MaxPool2d(3, 2, 1),
+            Residual(shrinking, unit(width, 2 * width, 1, 2, activation=None)),
+            Residual(unit(2 * width, 2 * width, 3, activation=None)),
+            head(2 * width),
+        )
+    )
+
+
+def mobilenet():
+    """With squeeze and excitation, and a grouped convolution whose groups do not survive padding."""
+    gate = nn.Sequential(nn.Linear(24, 6), nn.SiLU(), nn.Linear(6, 24), nn.Hardsigmoid())
+    excitation = Function(lambda m, x: x * m.gate(x.mean((2, 3))).view(len(x), -1, 1, 1), gate=gate)
+    return settled(
+        nn.Sequential(
+            unit(3, 24, 3, 2, activation=nn.ReLU6),
+            unit(24, 24, 3, groups=24, activation=nn.Hardswish),
+            excitation,
+            unit(24, 18, groups=3),
+            head(18),
+        )
+    )
+
+
+def convnext(width=8):
+    def block(m, x):
+        return x + m.scale * m.mlp(m.depthwise(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+    mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+    parts = {"depthwise": nn.Conv2d(width, width, 3, padding=1, groups=width), "mlp": mlp}
+    scale = nn.Parameter(torch.rand(width, 1, 1))
+    return settled(nn.Sequential(nn.Conv2d(3, width, 2, 2), Function(block, scale=scale, **parts), head(width)))
