@@ -1,8 +1,7 @@
 """Choose each int8 activation's step, the real value of one unit, from the float model's results on sample batches."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -10,10 +9,12 @@ from torch import Tensor
 from torch.fx import Interpreter, Node
 
 from ...layouts.errors import BadParamError
-from .network import Layer
+from .equalizing import channel_factors
+from .network import Kind, Layer
 from .tracing import Trace
 
 LARGEST = 127
+_BINS = 512
 
 
 class Observer(Protocol):
@@ -24,14 +25,13 @@ class Observer(Protocol):
     def calculate_qparams(self) -> tuple[Tensor, Tensor]: ...
 
 
-def samples(batches: Iterable[Any] | Tensor) -> tuple[tuple[int, ...], Iterator[Tensor]]:
-    """The shape of one sample, and the batches, which are read once and checked as they come."""
+def samples(batches: Iterable[Any] | Tensor) -> list[Tensor]:
+    """The batches that are not empty, checked."""
     if not isinstance(batches, Iterable):
         raise BadParamError(f"the calibration set is a {type(batches).__name__}, expected batches or one batch")
-    checked = _checked([batches] if isinstance(batches, Tensor) else batches)
-    if (first := next(checked, None)) is None:
+    if not (checked := list(_checked([batches] if isinstance(batches, Tensor) else batches))):
         raise BadParamError("the calibration set is empty, expected at least one sample")
-    return tuple(first.shape[1:]), itertools.chain([first], checked)
+    return checked
 
 
 def _checked(batches: Iterable[Any]) -> Iterator[Tensor]:
@@ -50,80 +50,105 @@ def _checked(batches: Iterable[Any]) -> Iterator[Tensor]:
         if batch.numel():
             if batch.shape[1:] != (shape := shape or batch.shape[1:]):
                 raise BadParamError(f"{what} has samples of shape {list(batch.shape[1:])}, expected {list(shape)}")
-            yield batch
+            yield batch.detach().clone()  # the caller may fill one buffer again and again
 
 
 class Calibration(NamedTuple):
-    """Of each layer whose result is stored."""
+    factors: Mapping[Layer, Tensor]
+    """What each layer's channels are divided by. The steps and means are those of the divided values."""
+    steps: Mapping[Layer, float]
+    means: Mapping[Layer, Tensor]
+    """Per channel. Like the steps, they are there for the layers whose results are stored."""
 
-    steps: dict[Layer, float]
-    means: dict[Layer, Tensor]
-    """Per channel."""
+
+def calibrate(trace: Trace, batches: Sequence[Tensor], observer: Callable[[], Observer] | None) -> Calibration:
+    """A first pass finds each channel's range, and a second the steps for the equalised channels."""
+    network = trace.network
+    stored = [layer for layer in network.layers if layer in network.stored]
+    peaks, sums = ({layer: torch.zeros(layer.shape[0]) for layer in stored} for _ in range(2))
+
+    def measure(layer: Layer, values: Tensor) -> None:
+        peaks[layer] = peaks[layer].maximum(values.abs().amax((0, 2)).cpu())
+        sums[layer] += values.mean(2).sum(0).cpu()
+        if not peaks[layer].isfinite().all():
+            raise BadParamError(f"{layer.name} gives NaN or infinity on the calibration set")
+
+    _Watcher(trace, measure).run_all(batches)
+    if not peaks[network.layers[0]].any():
+        raise BadParamError("the calibration set holds only zeros, expected inputs like those that the model will get")
+    factors = channel_factors(network, peaks)
+    observers = {
+        layer: observer() if observer else _Histogram(layer, float((peaks[layer] / factors[layer]).max()))
+        for layer in stored
+    }
+
+    def observe(layer: Layer, values: Tensor) -> None:
+        values = values / factors[layer].to(values.device)[:, None]
+        observers[layer](values.cpu() if observer else values)
+
+    _Watcher(trace, observe).run_all(batches)
+    steps: dict[Layer, float] = {}
+    for layer in stored:
+        steps[layer] = steps[layer.sources[0]] if layer.keeps_step else _step_of(observers[layer])
+    count = sum(map(len, batches))
+    return Calibration(factors, steps, {layer: sums[layer] / count / factors[layer] for layer in stored})
 
 
-class _Statistics:
-    def __init__(self, layer: Layer, observer: Observer | None) -> None:
-        self._layer, self._observer = layer, observer
-        self._largest, self._sums, self._count = 0.0, torch.zeros(layer.shape[0], dtype=torch.float64), 0
+def _step_of(observer: Observer) -> float:
+    scale, zero_point = observer.calculate_qparams()
+    if scale.numel() != 1 or zero_point.any() or not 0 < scale < math.inf:
+        raise BadParamError(
+            "the observer must give one positive scale and a zero point of 0; "
+            "make it with dtype=torch.qint8 and qscheme=torch.per_tensor_symmetric"
+        )
+    return float(scale)
 
-    def add(self, value: Tensor) -> None:
-        value = value.float().reshape(len(value), self._layer.shape[0], -1)
-        if not (largest := value.abs().max().item()) < math.inf:
-            raise BadParamError(f"{self._layer.name} gives NaN or infinity on the calibration set")
-        self._largest, self._count = max(self._largest, largest), self._count + len(value)
-        self._sums += value.mean(2).sum(0).cpu()
-        if self._observer is not None:
-            self._observer(value.cpu())
 
-    @property
-    def mean(self) -> Tensor:
-        return (self._sums / self._count).float()
+class _Histogram:
+    """The default observer. torch's own are deprecated, and leave no room for inputs unlike the samples."""
 
-    @property
-    def step(self) -> float:
-        if self._observer is None:
-            # Other inputs will pass the largest value seen, and clipping them costs more than a coarser step does.
-            # The fewer pixels a sample has, the less of the tail was seen.
-            headroom = 1 + 2 * math.prod(self._layer.shape[1:]) ** -0.25
-            return self._largest * headroom / LARGEST or 1.0
-        scale, zero_point = self._observer.calculate_qparams()
-        if scale.numel() != 1 or zero_point.any() or not 0 < scale < math.inf:
-            raise BadParamError(
-                "the observer must give one positive scale and a zero point of 0; "
-                "make it with dtype=torch.qint8 and qscheme=torch.per_tensor_symmetric"
-            )
-        return float(scale)
+    def __init__(self, layer: Layer, largest: float) -> None:
+        self._largest, self._counts = largest, torch.zeros(_BINS, dtype=torch.float64)
+        # The fewer pixels a sample has, the less of the tail was seen. An input image's own range is bounded.
+        pixels = math.prod(layer.shape[1:])
+        self._headroom = 1 if layer.kind is Kind.INPUT and pixels > 1 else 1 + 2 * pixels**-0.25
+
+    def __call__(self, values: Tensor) -> None:
+        magnitudes = values[values != 0].abs().clamp(max=self._largest)  # zeros are exact with any step
+        self._counts += torch.histc(magnitudes, _BINS, 0, self._largest or 1).cpu()
+
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        """From the range with the least squared error, which is rounding's inside it and clipping's beyond."""
+        edges = torch.arange(1, _BINS + 1, dtype=torch.float64)
+        beyond = (edges - 0.5 - edges[:, None]).clamp(min=0)
+        errors = self._counts.cumsum(0) * (edges / LARGEST) ** 2 / 12 + beyond**2 @ self._counts
+        limit = edges[errors.argmin()] / _BINS * self._largest if self._largest else edges[0]
+        return limit * self._headroom / LARGEST, torch.zeros(())
 
 
 class _Watcher(Interpreter):
-    def __init__(self, trace: Trace, observer: Callable[[], Observer] | None) -> None:
+    """Runs the float model, and shows each stored layer's result to a function, as `[N, C, pixels]`."""
+
+    def __init__(self, trace: Trace, watch: Callable[[Layer, Tensor], None]) -> None:
         super().__init__(trace.program.graph_module)
-        self.extra_traceback, self._reshapes = False, trace.reshapes
-        self.statistics = {
-            layer: _Statistics(layer, observer() if observer else None) for layer in trace.network.stored
-        }
+        self.extra_traceback, self._trace, self._watch = False, trace, watch
         first_nodes = {layer: node for node, layer in reversed(trace.layers.items())}
-        self._watched = {first_nodes[layer]: found for layer, found in self.statistics.items()}
+        self._watched = {first_nodes[layer]: layer for layer in trace.network.stored}
+
+    @torch.no_grad()
+    def run_all(self, batches: Iterable[Tensor]) -> None:
+        example = self._trace.input.meta["val"]
+        for batch in batches:
+            given = self._trace.weights | {self._trace.input: batch.to(example.device, example.dtype, copy=True)}
+            self.run(*(given[node] for node in self.graph.find_nodes(op="placeholder")))
 
     def run_node(self, node: Node) -> Any:
-        if node in self._reshapes:  # traced for another batch size
+        if node in self._trace.reshapes:  # traced for another batch size
             value = self.env[node.all_input_nodes[0]].reshape(-1, *node.meta["val"].shape[1:])
             return value.clone() if node.target is torch.ops.aten.clone.default else value
         if node.op == "call_function" and node.meta.get("val") is None:  # so were torch's assertions
             return None
         value = super().run_node(node)
-        if node in self._watched:
-            self._watched[node].add(value)
+        if layer := self._watched.get(node):
+            self._watch(layer, value.float().reshape(len(value), layer.shape[0], -1))
         return value
-
-
-def calibrate(trace: Trace, batches: Iterable[Tensor], observer: Callable[[], Observer] | None) -> Calibration:
-    watcher, example = _Watcher(trace, observer), trace.input.meta["val"]
-    with torch.no_grad():
-        for batch in batches:
-            given = trace.weights | {trace.input: batch.to(example.device, example.dtype, copy=True)}
-            watcher.run(*(given[node] for node in trace.program.graph.find_nodes(op="placeholder")))
-    steps: dict[Layer, float] = {}
-    for layer in filter(trace.network.stored.__contains__, trace.network.layers):
-        steps[layer] = steps[layer.sources[0]] if layer.keeps_step else watcher.statistics[layer].step
-    return Calibration(steps, {layer: found.mean for layer, found in watcher.statistics.items()})

@@ -14,11 +14,11 @@ from ..classic.call import Form
 from ..handle import Handle
 from ..plan import ExecutionPlan
 from . import file
-from .calibration import Observer, calibrate, samples
-from .network import Layer, Network
+from .calibration import Calibration, Observer, calibrate, samples
+from .network import Network
 from .packing import Packing, Scheme, pack
 from .planning import NetworkPlan
-from .tracing import Trace, in_eval_mode, placement
+from .tracing import Trace, TracingError, in_eval_mode, placement
 
 _STEPS = "steps"
 
@@ -39,11 +39,13 @@ def quantize(
     packing, model = Packing.named(layout), in_eval_mode(model)
     if placement(model)["device"].type == "meta":
         raise BadParamError("the model is on the meta device, expected weights with values")
-    shape, checked = samples(batches)
-    trace = Trace(model, shape)
-    steps, means = calibrate(trace, checked, observer)
-    weights = pack(Scheme(trace.network, packing, steps), means)
-    return Int8Model(_Architecture(model, shape, trace), packing, _by_number(trace.network, steps), weights, tune)
+    checked = samples(batches)
+    trace = Trace(model, shape := checked[0].shape[1:])
+    with torch.autocast(placement(model)["device"].type, enabled=False):
+        calibration = calibrate(trace, checked, observer)
+        weights = pack(Scheme(trace.network, packing, calibration.steps), calibration)
+    steps = [calibration.steps.get(layer, 0.0) for layer in trace.network.layers]  # 0 for those that stay in float32
+    return Int8Model(_Architecture(model, shape, trace), packing, steps, weights, tune)
 
 
 def load(
@@ -58,8 +60,12 @@ def load(
     try:
         contents = file.read(path)
         packing, architecture = Packing.named(contents.layout), _Architecture(model, contents.shape)
-        network, weights = architecture.view(contents.shape).network, dict(contents.tensors)
-        if difference := _difference(contents.layers, network):
+        try:
+            network, weights = architecture.view(contents.shape).network, dict(contents.tensors)
+            difference = _difference(contents.layers, network)
+        except TracingError as error:
+            difference = f"this one cannot take its samples of shape {list(contents.shape)} ({error})"
+        if difference:
             raise BadParamError(f"it was packed from another model: {difference}")
         _check_tensors(weights, network, packing)
     except Error as error:
@@ -179,11 +185,6 @@ class Int8Model(torch.nn.Module):
         return self._plans[key]
 
 
-def _by_number(network: Network, steps: Mapping[Layer, float]) -> list[float]:
-    """With 0 for the layers whose results stay in float32."""
-    return [steps.get(layer, 0.0) for layer in network.layers]
-
-
 def _difference(expected: Sequence[str], network: Network) -> str | None:
     names = [*(layer.name for layer in network.layers), "the output"]
     for name, found, wanted in itertools.zip_longest(names, network.describe(), expected, fillvalue="nothing"):
@@ -194,8 +195,9 @@ def _difference(expected: Sequence[str], network: Network) -> str | None:
 
 def _check_tensors(tensors: Mapping[str, Tensor], network: Network, packing: Packing) -> None:
     """They must be what packing this network gives."""
-    means = {layer: torch.empty(layer.shape[0], device="meta") for layer in network.stored}
-    expected = pack(Scheme(network, packing, dict.fromkeys(network.stored, 1.0)), means)
+    vectors = {layer: torch.empty(layer.shape[0], device="meta") for layer in network.layers}
+    steps = dict.fromkeys(network.stored, 1.0)
+    expected = pack(Scheme(network, packing, steps), Calibration(vectors, steps, vectors))
     expected[_STEPS] = torch.empty(len(network.layers), dtype=torch.float64)
     for name in sorted(expected.keys() | tensors.keys()):
         found, wanted = (

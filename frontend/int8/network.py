@@ -12,6 +12,9 @@ import torch
 from ..pytorch.functions import MAX_POOLS
 from ..pytorch.fusion import Geometry
 
+aten = torch.ops.aten
+_HOMOGENEOUS = {aten.relu.default: 1, aten.leaky_relu.default: 1, aten.add.Tensor: 2, aten.sub.Tensor: 2}
+
 
 class Kind(enum.Enum):
     INPUT = enum.auto()
@@ -37,6 +40,11 @@ class Layer:
     @property
     def sources(self) -> list["Layer"]:
         return [argument for argument in self.arguments if isinstance(argument, Layer)]
+
+    @property
+    def is_homogeneous(self) -> bool:
+        """Whether it is pointwise, and a positive factor on all its operands comes out as the same on its result."""
+        return _HOMOGENEOUS.get(self.operator) == len(self.sources)
 
     @property
     def keeps_step(self) -> bool:

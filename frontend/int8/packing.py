@@ -15,11 +15,8 @@ from torch import Tensor
 
 from ... import layouts
 from ...layouts.errors import BadParamError
-from .calibration import LARGEST
+from .calibration import LARGEST, Calibration
 from .network import Kind, Layer, Network
-
-aten = torch.ops.aten
-_HOMOGENEOUS = (aten.relu.default, aten.leaky_relu.default, aten.add.Tensor, aten.sub.Tensor)
 
 
 class Packing(enum.Enum):
@@ -68,15 +65,9 @@ class Scheme:
         gains = {layer: 1 / step for layer, step in self.steps.items() if layer not in returned}
         for layer in reversed(self.network.layers):
             gains.setdefault(layer, 1.0)
-            if self.passes_gain(layer):
+            if layer.is_homogeneous:
                 gains |= {x: gains[layer] for x in layer.sources if x not in self.steps and x not in returned}
         return gains
-
-    @staticmethod
-    def passes_gain(layer: Layer) -> bool:
-        """Whether scaling all of its operands scales its result."""
-        is_sum = layer.operator in (aten.add.Tensor, aten.sub.Tensor)
-        return layer.operator in _HOMOGENEOUS and len(layer.sources) == 1 + is_sum
 
     @cached_property
     def _pads_input(self) -> bool:
@@ -84,12 +75,12 @@ class Scheme:
         return any(layer.geometry is None or layer.geometry.groups > 1 for layer in readers)
 
 
-def pack(scheme: Scheme, means: Mapping[Layer, Tensor]) -> dict[str, Tensor]:
-    """The weights, by the layer's number and their role in it. `means` has each input's mean per channel."""
+def pack(scheme: Scheme, calibration: Calibration) -> dict[str, Tensor]:
+    """The weights, by the layer's number and their role in it."""
     packed: dict[str, Tensor] = {}
     for number, layer in enumerate(scheme.network.layers):
         if layer.kind is Kind.CONVOLUTION:
-            weights = _convolution(scheme, layer, means[layer.sources[0]])
+            weights = _convolution(scheme, layer, calibration)
         else:
             vectors = ((index, v) for index, v in enumerate(layer.arguments) if isinstance(v, Tensor))
             weights = {f"operand{index}": _padded(v, 0, scheme.channels(layer)) for index, v in vectors}
@@ -97,17 +88,23 @@ def pack(scheme: Scheme, means: Mapping[Layer, Tensor]) -> dict[str, Tensor]:
     return packed
 
 
-def _convolution(scheme: Scheme, layer: Layer, mean: Tensor) -> dict[str, Tensor]:
+def _convolution(scheme: Scheme, layer: Layer, calibration: Calibration) -> dict[str, Tensor]:
     x, w, bias = layer.arguments
     if not (w.is_meta or (w.isfinite().all() and bias.isfinite().all())):
         raise BadParamError(f"the weights of {layer.name} hold NaN or infinity, expected finite values")
-    filter_steps = w.flatten(1).abs().amax(1).clamp(min=torch.finfo(w.dtype).tiny * LARGEST) / LARGEST
-    units, groups = w / filter_steps.view(-1, *[1] * (w.ndim - 1)), x.shape[0] // w.shape[1]
+    groups, factors = x.shape[0] // w.shape[1], calibration.factors[layer].to(w.device)
+
+    def per_weight(vector: Tensor) -> Tensor:
+        """From a value per channel of x, one for each filter's own channels."""
+        return vector.to(w.device).view(groups, -1).repeat_interleave(len(w) // groups, 0)[..., None]
+
+    taps = w.flatten(2) * per_weight(calibration.factors[x]) / factors[:, None, None]
+    filter_steps = taps.abs().amax((1, 2)).clamp(min=torch.finfo(w.dtype).tiny * LARGEST) / LARGEST
+    units = _rounded(exact := taps / filter_steps[:, None, None])
     # The inputs' mean is far from zero after a ReLU, so the weights' rounding errors shift each filter's result.
-    errors = (units.round() - units).flatten(2).sum(2).unflatten(0, (groups, -1))
-    bias = bias - filter_steps * (errors * mean.to(w.device).view(groups, 1, -1)).sum(2).flatten()
+    bias = bias / factors - filter_steps * ((units - exact) * per_weight(calibration.means[x])).sum((1, 2))
     filters, gain = scheme.channels(layer), scheme.gains[layer]
-    w = _padded_filter(units.round().to(torch.int8), groups, scheme.channels(x), filters)
+    w = _padded_filter(units.to(torch.int8).reshape(w.shape), groups, scheme.channels(x), filters)
     scale, bias = (_padded(vector, 0, filters) for vector in (filter_steps * (scheme.steps[x] * gain), bias * gain))
     if scheme.lanes(w.shape[1]) > 1:
         w = layouts.reorder_filter_int8x32(layouts.to_vect_c(w, scheme.packing.lanes))
@@ -116,6 +113,17 @@ def _convolution(scheme: Scheme, layer: Layer, mean: Tensor) -> dict[str, Tensor
     if scheme.packing is Packing.X32:
         bias = layouts.reorder_bias_int8x32(bias)
     return {"filter": w, "scale": scale, "bias": bias}
+
+
+def _rounded(taps: Tensor) -> Tensor:
+    """Neighbouring pixels are alike, so a window's rounding errors do least harm if they add up to nothing.
+
+    The taps that are nearest to a tie go the other way, until the sum along the last axis is within a half.
+    """
+    errors = taps.round() - taps
+    excess = errors.sum(-1, keepdim=True).round()
+    ranks = (errors * excess.sign()).argsort(dim=-1, descending=True, stable=True).argsort(dim=-1)
+    return (taps.round() - excess.sign() * (ranks < excess.abs())).clamp(-LARGEST, LARGEST)
 
 
 def _padded_filter(w: Tensor, groups: int, channels: int, filters: int) -> Tensor:

@@ -87,7 +87,7 @@ class _Graph:
         if layer.kind is Kind.SOFTMAX:
             scores = self._real(x, 1)
             return _times(scores.where(scores.index(1) < layer.shape[0], -math.inf).softmax(1, **layer.options), gain)
-        inner = gain if scheme.passes_gain(layer) else 1
+        inner = gain if layer.is_homogeneous else 1
         if layer.operator in _ARITHMETIC and len(layer.sources) == 2 and not layer.options:
             return _times(self._combined(layer, inner), gain / inner)
 

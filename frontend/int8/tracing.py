@@ -24,6 +24,10 @@ _RESHAPES = ("flatten", "view", "reshape", "squeeze", "unsqueeze", "unflatten", 
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
 
+class TracingError(NotSupportedError):
+    """torch could not run the model's code on a symbolic input."""
+
+
 def in_eval_mode(model: torch.nn.Module, convert: Callable[[Tensor], Tensor] = Tensor.detach) -> torch.nn.Module:
     """A copy whose tensors are converted ones of the model's. By default they share its memory."""
     if not isinstance(model, torch.nn.Module):
@@ -48,15 +52,13 @@ class Trace:
 
     def __init__(self, model: torch.nn.Module, shape: Sequence[int]) -> None:
         try:
-            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
                 self.program = torch.export.export(model, (torch.zeros(_BATCH, *shape, **placement(model)),))
         except Error:
             raise
         except Exception as error:  # it runs the model's own code
             cause = str(error).strip().partition("\n")[0]
-            raise NotSupportedError(
-                f"torch cannot trace the model on inputs of shape {list(shape)}: {cause}"
-            ) from error
+            raise TracingError(f"torch cannot trace the model on inputs of shape {list(shape)}: {cause}") from error
         graph, stored = self.program.graph, {**self.program.state_dict, **self.program.constants}
         specs = list(zip(graph.find_nodes(op="placeholder"), self.program.graph_signature.input_specs, strict=True))
         self.weights: dict[Node, Any] = {node: stored[spec.target] for node, spec in specs if spec.target}

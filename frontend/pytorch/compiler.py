@@ -72,10 +72,8 @@ def backend(
 class _Boxed:
     """Runs a graph in torch, with the calling convention of AOTAutograd."""
 
-    _boxed_call = True
-
     def __init__(self, module: GraphModule) -> None:
-        self.module = module
+        self.module, self._boxed_call = module, True
 
     def __call__(self, inputs: list[Any]) -> Any:
         return self.module.forward(*inputs)

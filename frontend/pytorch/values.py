@@ -138,8 +138,8 @@ def pointwise(function: Callable[..., Symbol], *operands: Any, **options: Any) -
     depths = {index: value.builder.depths[value.base.id] for index, value in values.items() if value.is_computed}
     computed = sorted(depths, key=depths.__getitem__, reverse=True)
     for index in computed:
-        # The deepest operand is still in registers, and the others come from earlier groups.
-        if any(depths[other] >= depths[index] for other in computed if other != index):
+        # The deepest operand is still in registers unless it is broadcast. The others come from earlier groups.
+        if values[index].shape != shape or any(depths[i] >= depths[index] for i in computed if i != index):
             values[index] = values[index].rounded()
 
     def applied(views: dict[int, Any]) -> Symbol:

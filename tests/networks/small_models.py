@@ -14,8 +14,10 @@ def on_evaluator(test):
 
 
 def settled(model):
-    """In eval mode, with norms that are far from the identity."""
+    """In eval mode, with filters that keep the signal's strength, and norms that are far from the identity."""
     for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(module.weight)
         if "Norm" in type(module).__name__:
             for name, tensor in module.state_dict().items():
                 if tensor.is_floating_point():

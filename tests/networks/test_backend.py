@@ -113,7 +113,12 @@ def test_views_that_the_layout_does_not_allow():
         y = F.conv2d(x, w).relu()
         shuffled = y.view(2, 2, 3, 4, 5).transpose(1, 2).reshape(2, 6, 4, 5)
         tokens = F.layer_norm(y.flatten(2).mT + other, (6,))
-        return shuffled + y, tokens, y.view(2, 3, 40) * other[0, :2].view(-1)[:1], F.layer_norm(y.view(2, 12, 10), (10,))
+        return (
+            shuffled + y,
+            tokens,
+            y.view(2, 3, 40) * other[0, :2].view(-1)[:1],
+            F.layer_norm(y.view(2, 12, 10), (10,)),
+        )
 
     x, other = torch.randn(2, 6, 5, 4).double()[:, ::2].mT, torch.randn(1, 20, 6).double()
     report = check(function, x, torch.randn(6, 3, 1, 1).double(), other)

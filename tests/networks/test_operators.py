@@ -36,7 +36,9 @@ def test_each_activation_and_its_gradients_match_torch(activation):
     x, w, bias, residual = inputs = leaves((2, 4, 5, 6), (6, 2, 3, 2), (6,), (2, 6, 3, 4))
     geometry = ((2, 1), (1, 0), (1, 2), 2)
     expected = (IN_TORCH.get(activation) or getattr(F, activation))(F.conv2d(x, w, bias, *geometry) + residual)
-    assert_same_gradients(pytorch.conv(x, w, bias, *geometry, residual=residual, activation=activation), expected, inputs)
+    assert_same_gradients(
+        pytorch.conv(x, w, bias, *geometry, residual=residual, activation=activation), expected, inputs
+    )
 
 
 def test_the_kernels_train_a_channels_last_layer(handle, monkeypatch):
@@ -51,7 +53,10 @@ def test_the_kernels_train_a_channels_last_layer(handle, monkeypatch):
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
-        (lambda x, w, b, r: pytorch.conv(x, w, b, 2, 1, residual=r, activation="silu"), [(1, 2, 5), (2, 2, 3), (2,), (1, 2, 3)]),
+        (
+            lambda x, w, b, r: pytorch.conv(x, w, b, 2, 1, residual=r, activation="silu"),
+            [(1, 2, 5), (2, 2, 3), (2,), (1, 2, 3)],
+        ),
         (lambda x, w: pytorch.conv(x, w, groups=2), [(1, 2, 2, 3, 2), (2, 1, 2, 2, 1)]),
         (lambda x, w: pytorch.conv_transpose(x, w, 2, 1, 1), [(1, 2, 2, 2), (2, 1, 3, 3)]),
         (lambda x: pytorch.softmax(x, 0), [(3, 2)]),
