@@ -34,8 +34,14 @@ def images(count=4, size=8):
     return torch.randn(count, 3, size, size) + torch.randn(count, 3, 1, 1)
 
 
-def calibration():
-    return [images(16) for _ in range(3)]
+def calibration(size=8):
+    return [images(16, size) for _ in range(3)]
+
+
+def fitted(model):
+    """With the running statistics of its inputs, as training would leave them."""
+    torch.optim.swa_utils.update_bn(calibration(), model)
+    return model
 
 
 def assert_close_to_float(found, expected):
@@ -67,8 +73,8 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize(("layout", "lanes"), [("x32", 32), ("nhwc", 1)])
 @pytest.mark.parametrize(("network", "groups"), [(resnet, 9), (mobilenet, 9)])
 def test_activations_stay_int8_and_the_result_is_close(network, groups, layout, lanes):
-    model, x = network(), images(8)
-    packed = int8.quantize(model, calibration(), layout=layout)
+    model, x = fitted(network()), images(8, 24)
+    packed = int8.quantize(model, calibration(24), layout=layout)
     assert_close_to_float(packed(x), model(x))
     _, *inner, _ = found = packed.plan(x).engine_config.groups
     assert len(found) == groups
@@ -95,7 +101,7 @@ def test_the_other_layers_and_nested_outputs():
         "classes": nn.Sequential(nn.Linear(45, 12), nn.BatchNorm1d(12), nn.GELU(), nn.Linear(12, 4), nn.Softmax(1)),
         "gate": nn.Sequential(nn.Conv2d(5, 5, 1), nn.Tanh()),
     }
-    model, x = settled(Function(function, mean=torch.rand(3, 1, 1), **parts)), images(8)
+    model, x = fitted(settled(Function(function, mean=torch.rand(3, 1, 1), **parts))), images(8)
     packed = int8.quantize(model, [(batch, "labels") for batch in calibration()])
     found, expected = packed(x), model(x)
     for ours, theirs in zip([found["map"], *found["rest"]], [expected["map"], *expected["rest"]], strict=True):
