@@ -13,6 +13,7 @@ from ...layouts.errors import BadParamError, Error, NotSupportedError
 from ..classic.call import Form
 from ..handle import Handle
 from ..plan import ExecutionPlan
+from ..pytorch.weights import refuse_to_plan_in_capture
 from . import file
 from .calibration import Calibration, Observer, calibrate, samples
 from .network import Network
@@ -181,6 +182,7 @@ class Int8Model(torch.nn.Module):
     def _planned(self, scheme: Scheme, images: Tensor) -> NetworkPlan:
         key = Form.of(images, "the input"), images.device
         if key not in self._plans:
+            refuse_to_plan_in_capture(images.device)
             self._plans[key] = NetworkPlan(scheme, self._weights, key[0], Handle(images.device), self._tune)
         return self._plans[key]
 

@@ -94,8 +94,8 @@ class _Inference(_Boxed):
     def __init__(self, module: GraphModule, options: Options) -> None:
         super().__init__(module)
         self._options, self._lock = options, threading.Lock()
-        self._placeholders = module.graph.find_nodes(op="placeholder")
-        self._sizes = [i for i, node in enumerate(self._placeholders) if isinstance(node.meta["val"], torch.SymInt)]
+        traced = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
+        self._sizes = [index for index, value in enumerate(traced) if isinstance(value, torch.SymInt)]
         self._specialisations: dict[tuple[int, ...], _Specialisation] = {}
 
     def __call__(self, inputs: list[Any]) -> Any:

@@ -9,12 +9,12 @@ from torch.fx import Graph, GraphModule, Node
 
 def concrete_graph(module: GraphModule, inputs: Sequence[Any]) -> Graph:
     """A node whose result is one tensor of a known shape gets `meta["example"]`, a tensor on the meta device."""
-    traced = (node.meta["val"] for node in module.graph.find_nodes(op="placeholder"))
+    traced = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
     sizes = {s.node.expr: size for s, size in zip(traced, inputs, strict=True) if isinstance(s, torch.SymInt)}
     graph, copies = Graph(), dict[Node, Any]()
     for node in module.graph.nodes:
         value = node.meta.get("val")
-        number = _number(value, sizes) if isinstance(value, torch.SymInt) else None
+        number = _number(value, sizes) if isinstance(value, torch.SymInt | torch.SymFloat) else None
         if number is None or node.op == "placeholder":
             copies[node] = graph.node_copy(node, copies.__getitem__)
             if isinstance(value, torch.Tensor) and value.layout == torch.strided:
@@ -27,12 +27,14 @@ def concrete_graph(module: GraphModule, inputs: Sequence[Any]) -> Graph:
 def _add_example(node: Node, traced: torch.Tensor, sizes: Mapping[Any, int]) -> None:
     shape, stride = ([_number(size, sizes) for size in values] for values in (traced.shape, traced.stride()))
     if None not in (*shape, *stride):
-        node.meta["example"] = torch.empty_strided(shape, stride, dtype=traced.dtype, device="meta")  # type: ignore[arg-type]
+        node.meta["example"] = torch.empty_strided(shape, stride, dtype=traced.dtype, device="meta")
 
 
-def _number(size: int | torch.SymInt, sizes: Mapping[Any, int]) -> int | None:
+def _number(size: int | torch.SymInt | torch.SymFloat, sizes: Mapping[Any, int]) -> Any:
     """None for a size that depends on the data."""
-    if not isinstance(size, torch.SymInt):
+    if isinstance(size, int):
         return size
     expression = size.node.expr.xreplace(sizes)
-    return None if getattr(expression, "free_symbols", None) else int(expression)
+    if getattr(expression, "free_symbols", None):
+        return None
+    return int(expression) if isinstance(size, torch.SymInt) else float(expression)

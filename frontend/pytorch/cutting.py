@@ -18,6 +18,16 @@ from .reports import Placement
 from .rules import FREE
 
 aten = torch.ops.aten
+_STRIDE_BLIND = (
+    "cat",
+    "slice",
+    "select",
+    "split",
+    "split_with_sizes",
+    "constant_pad_nd",
+    "_unsafe_index",
+    "max_pool2d",
+)
 
 
 class Cut(NamedTuple):
@@ -70,19 +80,23 @@ def _leaves(node: Node, region: Set[Node], free: Set[Node]) -> bool:
 
 
 def _pinned(graph: Graph, ours: Set[Node]) -> set[Node]:
-    """The results whose strides someone relies on: the caller, `as_strided`, or another library's operator.
+    """The results whose strides someone may rely on: the caller, or an operator such as `as_strided` or attention.
 
     All others stay as their kernels leave them, which for images means channels-last.
     """
     pinned = set()
     for node in graph.nodes:
-        is_foreign = node.op == "call_function" and not is_repeatable(node) and node not in ours
-        if node.op == "output" or is_foreign or "as_strided" in operator_name(node):
+        if not (node in ours or _takes_any_strides(node)):
             for source in node.all_input_nodes:
                 while is_view(source):
                     source = source.all_input_nodes[0]
                 pinned.add(source)
     return pinned
+
+
+def _takes_any_strides(node: Node) -> bool:
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_pointwise or node.target in (*FREE, operator.getitem) or operator_name(node) in _STRIDE_BLIND
 
 
 def _program(

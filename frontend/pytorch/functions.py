@@ -11,7 +11,6 @@ from ..short.symbol import Symbol
 from .fusion import each_axis
 
 aten = torch.ops.aten
-Operand = Symbol | float
 Table = dict[Any, Callable[..., Symbol]]
 
 
@@ -123,46 +122,30 @@ def _adaptive(pool: Callable[..., Symbol], reduce: Callable[..., Symbol]) -> Cal
     return adaptive
 
 
-def _interpolation(mode: str) -> Callable[..., Symbol]:
-    def interpolate(x: Symbol, sizes: Sequence[int], *options: Any) -> Symbol:
-        align_corners, *scales = (False, *options) if mode == "nearest" else options
-        if align_corners:
-            raise NotSupportedError("tridnn interpolates with align_corners=False")
-        if any(scale and scale * old != new for scale, old, new in zip(scales, x.shape[2:], sizes, strict=False)):
-            raise NotSupportedError("its scale factor does not give a whole size")
-        return x.interpolate(sizes, mode)
-
-    return interpolate
-
-
-def _family(pattern: str, function: Callable[..., Symbol]) -> Table:
-    """The operators for one to three spatial axes. They also take an image without a batch axis, which is refused."""
+def _family(name: str, function: Callable[..., Symbol], counts: Sequence[int] = (1, 2, 3)) -> Table:
+    """The operators for these numbers of spatial axes."""
 
     def over(count: int) -> Callable[..., Symbol]:
-        def checked(x: Symbol, *arguments: object, **options: object) -> Symbol:
-            if len(x.shape) != count + 2:
-                raise NotSupportedError("its input has no batch axis")
-            return function(x, *arguments, **options)
+        return lambda x, *arguments, **options: function(_batched(x, count), *arguments, **options)
 
-        return checked
+    return {getattr(aten, f"{name}{count}d").default: over(count) for count in counts}
 
-    names = pattern.split() if " " in pattern else [pattern.format(count) for count in (1, 2, 3)]
-    return {getattr(aten, name).default: over(count) for count, name in enumerate(names, start=1)}
+
+def _batched(x: Symbol, spatial_axes: int) -> Symbol:
+    if len(x.shape) != spatial_axes + 2:
+        raise NotSupportedError("its input has no batch axis")
+    return x
 
 
 def adaptive_max_pool(x: Symbol, sizes: Sequence[int]) -> Symbol:
-    if len(x.shape) != len(sizes) + 2:
-        raise NotSupportedError("its input has no batch axis")
-    return _adaptive(Symbol.max_pool, Symbol.max)(x, sizes)
+    return _adaptive(Symbol.max_pool, Symbol.max)(_batched(x, len(sizes)), sizes)
 
 
 _adaptive_avg_pool = _adaptive(Symbol.avg_pool, Symbol.mean)
-MAX_POOLS = _family("max_pool{}d", _max_pool)
+MAX_POOLS = _family("max_pool", _max_pool)
 WINDOWED: Table = {
     **MAX_POOLS,
-    **_family("avg_pool{}d", _avg_pool),
-    **_family("adaptive_avg_pool{}d", _adaptive_avg_pool),
-    **_family("adaptive_avg_pool1d _adaptive_avg_pool2d _adaptive_avg_pool3d", _adaptive_avg_pool),
-    **_family("upsample_nearest{}d", _interpolation("nearest")),
-    **_family("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", _interpolation("linear")),
+    **_family("avg_pool", _avg_pool),
+    **_family("adaptive_avg_pool", _adaptive_avg_pool),
+    **_family("_adaptive_avg_pool", _adaptive_avg_pool, counts=(2, 3)),
 }

@@ -16,7 +16,7 @@ from . import reports
 from .nodes import evaluate
 from .rules import FREE, RULES
 from .values import Value, ViewBuilder
-from .weights import WeightSet
+from .weights import WeightSet, refuse_to_plan_in_capture
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -88,6 +88,7 @@ class Region:
         forms = tuple(Form.of(tensor, "an input") for tensor in inputs)
         key = forms, torch_allows_tf32()
         if key not in self._lowered:
+            refuse_to_plan_in_capture(self._device)
             self._lowered[key] = self._lower(forms)
         lowered = self._lowered[key]
         plan = held.plan((self, key), self._device, lambda: self._prepare(lowered, weights))

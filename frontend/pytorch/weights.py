@@ -21,6 +21,11 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def refuse_to_plan_in_capture(device: torch.device) -> None:
+    if is_capturing(device):
+        raise NotSupportedError("no plan can be made while a CUDA graph is being captured; call the model once before")
+
+
 class WeightSet:
     """The plans that were prepared from some weights, and the bytes that those had then."""
 
@@ -43,14 +48,10 @@ class WeightSet:
         )
 
     def plan(self, key: Hashable, device: torch.device, make: Callable[[], ExecutionPlan]) -> ExecutionPlan:
-        capturing = is_capturing(device)
         if key not in self._plans:
-            if capturing:
-                raise NotSupportedError(
-                    "weights cannot be prepared while a CUDA graph is captured; call the model first"
-                )
+            refuse_to_plan_in_capture(device)
             self._plans[key] = make()
-        if capturing:
+        if is_capturing(device):
             _captured[id(self._plans[key])] = self._plans[key]
         return self._plans[key]
 

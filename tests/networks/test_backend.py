@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from small_models import Function, convnext, mobilenet, on_evaluator, relative_error, resnet, settled, unit
+from small_models import Function, convnext, head, mobilenet, on_evaluator, relative_error, resnet, settled, unit
 from torch import nn
 
 import tridnn.frontend as fe
@@ -143,6 +143,16 @@ def test_what_is_left_to_torch_is_reported_and_still_right():
 
 
 @on_evaluator
+def test_attention_gets_the_strides_that_it_was_traced_with():
+    def function(x, w):
+        rows = F.conv2d(x, w)
+        return F.scaled_dot_product_attention(rows, rows, rows) / x.shape[-1] ** 0.5
+
+    report = check(function, torch.randn(2, 3, 5, 8), torch.randn(4, 3, 1, 1), dynamic=True)
+    assert [placement.operator for placement in report.taken] == ["convolution", "div"]
+
+
+@on_evaluator
 def test_mutation_aliasing_and_random_numbers_are_as_in_torch():
     def function(x):
         x.mul_(2)
@@ -160,7 +170,7 @@ def test_mutation_aliasing_and_random_numbers_are_as_in_torch():
 
 @on_evaluator
 def test_new_shapes():
-    model = resnet()
+    model = settled(nn.Sequential(unit(3, 4, 3, 2), nn.MaxPool2d(2), head(4)))
     ours = compiled(model)
     for shape in [(2, 3, 8, 8), (3, 3, 12, 9), (2, 3, 10, 16), (3, 3, 12, 9)]:
         torch.testing.assert_close(ours(x := torch.randn(shape)), model(x))
