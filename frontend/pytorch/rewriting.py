@@ -26,7 +26,7 @@ _FIRST_RESULTS: dict[Any, Callable[..., tuple[Any, ...]]] = {
     aten.adaptive_max_pool2d.default: lambda *arguments: (adaptive_max_pool, *arguments),
     aten.adaptive_max_pool3d.default: lambda *arguments: (adaptive_max_pool, *arguments),
     aten.native_layer_norm.default: lambda *arguments: (aten.layer_norm.default, *arguments),
-    aten.native_group_norm.default: lambda x, w, b, n, c, hw, g, eps: (aten.group_norm.default, x, g, w, b, eps),
+    aten.native_group_norm.default: lambda x, w, b, *rest: (aten.group_norm.default, x, rest[-2], w, b, rest[-1]),
     aten._native_batch_norm_legit.no_stats: lambda x, w, b, *rest: (_BATCH_NORM, x, w, b, None, None, *rest, True),
     RUNNING_NORM: lambda x, w, b, mean, var, *rest: (_BATCH_NORM, x, w, b, mean, var, False, *rest, True),
 }
