@@ -1,4 +1,4 @@
-"""A fusion of one's own, which no fixed pattern covers, as one kernel.
+"""A custom fusion as one kernel, in layouts that cuDNN's runtime fusion does not take.
 
 A bfloat16 NCHW image is normalised as it is loaded and then convolved. The result goes through a snake activation,
 x + sin(ax)^2 / a, and is stored twice: as channels-last bfloat16, and quantised to int8 in NCHW_VECT_C.

@@ -47,13 +47,12 @@ class Results:
             self._document[key] = facts
         self._path.write_text(json.dumps({**self._document, "rows": list(self._rows.values())}, indent=1) + "\n")
 
-    def check(self, job: Job, facts: dict[str, Any]) -> bool:
+    def check(self, job: Job, facts: dict[str, Any]) -> None:
         line = f"error {facts['error']:.2g} against float32, where its yardstick has {facts['yardstick_error']:.2g}"
         if "convolutions" in facts:
             line += f"; {facts['convolutions_on_tridnn']} of {facts['convolutions']} convolutions on tridnn"
         self.add(job, ("right, " if facts["is_right"] else "WRONG, ") + line, **facts)
         self.has_failures |= not facts["is_right"]
-        return facts["is_right"]
 
     def fail(self, job: Job, reason: str) -> None:
         self.add(job, f"FAILED: {reason}", failure=reason.strip().splitlines()[-1])
@@ -103,18 +102,18 @@ def jobs_for(options: argparse.Namespace) -> Iterator[Job]:
 
 
 def build(workers: Sequence[Worker], seconds: float | None, results: Results) -> list[Worker]:
-    """Those that are built in time, and right. The others are stopped, so that they disturb no timing."""
-    heard, right = set(), set()
+    """Those that are built in time. The others are stopped, so that they disturb no timing."""
+    heard, built = set(), set()
     for worker in as_built(workers, seconds):
         heard.add(worker)
         with results.failures_of(worker):
-            if results.check(worker.job, worker.answer()):
-                right.add(worker)
-    for worker in set(workers) - right:
+            results.check(worker.job, worker.answer())
+            built.add(worker)
+    for worker in set(workers) - built:
         worker.stop()
         if worker not in heard:
             results.fail(worker.job, f"it was not built within {seconds} seconds")
-    return [worker for worker in workers if worker in right]
+    return [worker for worker in workers if worker in built]
 
 
 def time_in_turns(workers: Sequence[Worker], results: Results, tuned: bool) -> None:
@@ -134,13 +133,14 @@ def time_in_turns(workers: Sequence[Worker], results: Results, tuned: bool) -> N
 
 
 def tune(workers: Sequence[Worker], results: Results) -> list[Worker]:
-    """Those that are still right."""
-    right = []
+    """Those that come through it."""
+    tuned = []
     for worker in workers:
         with results.failures_of(worker):
-            if worker.job.side == PEER or results.check(worker.job, worker.call("tune")):
-                right.append(worker)
-    return right
+            if worker.job.side != PEER:
+                results.check(worker.job, worker.call("tune"))
+            tuned.append(worker)
+    return tuned
 
 
 def measure(options: argparse.Namespace, results: Results) -> None:
