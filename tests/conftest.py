@@ -25,7 +25,8 @@ from tridnn.ops.runtime import store
 def pytest_addoption(parser):
     parser.addoption("--all-configs", action="store_true", help="run every config of every engine in each value test")
     parser.addoption("--graphs", type=int, help="how many random graphs to try, for a longer run than the default")
-    parser.addoption("--first-seed", type=int, default=0, help="the seed of the first random graph")
+    parser.addoption("--layers", type=int, help="how many random layers to try on each engine")
+    parser.addoption("--first-seed", type=int, default=0, help="the seed of the first random graph or layer")
 
 
 def pytest_configure(config):
@@ -40,6 +41,12 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (device.INTERPRETING or not torch.cuda.is_available()):
         pytest.skip("needs a CUDA device")
     torch.manual_seed(0)
+
+
+def pytest_terminal_summary(terminalreporter):
+    passed = terminalreporter.stats.get("passed", ())
+    if cases := [count for report in passed for name, count in report.user_properties if name == "cases"]:
+        terminalreporter.write_line(f"{sum(cases)} cases on {len(cases)} plans of random layers were right")
 
 
 @pytest.fixture(autouse=True)

@@ -156,9 +156,10 @@ class Interval:
     def bilinear(self, function, other, terms):
         """For sums, in any order, of at most `terms` products."""
         centre = function(self.middle, other.middle)
-        spread = function(self.width / 2, other.magnitude) + function(self.middle.abs(), other.width / 2)
         error = self._sum_error(function(self.magnitude, other.magnitude), terms, self.is_whole and other.is_whole)
-        return Interval(centre, centre, self.working).widened(spread + error)
+        if not (self.is_exact and other.is_exact):
+            error += function(self.width / 2, other.magnitude) + function(self.middle.abs(), other.width / 2)
+        return Interval(centre, centre, self.working).widened(error)
 
     def _sum_error(self, magnitudes, terms, whole):
         """The worst case, at an ulp a term since tensor cores truncate. Small whole numbers add up exactly."""
@@ -175,6 +176,20 @@ class Interval:
 
     def max(self, shape):
         return self.map(lambda end: folded(end, shape, torch.amax))
+
+
+def fault(name, actual, expected):
+    """What is wrong with a result, if anything is."""
+    assert actual.shape == expected.shape
+    actual = actual.to(expected.low.device).double()
+    wrong = (~expected.contains(actual)).nonzero()
+    if not len(wrong):
+        return None
+    at = tuple(wrong[0].tolist())
+    return (
+        f"{name}: {len(wrong)} of {actual.numel()} elements are wrong. At {at} it is {actual[at].item()}, "
+        f"expected {expected.low[at].item()} to {expected.high[at].item()}"
+    )
 
 
 def folded(values, shape, reduce):
@@ -197,6 +212,6 @@ def _upward(values, working):
     if working == torch.float64:  # the reference rounds too, but what float32 can hold was hardly rounded
         above = values.where(single == values, values + values.abs() * torch.finfo(working).eps)
     else:
-        above = single.where(single >= values, single.nextafter(torch.tensor(math.inf))).double()
+        above = single.where(single >= values, single.nextafter(single.new_full((), math.inf))).double()
     tiny = torch.finfo(working).smallest_normal
     return torch.where(above.abs() < tiny, (above > 0).double() * tiny, above)

@@ -55,7 +55,7 @@ def pointwise(sketch, mode, x=None, dtype=None):
         require(not operands[1].contains(0).any())
         expected = operands[0].corners(torch.div, operands[1]).map(torch.trunc)
     else:
-        expected = _apply(mode, *operands, **attributes)
+        expected = applied(mode, *operands, **attributes)
     if mode in PREDICATES and sketch.chance(0.7):
         dtype = dtype or torch.bool
     require(expected.magnitude.max() < 2**31)
@@ -129,7 +129,7 @@ def _compute_type(sketch, mode, x, b):
     return sketch.real_type()
 
 
-def _apply(mode, x, b=None, **attributes):
+def applied(mode, x, b=None, **attributes):
     if mode in PREDICATES:
         return PREDICATES[mode](*filter(None, (x, b)))
     if mode.endswith(("_FWD", "_BWD")):

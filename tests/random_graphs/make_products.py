@@ -1,12 +1,14 @@
 """Random convolutions, their gradients, and matrix products."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from make_pointwise import pointwise, prepared
 from sketch import FP8, MOST_ELEMENTS, require
-from support import configured, reference_conv
+from support import configured
 
 import tridnn.frontend as fe
 
@@ -43,7 +45,16 @@ class Geometry:
         return [(taps - 1) * dilation + 1 - pre - post for taps, dilation, pre, post in axes]
 
     def convolve(self, x, w):
-        return reference_conv(x, w, self.stride, self.dilation, self.pre, self.post, self.flip)
+        """One matrix product per tap, so that whole numbers add up exactly on any device."""
+        sizes, groups = output_sizes(x.shape[2:], self.margins, self.stride), x.shape[1] // w.shape[1]
+        x = F.pad(x, [side for pair in zip(self.pre[::-1], self.post[::-1], strict=True) for side in pair])
+        w = w.flip(list(range(2, w.ndim))) if self.flip else w
+        x, w, total = x.unflatten(1, (groups, -1)), w.unflatten(0, (groups, -1)), 0
+        for tap in itertools.product(*map(range, self.taps)):
+            axes = zip(tap, self.dilation, self.stride, sizes, strict=True)
+            window = [slice(r * gap, r * gap + (size - 1) * step + 1, step) for r, gap, step, size in axes]
+            total = total + torch.einsum("ngc...,gkc->ngk...", x[(..., *window)], w[(..., *tap)])
+        return total.flatten(1, 2)
 
     def descriptor(self, compute):
         mode = fe.ConvolutionMode.CONVOLUTION if self.flip else fe.ConvolutionMode.CROSS_CORRELATION

@@ -42,19 +42,24 @@ def reduction(sketch):
 
 def softmax(sketch):
     x = sketch.pick()
-    desc, rows, log, compute = _draw_softmax(sketch, x.shape)
-    shifted = (x.to(compute) - x.to(compute).max(rows)).map(lambda end: end.clamp(max=0))
+    desc, rows, log, compute = draw_softmax(sketch, x.shape)
+    sketch.add(
+        "SOFTMAX_FORWARD", softmax_desc=desc, x_desc=x, y_desc=sketch.result(softmax_of(x.to(compute), rows, log))
+    )
+
+
+def softmax_of(x, rows, log):
+    shifted = (x - x.max(rows)).map(lambda end: end.clamp(max=0))
     weights = shifted.through(torch.exp)
     total = weights.sum(rows)
-    expected = shifted - total.through(torch.log).widened(FUNCTION_ULPS * total.eps) if log else weights / total
-    sketch.add("SOFTMAX_FORWARD", softmax_desc=desc, x_desc=x, y_desc=sketch.result(expected))
+    return shifted - total.through(torch.log).widened(FUNCTION_ULPS * total.eps) if log else weights / total
 
 
 def softmax_backward(sketch):
     """The formula is defined for any y, so y need not come from a softmax."""
     dy = sketch.pick()
     y = sketch.operand(dy.shape)
-    desc, rows, log, compute = _draw_softmax(sketch, dy.shape)
+    desc, rows, log, compute = draw_softmax(sketch, dy.shape)
     output, slope = y.to(compute), dy.to(compute)
     if log:
         expected = slope - output.through(torch.exp) * slope.sum(rows)
@@ -63,7 +68,7 @@ def softmax_backward(sketch):
     sketch.add("SOFTMAX_BACKWARD", softmax_desc=desc, y_desc=y, dy_desc=dy, dx_desc=sketch.result(expected))
 
 
-def _draw_softmax(sketch, shape):
+def draw_softmax(sketch, shape):
     axis, log, compute = sketch.randrange(-len(shape), len(shape)), sketch.chance(0.4), sketch.real_type()
     rows = list(shape)
     rows[axis] = 1

@@ -104,23 +104,33 @@ def _add_pooling_gradient(sketch, pool, compute, dy, shape, index, **ports):
 
 def interpolation(sketch, backward=False):
     source, compute = prepared(sketch, sketch.pick(is_image)), sketch.real_type()
-    mode, resize = sketch.choice([("NEAREST", _nearest), ("BILINEAR", _bilinear)])
-    shape = (*source.shape[:2], *(sketch.choice([2 * n, sketch.randint(1, 2 * n + 1)]) for n in source.shape[2:]))
+    mode, shape = draw_interpolation(sketch, source.shape)
     require(math.prod(shape) <= MOST_ELEMENTS)
-    values = source.to(compute)
+    result, factors = sketch.blended(interpolated(source.to(compute), mode, shape, backward))
+    desc = configured(fe.ResampleDescBuilder(), {"resample_mode": fe.ResampleMode[mode], "compute_type": compute})
+    ports = {"dy_desc": source, "dx_desc": result} if backward else {"x_desc": source, "y_desc": result}
+    sketch.add("RESAMPLE_BWD" if backward else "RESAMPLE_FWD", resample_desc=desc, **ports, **factors)
+
+
+def draw_interpolation(sketch, shape):
+    """A mode, and the result's shape."""
+    mode = sketch.choice(["NEAREST", "BILINEAR"])
+    return mode, (*shape[:2], *(sketch.choice([2 * n, sketch.randint(1, 2 * n + 1)]) for n in shape[2:]))
+
+
+def interpolated(source, mode, shape, backward):
+    resize = _nearest if mode == "NEAREST" else _bilinear
 
     def function(end):
         return transposed(lambda x: resize(x, source.shape[2:]), shape, end) if backward else resize(end, shape[2:])
 
     sizes = zip(source.shape[2:], shape[2:], strict=True)
     terms = math.prod(2 * math.ceil(own / other) + 1 if backward else 2 for own, other in sizes)
-    expected = values.linear(function, terms)
-    if mode == "BILINEAR":  # a weight is the fraction of a coordinate, so it has that coordinate's error
-        expected = expected.widened(terms * sum(source.shape[2:] + shape[2:]) * values.eps * values.magnitude.max())
-    result, factors = sketch.blended(expected)
-    desc = configured(fe.ResampleDescBuilder(), {"resample_mode": fe.ResampleMode[mode], "compute_type": compute})
-    ports = {"dy_desc": source, "dx_desc": result} if backward else {"x_desc": source, "y_desc": result}
-    sketch.add("RESAMPLE_BWD" if backward else "RESAMPLE_FWD", resample_desc=desc, **ports, **factors)
+    expected = source.linear(function, terms)
+    if mode == "NEAREST":
+        return expected
+    # A weight is the fraction of a coordinate, so it has that coordinate's error.
+    return expected.widened(terms * sum(source.shape[2:] + shape[2:]) * source.eps * source.magnitude.max())
 
 
 def interpolation_backward(sketch):

@@ -9,6 +9,7 @@ import random
 
 import pytest
 from growth import grow
+from intervals import fault
 from sketch import TYPES
 from support import configs_of, graph_of, plan_of, run
 
@@ -39,12 +40,13 @@ def test_groups_may_be_cut_anywhere(any_handle, monkeypatch, full_group):
 
 def check_seed(handle, seed):
     case = grow(seed)
-    config = some_config(graph_of(handle, *case.operations), random.Random(seed))
+    graph = graph_of(handle, *case.operations)
+    config = some_config(graph, random.Random(seed))
     results = run(plan_of(config), case.inputs)
     assert results.keys() == case.expected.keys()
-    faults = [fault(desc, results[desc].double(), expected) for desc, expected in case.expected.items()]
+    faults = [fault(desc.name, results[desc], expected) for desc, expected in case.expected.items()]
     if any(faults):
-        pytest.fail("\n".join([f"seed {seed} by {config.describe()}", *filter(None, faults), *listing(case)]), False)
+        pytest.fail("\n".join([f"seed {seed} by {config.describe()}", *filter(None, faults), graph.describe()]), False)
 
 
 def test_quick_seeds_cover_the_interface():
@@ -60,20 +62,3 @@ def some_config(graph, rng):
     """The best or any other, of those that use neither TF32 nor a transform."""
     exact = [config for config in configs_of(graph) if not any(c.uses_tf32 or c.transforms for c in config.choices)]
     return rng.choice([exact[0], rng.choice(exact)])
-
-
-def fault(desc, actual, expected):
-    assert actual.shape == expected.shape
-    wrong = (~expected.contains(actual)).nonzero()
-    if not len(wrong):
-        return None
-    at = tuple(wrong[0].tolist())
-    return (
-        f"{desc.name}: {len(wrong)} of {actual.numel()} elements are wrong. At {at} it is {actual[at].item()}, "
-        f"expected {expected.low[at].item()} to {expected.high[at].item()}"
-    )
-
-
-def listing(case):
-    tensors = {tensor.id: tensor for operation in case.operations for tensor in operation.ports.values()}
-    return [item.describe() for item in (*case.operations, *tensors.values())]

@@ -1,0 +1,82 @@
+"""Find a random layer that an engine serves, and check plans of it."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+from heads import HEADS
+from intervals import fault
+from layer import LARGE, SMALL, TINY, Layer
+from sketch import Unsuitable
+from support import plan_of
+
+import tridnn.frontend as fe
+from tridnn.ops import engines
+from tridnn.ops.device import Backend
+from tridnn.ops.engine import Declined
+from tridnn.ops.graph import Graph
+from tridnn.ops.partition import partition
+
+KERNEL_ENGINES = {engine.name: engine for engine in engines.ENGINES if engine is not engines.EVALUATOR}
+MOST_DRAWS = 5000
+
+
+@dataclass
+class Aimed:
+    """A layer, with a random one of the engine's configs wherever it serves, and the best exact one elsewhere."""
+
+    name: str
+    layer: Layer
+    graph: Graph
+    groups: tuple
+    choices: tuple
+
+    def kernels(self, device):
+        return {launch.kernel.fn for launch in engines.program_for(self.groups, self.choices, device).launches}
+
+    def plan(self, handle):
+        return plan_of(fe.EngineConfig(handle, self.graph, self.choices, self.groups))
+
+    def check(self, handle, data_seed, execute):
+        """`execute` turns inputs into outputs, both by descriptor. Gives the inputs and the outputs' intervals."""
+        device = handle.device if self.layer.size is LARGE else "cpu"
+        data = self.layer.data(data_seed, device)
+        expected = self.layer.expected(data, self.choices, device)
+        try:
+            results = execute(data)
+        except AssertionError as stray_write:
+            faults = [str(stray_write)]
+        else:
+            assert results.keys() == expected.keys()
+            faults = [found for y in expected if (found := fault(y.name, results[y], expected[y]))]
+        if faults:
+            listing = [item.describe() for item in (*self.choices, *self.graph.operations, *self.layer.tensors)]
+            pytest.fail("\n".join([f"{self.name}, data set {data_seed}", *faults, *listing]), pytrace=False)
+        return data, expected
+
+
+def aim(name, seed, device, kind=Layer):
+    """Every third seed gives a large layer, except in the interpreter. An engine for other devices is skipped."""
+    engine, refusals = KERNEL_ENGINES[name], Counter()
+    size = TINY if device.backend is Backend.INTERPRETER else LARGE if seed % 3 == 2 else SMALL
+    for draw in range(MOST_DRAWS):
+        try:
+            layer = kind(f"{name} {seed} {draw}", size, HEADS)
+            groups = partition(graph := Graph.of(layer.operations))
+            suited = [group for group in groups if isinstance(group.anchor, engine.anchors)]
+            if suited and engine.candidates(suited[-1], device):
+                choices = tuple(_choice(layer, engine, group, device) for group in groups)
+                return Aimed(f"{name}, seed {seed}", layer, graph, groups, choices)
+        except Unsuitable:
+            continue
+        except Declined as reason:
+            refusals[str(reason)] += 1
+            if not engine.portable and list(refusals.values()) == [20]:
+                pytest.skip(f"{name}: {reason}")
+    pytest.fail(f"{name} serves none of {MOST_DRAWS} layers, so teach heads.py its shapes: {refusals.most_common(3)}")
+
+
+def _choice(layer, engine, group, device):
+    choices = engines.survey(group, device).choices
+    own = [choice for choice in choices if choice.engine is engine]
+    return layer.choice(own) if own else next(c for c in choices if not (c.uses_tf32 or c.transforms))
