@@ -1,5 +1,6 @@
 """Find a random layer that an engine serves, and check plans of it."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 
@@ -63,15 +64,14 @@ def aim(name, seed, device, kind=Layer):
         try:
             layer = kind(f"{name} {seed} {draw}", size, HEADS)
             groups = partition(graph := Graph.of(layer.operations))
-            suited = [group for group in groups if isinstance(group.anchor, engine.anchors)]
-            if suited and engine.candidates(suited[-1], device):
+            if isinstance(groups[0].anchor, engine.anchors) and engine.candidates(groups[0], device):
                 choices = tuple(_choice(layer, engine, group, device) for group in groups)
                 return Aimed(f"{name}, seed {seed}", layer, graph, groups, choices)
         except Unsuitable:
             continue
         except Declined as reason:
             refusals[str(reason)] += 1
-            if not engine.portable and list(refusals.values()) == [20]:
+            if not engine.portable and re.search("CUDA device|compute capability|Triton", str(reason)):
                 pytest.skip(f"{name}: {reason}")
     pytest.fail(f"{name} serves none of {MOST_DRAWS} layers, so teach heads.py its shapes: {refusals.most_common(3)}")
 

@@ -7,7 +7,7 @@ from intervals import Interval
 from make_products import Geometry, input_sizes, output_sizes, transposed
 from make_reductions import draw_softmax, softmax_of
 from make_resampling import PADDING_MODES, Pooling, draw_interpolation, interpolated
-from make_rng import philox, uniforms
+from philox import philox, uniforms
 from sketch import per_channel, require
 from support import configured, operation
 

@@ -13,7 +13,7 @@ from intervals import Interval
 from make_pointwise import applied
 from make_reductions import REDUCTIONS
 from placements import Style
-from sketch import FP8, per_channel
+from sketch import FP8, per_channel, require
 from support import configured, operation, pointwise
 
 import tridnn.frontend as fe
@@ -62,6 +62,7 @@ class Layer(random.Random):
             y = self.follow(y)
         if self.chance(0.2):
             self.reduce(y, self.tensor(self.collapsed(y.shape), self.working))
+        require(size is not LARGE or max(desc.packed_element_count for desc in self.tensors) > size.elements / 20)
 
     def chance(self, probability):
         return self.random() < probability
@@ -76,7 +77,8 @@ class Layer(random.Random):
 
     def pixels(self, axes, depth):
         """A batch and spatial sizes, for an image with `depth` elements to a pixel."""
-        count = min(self.size.pixels, self.size.elements / depth) * self.uniform(0.7, 1)
+        share = self.uniform(0.7, 1) * (1 if self.size is LARGE else self.choice([1, 1, 0.2, 0.02]))
+        count = min(self.size.pixels, self.size.elements / depth) * share
         side = (count / self.choice([1, 2, 7, 30, 200])) ** (1 / axes)
         sizes = [max(1, round(side * self.uniform(0.6, 1.2))) for _ in range(axes)]
         return max(1, round(count / math.prod(sizes))), *sizes

@@ -23,16 +23,18 @@ from tridnn import ops
 from tridnn.ops import device
 
 GPU_CASES, GPU_DATA_SETS, REPEATS = 2000, 8, 100
-GPU_LAYERS = math.ceil(GPU_CASES / GPU_DATA_SETS / len(KERNEL_ENGINES))
+# An engine's share grows with the kinds of operation that it serves, and is doubled if only a GPU can check its values.
+SHARES = {name: len(engine.anchors) * (2 - engine.portable) for name, engine in KERNEL_ENGINES.items()}
+GPU_LAYERS = {name: n * math.ceil(GPU_CASES / GPU_DATA_SETS / sum(SHARES.values())) for name, n in SHARES.items()}
 MAP_NORESERVE = 0x4000  # Linux's, which mmap names only from Python 3.13
-
-each_engine = pytest.mark.parametrize("engine", KERNEL_ENGINES)
 
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         first, count = metafunc.config.getoption("--first-seed"), metafunc.config.getoption("--layers")
-        metafunc.parametrize("seed", range(first, first + (count or (1 if device.INTERPRETING else GPU_LAYERS))))
+        counts = {name: count or (1 if device.INTERPRETING else usual) for name, usual in GPU_LAYERS.items()}
+        turns = ((name, first + turn) for turn in range(max(counts.values())) for name in counts if turn < counts[name])
+        metafunc.parametrize(("engine", "seed"), list(turns))
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +44,6 @@ def release_memory():
     torch.cuda.empty_cache()
 
 
-@each_engine
 def test_layer(handle, engine, seed, record_property):
     aimed = aim(engine, seed, handle.description)
     plan, data_sets = aimed.plan(handle), 2 if device.INTERPRETING else GPU_DATA_SETS
@@ -92,14 +93,14 @@ def run_in(new_bytes, plan, data):
 
 
 @pytest.mark.gpu
-@each_engine
+@pytest.mark.parametrize("engine", KERNEL_ENGINES)
 def test_each_kernel_without_room_to_spare(handle, engine):
     """The sample for a memory checker, from which guard bands would hide stray reads.
 
     It has a small layer, a large one, and each further one that launches another kernel.
     """
     seen = set()
-    for seed in range(GPU_LAYERS):
+    for seed in range(GPU_LAYERS[engine]):
         aimed = aim(engine, seed, handle.description)
         kernels = aimed.kernels(handle.description)
         if seed in (0, 2) or kernels - seen:
@@ -117,10 +118,9 @@ def test_the_layers_launch_every_kernel_on_an_h100():
     ]
     kernels = {function for function in functions if "await_inputs" in function.__code__.co_names}
     assert launched <= kernels
-    for seed in range(1, GPU_LAYERS):
-        for engine in KERNEL_ENGINES:
-            if launched != kernels:
-                launched |= aim(engine, seed, device.H100).kernels(device.H100)
+    for seed, engine in sorted((seed, engine) for engine, count in GPU_LAYERS.items() for seed in range(1, count)):
+        if launched != kernels:
+            launched |= aim(engine, seed, device.H100).kernels(device.H100)
     assert not {kernel.__name__ for kernel in kernels - launched}
 
 
@@ -138,12 +138,12 @@ class WideLayer(Layer):
 
 
 @pytest.mark.skipif(not device.INTERPRETING, reason="a GPU has no untouched pages, and runs large tensors instead")
-@each_engine
-def test_offsets_past_32_bits(handle, engine, seed):
+@pytest.mark.parametrize("engine", KERNEL_ENGINES)
+def test_offsets_past_32_bits(handle, engine):
     """The interpreter's integers wrap like a GPU's, and memory that is never touched costs nothing."""
 
     def untouched(size):
         return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | MAP_NORESERVE), dtype=torch.uint8)
 
-    aimed = aim(engine, seed + 1000, handle.description, WideLayer)
+    aimed = aim(engine, 0, handle.description, WideLayer)
     aimed.check(handle, 0, partial(run_in, untouched, aimed.plan(handle)))
