@@ -25,7 +25,7 @@ from tridnn.ops.runtime import store
 def pytest_addoption(parser):
     parser.addoption("--all-configs", action="store_true", help="run every config of every engine in each value test")
     parser.addoption("--graphs", type=int, help="how many random graphs to try, for a longer run than the default")
-    parser.addoption("--layers", type=int, help="how many random layers to try on each engine")
+    parser.addoption("--layers", type=int, help="how many random layers to try on each engine and kind of operation")
     parser.addoption("--first-seed", type=int, default=0, help="the seed of the first random graph or layer")
 
 

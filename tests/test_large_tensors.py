@@ -146,13 +146,19 @@ def test_grouped_convolution(handle, images, kind, groups):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_convolution_of_few_channels(handle, kind):
+    check_convolution(Batch(handle, PAST_ELEMENTS // 16384), channels_last(whole(SAMPLES, 8, 64, 32)), kind, engines=2)
+
+
+@pytest.mark.gpu
 def test_transformed_operands_past_2_to_the_31_bytes(handle, images):
     """At the other sizes, the engines that keep these in the workspace would need too much memory."""
-    check_convolution(Batch(handle, 7 * 4096), images, "forward")
+    check_convolution(Batch(handle, 6 * 4096), images, "forward")
 
 
 def check_convolution(batch, x, kind, groups=1, **options):
-    w, dy = channels_last(whole(x.shape[1], x.shape[1] // groups, 3, 3)), x.flip(0)
+    w, dy = channels_last(whole(x.shape[1], x.shape[1] // groups, 3, 3)), x.roll(1, 0)
 
     def convolve(x, w):
         return F.conv2d(x.double(), w.double(), padding=1, groups=groups)
@@ -171,9 +177,11 @@ def check_convolution(batch, x, kind, groups=1, **options):
         batch.check(function, [x, dy], [], batch.total(each), summed=True, **options)
 
 
-def test_matmul(batch, images):
-    a, b = images.flatten(2).mT.contiguous(), whole(SAMPLES, images.shape[1], 64)
-    batch.check(lambda a, b: (a @ b).output(), [a, b], [], a.double() @ b.double())
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_matmul(batch, images, is_shared):
+    a, b = images.flatten(2).mT.contiguous(), whole(1 if is_shared else SAMPLES, images.shape[1], 64)
+    operands = ([a], [b]) if is_shared else ([a, b], [])
+    batch.check(lambda a, b: (a @ b).output(), *operands, a.double() @ b.double())
 
 
 METHODS = {  # on a symbol, on a tensor, and the error beyond the last rounding

@@ -18,8 +18,14 @@ from tridnn.ops.engine import Declined
 from tridnn.ops.graph import Graph
 from tridnn.ops.partition import partition
 
-KERNEL_ENGINES = {engine.name: engine for engine in engines.ENGINES if engine is not engines.EVALUATOR}
-MOST_DRAWS = 5000
+TARGETS = {
+    f"{engine.name}-{kind.__name__}".removesuffix("-NoneType"): (engine, kind)
+    for engine in engines.ENGINES
+    for kind in HEADS
+    if issubclass(kind, engine.anchors) and engine is not engines.EVALUATOR
+}
+"""Each engine, with each kind of anchor that it is asked about."""
+MOST_DRAWS = 2000
 
 
 @dataclass
@@ -56,15 +62,16 @@ class Aimed:
         return data, expected
 
 
-def aim(name, seed, device, kind=Layer):
+def aim(name, seed, device, layer_type=Layer):
     """Every third seed gives a large layer, except in the interpreter. An engine for other devices is skipped."""
-    engine, refusals = KERNEL_ENGINES[name], Counter()
+    (engine, kind), refusals = TARGETS[name], Counter()
     size = TINY if device.backend is Backend.INTERPRETER else LARGE if seed % 3 == 2 else SMALL
     for draw in range(MOST_DRAWS):
         try:
-            layer = kind(f"{name} {seed} {draw}", size, HEADS)
+            layer = layer_type(f"{name} {seed} {draw}", size, HEADS[kind])
             groups = partition(graph := Graph.of(layer.operations))
-            if isinstance(groups[0].anchor, engine.anchors) and engine.candidates(groups[0], device):
+            suited = [group for group in groups if isinstance(group.anchor, kind)]
+            if suited and engine.candidates(suited[0], device):
                 choices = tuple(_choice(layer, engine, group, device) for group in groups)
                 return Aimed(f"{name}, seed {seed}", layer, graph, groups, choices)
         except Unsuitable:

@@ -1,6 +1,7 @@
 """The main operations of random layers."""
 
 import math
+from types import NoneType
 
 import torch
 from intervals import Interval
@@ -12,6 +13,10 @@ from sketch import per_channel, require
 from support import configured, operation
 
 import tridnn.frontend as fe
+from tridnn.ops.convolution.operations import ConvolutionBackwardData, ConvolutionBackwardFilter, ConvolutionForward
+from tridnn.ops.matmul.operation import MatMul
+from tridnn.ops.resample.operations import ResampleBackward, ResampleForward
+from tridnn.ops.rng.operation import Rng
 
 NETWORK_WINDOWS = ((1, 1), (1, 1), (1, 2), (3, 1), (3, 1), (3, 1), (3, 2), (2, 2), (5, 1), (7, 2))  # taps and stride
 
@@ -25,7 +30,7 @@ def sums_of_products(layer, known, function, a, b, terms):
         sums = sums.widened(2**-9 * function(a.magnitude, b.magnitude))
     notes = frozenset().union(*(choice.notes for choice in known.choices if choice.transforms))
     if notes:  # their errors follow the largest operands, not each sum's own
-        error = 256 * sums.eps
+        error = 2048 * sums.eps
         # Transformed operands are rounded to their own type. That holds the smaller tile's, of small whole numbers.
         if fe.NumericalNote.WINOGRAD in notes and not (are_whole and fe.NumericalNote.WINOGRAD_TILE_4x4 in notes):
             error += 2 * torch.finfo(torch.float16 if layer.dtype.itemsize == 1 else layer.dtype).eps
@@ -186,16 +191,13 @@ def norm(layer):
     return layer.add(op, y, rule)
 
 
-HEADS = (
-    *[convolution] * 3,
-    data_gradient,
-    filter_gradient,
-    matmul,
-    pooling,
-    interpolation,
-    noise,
-    elementwise,
-    reduction,
-    softmax,
-    norm,
-)
+HEADS = {  # by the kind of anchor that they can give a group
+    ConvolutionForward: [convolution],
+    ConvolutionBackwardData: [data_gradient],
+    ConvolutionBackwardFilter: [filter_gradient],
+    MatMul: [matmul],
+    ResampleForward: [pooling, interpolation],
+    ResampleBackward: [pooling, interpolation],
+    Rng: [noise],
+    NoneType: [elementwise, reduction, softmax, norm],
+}

@@ -13,18 +13,17 @@ from functools import partial
 
 import pytest
 import torch
-from aim import KERNEL_ENGINES, aim
+from aim import TARGETS, aim
 from layer import Layer
 from support import POISON, run
 from triton.runtime import KernelInterface
 
 import tridnn.frontend as fe
 from tridnn import ops
-from tridnn.ops import device
+from tridnn.ops import device, engines
 
 GPU_CASES, GPU_DATA_SETS, REPEATS = 2000, 8, 100
-# An engine's share grows with the kinds of operation that it serves, and is doubled if only a GPU can check its values.
-SHARES = {name: len(engine.anchors) * (2 - engine.portable) for name, engine in KERNEL_ENGINES.items()}
+SHARES = {name: 1 if engine.portable else 2 for name, (engine, _) in TARGETS.items()}  # only a GPU checks the latter
 GPU_LAYERS = {name: n * math.ceil(GPU_CASES / GPU_DATA_SETS / sum(SHARES.values())) for name, n in SHARES.items()}
 MAP_NORESERVE = 0x4000  # Linux's, which mmap names only from Python 3.13
 
@@ -34,7 +33,7 @@ def pytest_generate_tests(metafunc):
         first, count = metafunc.config.getoption("--first-seed"), metafunc.config.getoption("--layers")
         counts = {name: count or (1 if device.INTERPRETING else usual) for name, usual in GPU_LAYERS.items()}
         turns = ((name, first + turn) for turn in range(max(counts.values())) for name in counts if turn < counts[name])
-        metafunc.parametrize(("engine", "seed"), list(turns))
+        metafunc.parametrize(("target", "seed"), list(turns))
 
 
 @pytest.fixture(autouse=True)
@@ -44,8 +43,8 @@ def release_memory():
     torch.cuda.empty_cache()
 
 
-def test_layer(handle, engine, seed, record_property):
-    aimed = aim(engine, seed, handle.description)
+def test_layer(handle, target, seed, record_property):
+    aimed = aim(target, seed, handle.description)
     plan, data_sets = aimed.plan(handle), 2 if device.INTERPRETING else GPU_DATA_SETS
     for data_set in range(data_sets):
         data, _ = aimed.check(handle, data_set, partial(run, plan))
@@ -93,15 +92,15 @@ def run_in(new_bytes, plan, data):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("engine", KERNEL_ENGINES)
-def test_each_kernel_without_room_to_spare(handle, engine):
+@pytest.mark.parametrize("target", TARGETS)
+def test_each_kernel_without_room_to_spare(handle, target):
     """The sample for a memory checker, from which guard bands would hide stray reads.
 
     It has a small layer, a large one, and each further one that launches another kernel.
     """
     seen = set()
-    for seed in range(GPU_LAYERS[engine]):
-        aimed = aim(engine, seed, handle.description)
+    for seed in range(GPU_LAYERS[target]):
+        aimed = aim(target, seed, handle.description)
         kernels = aimed.kernels(handle.description)
         if seed in (0, 2) or kernels - seen:
             seen |= kernels
@@ -111,17 +110,17 @@ def test_each_kernel_without_room_to_spare(handle, engine):
 
 def test_the_layers_launch_every_kernel_on_an_h100():
     """A kernel is whatever calls `await_inputs`."""
-    launched = {kernel for engine in KERNEL_ENGINES for kernel in aim(engine, 0, device.H100).kernels(device.H100)}
+    assert {engine for engine, _ in TARGETS.values()} == set(engines.ENGINES) - {engines.EVALUATOR}
+    launched = {kernel for target in TARGETS for kernel in aim(target, 0, device.H100).kernels(device.H100)}
     modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")]
     functions = [
         value.fn for module in modules for value in vars(module).values() if isinstance(value, KernelInterface)
     ]
     kernels = {function for function in functions if "await_inputs" in function.__code__.co_names}
-    assert launched <= kernels
-    for seed, engine in sorted((seed, engine) for engine, count in GPU_LAYERS.items() for seed in range(1, count)):
-        if launched != kernels:
-            launched |= aim(engine, seed, device.H100).kernels(device.H100)
-    assert not {kernel.__name__ for kernel in kernels - launched}
+    for seed, target in sorted((seed, target) for target, count in GPU_LAYERS.items() for seed in range(1, count)):
+        if kernels - launched:
+            launched |= aim(target, seed, device.H100).kernels(device.H100)
+    assert {kernel.__name__ for kernel in launched ^ kernels} == set()
 
 
 class WideLayer(Layer):
@@ -138,12 +137,12 @@ class WideLayer(Layer):
 
 
 @pytest.mark.skipif(not device.INTERPRETING, reason="a GPU has no untouched pages, and runs large tensors instead")
-@pytest.mark.parametrize("engine", KERNEL_ENGINES)
-def test_offsets_past_32_bits(handle, engine):
+@pytest.mark.parametrize("target", TARGETS)
+def test_offsets_past_32_bits(handle, target):
     """The interpreter's integers wrap like a GPU's, and memory that is never touched costs nothing."""
 
     def untouched(size):
         return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | MAP_NORESERVE), dtype=torch.uint8)
 
-    aimed = aim(engine, 0, handle.description, WideLayer)
+    aimed = aim(target, 0, handle.description, WideLayer)
     aimed.check(handle, 0, partial(run_in, untouched, aimed.plan(handle)))
