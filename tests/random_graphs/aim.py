@@ -38,16 +38,23 @@ class Aimed:
     groups: tuple
     choices: tuple
 
+    @property
+    def confines_nan(self):
+        """Whether it is a product of floats, by a method that keeps a NaN to the results that depend on it."""
+        spreads = any(choice.transforms or fe.NumericalNote.SPREADS_NAN in choice.notes for choice in self.choices)
+        return hasattr(self.groups[0].anchor, "operand_type") and self.layer.dtype.is_floating_point and not spreads
+
     def kernels(self, device):
         return {launch.kernel.fn for launch in engines.program_for(self.groups, self.choices, device).launches}
 
     def plan(self, handle):
         return plan_of(fe.EngineConfig(handle, self.graph, self.choices, self.groups))
 
-    def check(self, handle, data_seed, execute):
-        """`execute` turns inputs into outputs, both by descriptor. Gives the inputs and the outputs' intervals."""
+    def check(self, handle, data_seed, execute, nan=False):
+        """`execute` turns inputs into outputs, both by descriptor. Gives the inputs."""
         device = handle.device if self.layer.size is LARGE else "cpu"
         data = self.layer.data(data_seed, device)
+        data = self.layer.with_a_nan(data) if nan else data
         expected = self.layer.expected(data, self.choices, device)
         try:
             results = execute(data)
@@ -58,8 +65,10 @@ class Aimed:
             faults = [found for y in expected if (found := fault(y.name, results[y], expected[y]))]
         if faults:
             listing = [item.describe() for item in (*self.choices, *self.graph.operations, *self.layer.tensors)]
-            pytest.fail("\n".join([f"{self.name}, data set {data_seed}", *faults, *listing]), pytrace=False)
-        return data, expected
+            pytest.fail(
+                "\n".join([f"{self.name}, data set {data_seed}{' with a NaN' * nan}", *faults, *listing]), pytrace=False
+            )
+        return data
 
 
 def aim(name, seed, device, layer_type=Layer):

@@ -182,7 +182,7 @@ def fault(name, actual, expected):
     """What is wrong with a result, if anything is."""
     assert actual.shape == expected.shape
     actual = actual.to(expected.low.device).double()
-    wrong = (~expected.contains(actual)).nonzero()
+    wrong = (~expected.contains(actual) & ~(actual.isnan() & expected.low.isnan())).nonzero()
     if not len(wrong):
         return None
     at = tuple(wrong[0].tolist())

@@ -175,6 +175,13 @@ class Layer(random.Random):
         values = {desc: draw(desc.shape, desc.data_type.dtype) for desc in self.inputs}
         return {desc: value.item() if desc.is_by_value else value for desc, value in values.items()}
 
+    def with_a_nan(self, data):
+        """In the main operation's first operand."""
+        x = self.inputs[0]
+        values = data[x].to(self.working, copy=True).flatten()
+        values[self.randrange(len(values))] = math.nan
+        return data | {x: values.view(x.shape).to(self.dtype)}
+
     def expected(self, data, choices, device):
         """The outputs' intervals, worked out on `device`."""
         with torch.device(device):

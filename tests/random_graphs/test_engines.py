@@ -45,9 +45,11 @@ def release_memory():
 
 def test_layer(handle, target, seed, record_property):
     aimed = aim(target, seed, handle.description)
-    plan, data_sets = aimed.plan(handle), 2 if device.INTERPRETING else GPU_DATA_SETS
-    for data_set in range(data_sets):
-        data, _ = aimed.check(handle, data_set, partial(run, plan))
+    plan, data_sets = aimed.plan(handle), 1 if device.INTERPRETING else GPU_DATA_SETS
+    for data_set in reversed(range(1, data_sets + 1)):  # ending on real numbers, whose sums show their order
+        data = aimed.check(handle, data_set, partial(run, plan))
+    if aimed.confines_nan:
+        aimed.check(handle, 0, partial(run, plan), nan=True)
     if not device.INTERPRETING and fe.NumericalNote.NONDETERMINISTIC not in plan.numerical_notes:
         assert not changed_bits(plan, data, REPEATS), f"{aimed.name}: {plan.engine_config.describe()} does not repeat"
     record_property("cases", data_sets)
