@@ -1,5 +1,7 @@
 """Scalars among tiles, the ends of the integer types, and settings of torch that must not reach a result."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,6 +22,24 @@ def test_every_binary_mode_takes_a_scalar_beside_a_tile(any_handle, scalar_first
     graph = graph_of(any_handle, *(pointwise(mode, y, *descs) for y, mode in outputs.items()))
     expected = {y: REFERENCES[mode][1](*torch.broadcast_tensors(*operands)).double() for y, mode in outputs.items()}
     check(graph, {x: values, s: 1.5}, expected)
+
+
+def test_every_mode_passes_nan_on_as_torch_does(any_handle):
+    """A backward mode has its NaN in dy."""
+    numbers = torch.tensor([math.nan, 0.5, 1, 2]).double()
+    x, finite, b = tensor("x", [4, 4]), tensor("f", [4, 4]), tensor("b", [4, 4])
+    values = {
+        x: numbers[:, None].expand(4, 4),
+        finite: numbers.nan_to_num(-1)[:, None].expand(4, 4),
+        b: numbers.expand(4, 4),
+    }
+    operations, expected = [], {}
+    for uid, (mode, (arity, function)) in enumerate(REFERENCES.items()):
+        if arity < 3 and mode != "GEN_INDEX":
+            operands = (finite if mode.endswith("_BWD") else x, b)[:arity]
+            operations.append(pointwise(mode, y := tensor(uid, [4, 4]), *operands))
+            expected[y] = function(*map(values.get, operands)).double()
+    check(graph_of(any_handle, *operations), values, expected)
 
 
 @pytest.mark.parametrize("number", [-1.0, 1.0])
