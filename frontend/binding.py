@@ -14,6 +14,8 @@ from .arrays import as_tensor
 from .engine_config import EngineConfig
 from .variant_pack import Data
 
+_HIGH_ADDRESS = 2**40  # past any storage offset, and below most memory, which spares most calls a question to torch
+
 
 def check_data(tensor: Tensor, data: torch.Tensor, device: torch.device) -> None:
     """Raise unless `data` holds `tensor`.
@@ -46,7 +48,7 @@ def address_of(data: torch.Tensor, name: str) -> int:
         address = data.data_ptr()
     except RuntimeError:
         address = 0
-    if address <= data.storage_offset() * data.itemsize:
+    if address < _HIGH_ADDRESS and address <= data.storage_offset() * data.itemsize:
         raise BadParamError(
             f"{name} has no memory of its own: its storage was freed, or it is a stand-in such as a fake tensor or "
             "one inside a torch.func transform"

@@ -26,7 +26,7 @@ REDUCTIONS = {
     "MIN": lambda x, shape: -(-x).max(shape),
     "AMAX": lambda x, shape: abs(x).max(shape),
     "NORM1": lambda x, shape: abs(x).sum(shape),
-    "NORM2": lambda x, shape: x.square().sum(shape).through(torch.sqrt),
+    "NORM2": lambda x, shape: x.square().sum(shape).map(torch.relu).through(torch.sqrt),
     "MUL": _product,
     "MUL_NO_ZEROS": lambda x, shape: _product(x.select(x, 1), shape),
 }
