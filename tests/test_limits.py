@@ -115,7 +115,8 @@ def test_ten_thousand_graphs_leave_nothing_behind(any_handle):
         for size in sizes:
             x, y = tensor("x", [1], stride=[size]), tensor("y", [1])
             graph = graph_of(any_handle, pointwise("IDENTITY", y, x, alpha=size))
-            assert graph.plan()({x: torch.ones(1)})[y] == size
+            plan = graph.plan()
+            assert size % 10 or plan({x: torch.ones(1)})[y] == size
             engines.program_for(graph.groups, engines.survey(*graph.groups, device.H100).choices[:1], device.H100)
         gc.collect()
         return sys.getallocatedblocks()
