@@ -89,7 +89,7 @@ class Trace:
         source = node.args[0] if node.args else None
         if name in _DROPOUTS and node.args[2] and node.args[1]:
             raise NotSupportedError("it is random even in eval mode")
-        if name in (*_RESHAPES, *_DROPOUTS):
+        if name in (*_RESHAPES, *_DROPOUTS) or (name == "to" and node.meta["val"].is_floating_point()):
             return self._reshaped(node)
         if operator is not node.target and isinstance(source, Node) and self._is_shared(source):
             raise NotSupportedError("it writes in place to memory that is also read in another shape")

@@ -8,7 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 
 
 def concrete_graph(module: GraphModule, inputs: Sequence[Any]) -> Graph:
-    """A node whose result is one tensor of a known shape gets `meta["example"]`, a tensor on the meta device."""
+    """A node whose result is one tensor of a known shape gets its "device" and a meta "example" in `meta`."""
     traced = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
     sizes = {s.node.expr: size for s, size in zip(traced, inputs, strict=True) if isinstance(s, torch.SymInt)}
     graph, copies = Graph(), dict[Node, Any]()
@@ -27,6 +27,7 @@ def concrete_graph(module: GraphModule, inputs: Sequence[Any]) -> Graph:
 def _add_example(node: Node, traced: torch.Tensor, sizes: Mapping[Any, int]) -> None:
     shape, stride = ([_number(size, sizes) for size in values] for values in (traced.shape, traced.stride()))
     if None not in (*shape, *stride):
+        node.meta["device"] = traced.device
         node.meta["example"] = torch.empty_strided(shape, stride, dtype=traced.dtype, device="meta")
 
 

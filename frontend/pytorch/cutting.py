@@ -46,7 +46,7 @@ def cut(module: GraphModule, graph: Graph, constants: Set[Node], tune: bool) -> 
 
     members: dict[tuple[int, torch.device], set[Node]] = defaultdict(set)
     for node in filter(ours.__contains__, varying):
-        members[stages[node], node.meta["val"].device].add(node)
+        members[stages[node], node.meta["device"]].add(node)
     regions: dict[int, dict[Region, list[Node]]] = defaultdict(dict)
     for (stage, _), nodes in members.items():
         if outputs := {node: node in pinned for node in sorted(nodes) if _leaves(node, nodes, free)}:

@@ -28,7 +28,7 @@ def refusal(node: Node) -> str | None:
     tensors = (node, *node.all_input_nodes)
     if not all("example" in tensor.meta for tensor in tensors):
         return "it depends on a size or a number that only the data decides, or on a tensor that is not strided"
-    examples, devices = [t.meta["example"] for t in tensors], {t.meta["val"].device for t in tensors}
+    examples, devices = [t.meta["example"] for t in tensors], {t.meta["device"] for t in tensors}
     if other := next((example.dtype for example in examples if example.dtype not in _FLOATS), None):
         return f"it involves {other}, and only float16, bfloat16, float32 and float64 are taken over"
     if not (examples[0].ndim and all(example.numel() for example in examples)):
@@ -81,7 +81,7 @@ class Region:
         self.inputs = [node for node in sources if node not in constants]
         needed = _ancestors((node for node in sources if node in constants), lambda node: True)
         self.weights = [node for node in needed if node.op == "placeholder"]
-        self._device = next(iter(outputs)).meta["val"].device
+        self._device = next(iter(outputs)).meta["device"]
         self._lowered: dict[object, _Lowered] = {}
 
     def __call__(self, held: WeightSet, weights: Sequence[torch.Tensor], *inputs: torch.Tensor) -> list[torch.Tensor]:

@@ -71,7 +71,10 @@ def report(compiled: Callable[..., Any], *arguments: Any, **options: Any) -> Rep
     finally:
         _current.reset(token)
     if not found.placements:
-        raise BadParamError("the call ran no operator through tridnn's backend; pass the result of torch.compile")
+        raise BadParamError(
+            "the call ran no operator through tridnn's backend; "
+            "pass the result of torch.compile, for a model that torch can trace"
+        )
     return found
 
 

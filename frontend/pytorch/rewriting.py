@@ -1,8 +1,9 @@
 """Simplify a concrete graph: operators lose the further results that nothing reads, and batch norms are folded."""
 
+import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,40 +58,54 @@ def drop_idle_restriding(graph: Graph) -> None:
 
 
 def fold_batch_norms(graph: Graph, constants: set[Node]) -> list[str]:
-    """Into the convolution or linear layer before each, if nothing else reads that. Returns the norms' names.
+    """Into the convolution or linear layer before each, if nothing else reads that. Returns those norms' names.
 
     The others become a multiplication and an addition. The new weights are nodes too, which join `constants`.
     """
-
-    def constant(function: Callable[..., Tensor], *arguments: Any) -> Node:
-        node = graph.call_function(function, arguments)
-        example = function(*map_arg(arguments, lambda source: source.meta["example"]))
-        node.meta |= {"example": example, "val": norm.meta["val"], "is_repeatable": True}
-        constants.add(node)
-        return node
-
     folded = []
     for norm in [node for node in graph.nodes if node.target is _BATCH_NORM]:
-        x, gain, bias, mean, variance, training, _, eps, _ = norm.args
-        if training or "example" not in x.meta or not constants.issuperset(filter(None, (gain, bias, mean, variance))):
+        x, gain, bias, mean, variance, from_batch, _, eps, _ = norm.args
+        if from_batch or "example" not in x.meta or not constants.issuperset(filter(None, norm.args[1:5])):
             continue
-        is_convolution = x.target is aten.convolution.default
-        is_linear = x.target in (aten.mm.default, aten.addmm.default) and not x.kwargs
-        if is_convolution or is_linear:
-            source, w, b = x.args[:3] if is_convolution else (*x.args[-2:], x.args[0] if len(x.args) == 3 else None)
-        with graph.inserting_before(norm):
-            scale = constant(norm_scale, gain, variance, eps)
-            if (is_convolution or is_linear) and len(x.users) == 1 and constants.issuperset(filter(None, (w, b))):
-                is_transposed, groups = (x.args[6], x.args[8]) if is_convolution else (True, 1)
-                w, b = constant(scaled_filter, w, scale, is_transposed, groups), constant(shift, scale, bias, mean, b)
-                folded.append(layer_name(norm))
-                norm.target = aten.convolution.default if is_convolution else aten.addmm.default
-                norm.args = (source, w, b, *x.args[3:]) if is_convolution else (b, source, w)
-                norm.meta["nn_module_stack"] = x.meta.get("nn_module_stack")
-                graph.erase_node(x)
-            else:
-                norm.target, norm.args = batch_norm, (x, scale, constant(shift, scale, bias, mean, None))
+        constant = functools.partial(_constant_before, norm, constants)
+        scale, product = constant(norm_scale, gain, variance, eps), _product(x)
+        if product is None or len(x.users) > 1 or not constants.issuperset(filter(None, (product.w, product.bias))):
+            norm.target, norm.args = batch_norm, (x, scale, constant(shift, scale, bias, mean, None))
+            continue
+        w = constant(scaled_filter, product.w, scale, product.is_transposed, product.groups)
+        folded.append(layer_name(norm))
+        norm.target, norm.args = product.call(w, constant(shift, scale, bias, mean, product.bias))
+        norm.meta["nn_module_stack"] = x.meta.get("nn_module_stack")
+        graph.erase_node(x)
     return folded
+
+
+class _Product(NamedTuple):
+    w: Node
+    bias: Node | None
+    is_transposed: bool
+    groups: int
+    call: Callable[[Node, Node], tuple[Any, tuple[Any, ...]]]
+    """The operator and arguments of the same layer with another w and bias."""
+
+
+def _product(node: Any) -> _Product | None:
+    if node.target is aten.convolution.default:
+        x, w, bias, *geometry = node.args
+        return _Product(w, bias, geometry[3], geometry[5], lambda w, b: (node.target, (x, w, b, *geometry)))
+    if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
+        *added, x, w = node.args
+        return _Product(w, added[0] if added else None, True, 1, lambda w, b: (aten.addmm.default, (b, x, w)))
+    return None
+
+
+def _constant_before(user: Node, constants: set[Node], function: Callable[..., Tensor], *arguments: Any) -> Node:
+    with user.graph.inserting_before(user):
+        node = user.graph.call_function(function, arguments)
+    example = function(*map_arg(arguments, lambda source: source.meta["example"]))
+    node.meta |= {"example": example, "device": user.meta["device"], "is_repeatable": True}
+    constants.add(node)
+    return node
 
 
 def batch_norm(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:

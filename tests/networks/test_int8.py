@@ -92,7 +92,7 @@ def test_the_kernels_run_a_residual_network(handle, layout):
 @on_evaluator
 def test_the_other_layers_and_nested_outputs():
     def function(m, x):
-        y = m.trunk(m.same((x - m.mean) / 2) + x)
+        y = m.trunk(m.same((x.float() - m.mean) / 2) + x)
         return {"map": y, "rest": [m.classes(y.view(y.size(0), -1)), F.avg_pool2d(y.maximum(m.gate(y)), 3, 2, 1)]}
 
     parts = {
