@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
+from ..layouts.errors import NotSupportedError
 from .operation import Operation
 from .tensor import Tensor
 
 WORKSPACE_ALIGNMENT = 256
+MAX_PROGRAMS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,10 @@ class Launch:
     registers: int | None = None
     extra_warps: int = 0
     """Those that a warp-specialised kernel adds to `warps`."""
+
+    def __post_init__(self) -> None:
+        if self.programs > MAX_PROGRAMS:
+            raise NotSupportedError(f"{self.describe()} is past the limit of {MAX_PROGRAMS} programs in one launch")
 
     @property
     def grid(self) -> tuple[int, int, int]:

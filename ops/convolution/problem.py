@@ -35,6 +35,8 @@ class Problem:
         check_ranks(self.desc, self.x, self.w)
         self._check_vectors()
         self._check_channels()
+        if max(self.K, self.C * self.taps) > MAX_PADDED_SIZE:
+            raise NotSupportedError(f"the filters, or the channels times the taps, number more than {MAX_PADDED_SIZE}")
         for axis, window in zip(self.spatial_axes, self.windows, strict=True):
             if window.reach > window.padded_size:
                 raise BadParamError(

@@ -5,6 +5,7 @@ import functools
 import linecache
 import os
 import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -34,7 +35,14 @@ def hook_function(hook: Hook) -> Any:
     linecache.cache[filename] = (len(hook.source), None, hook.source.splitlines(keepends=True), filename)
     scope = vars(pointwise_functions) | vars(reduction_functions)
     exec(compile(hook.source, filename, "exec"), scope)
-    return triton.jit(scope[hook.name])
+    function = triton.jit(scope[hook.name])
+    weakref.finalize(function, _forget_source, filename, linecache.cache[filename])
+    return function
+
+
+def _forget_source(filename: str, entry: object) -> None:
+    if linecache.cache.get(filename) is entry:  # and not that of a later function with the same text
+        del linecache.cache[filename]
 
 
 def constexpr(value: Any) -> Any:
