@@ -37,6 +37,16 @@ def test_the_size_of_a_tensor(dim, stride):
         tensor("x", dim, stride=stride)
 
 
+def test_counts_that_kernels_hold_in_32_bits(handle):
+    g = fe.GraphBuilder(handle)
+    with pytest.raises(fe.NotSupportedError, match="the filters, or the channels times the taps"):
+        g.input([1, 1, 1], torch.float64).conv(g.input([2**31, 1, 1], torch.float64, [0, 0, 0]))
+    batch = g.input([2**32 + 1, 1, 1], torch.int8)
+    (batch @ batch).output()
+    with pytest.raises(fe.NotSupportedError, match=f"past the limit of {2**31 - 1} programs"):
+        g.build().plan()
+
+
 def test_too_many_operations_are_refused_before_they_are_checked():
     negation = pointwise("NEG", tensor("y", [1]), tensor("x", [1]))
     with pytest.raises(fe.BadParamError, match="two writers"):
