@@ -213,6 +213,8 @@ def load_hook(
     if not only_copies:  # f(0) need not be 0
         value = writer.masked(writer.convert(value, value.data_type.register_type), 0)
     value = writer.convert(value, *([types] if isinstance(types, DataType) else types))
+    if value.data_type is DataType.DOUBLE and not (only_copies and source.data_type is DataType.DOUBLE):
+        value = writer.assign(f"opaque({value.code})", value.data_type)
     return writer.finish(role, "args, coords, masks", value.code)
 
 

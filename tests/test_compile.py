@@ -14,7 +14,7 @@ import torch
 import triton
 from directions import convolution
 from pointwise_references import REFERENCES
-from support import OTHER_ALGORITHMS, conv, pointwise, tensor, virtual
+from support import OTHER_ALGORITHMS, conv, conv_desc, operation, pointwise, tensor, virtual
 
 import tridnn.frontend as fe
 from tridnn.ops import device, engines
@@ -245,6 +245,14 @@ def test_the_other_algorithms(compiled, gpu, dtype, layout, engine):
     (binaries,) = compiled(layer(dtype, layout, (4, 64, 28, 28), (64, 64, 3, 3)), gpu, engine)
     multiplies_matrices = dtype != torch.float32 and engine not in ("direct", "fft", "fft_tiling")
     assert any(on_tensor_cores(binary.ptx) for binary in binaries) == multiplies_matrices
+
+
+@pytest.mark.parametrize("gpu", [device.A100, device.H100], ids=["sm_80", "sm_90"])
+def test_narrow_operands_multiplied_as_doubles(compiled, gpu):
+    x, w, y = tensor("x", [2, 16, 8], torch.half), tensor("w", [16, 16, 3], torch.half), tensor("y", [2, 16, 6])
+    product = operation("CONVOLUTION_FORWARD", x_desc=x, w_desc=w, y_desc=y, c_desc=conv_desc(torch.float64))
+    ((binary,),) = compiled([product], gpu, "implicit_gemm")
+    assert ".f64.f64" in binary.ptx
 
 
 def compile_without_a_cache(folder):

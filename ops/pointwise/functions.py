@@ -27,6 +27,14 @@ def constant(value: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def opaque(x: tl.tensor) -> tl.tensor:
+    """A float64 whose origin the compiler cannot see. It fails on a float64 product of values loaded in fewer bits."""
+    if not INTERPRETED:
+        x = tl.inline_asm_elementwise("mov.f64 $0, $1;", "=d,d", [x], tl.float64, is_pure=False, pack=1)
+    return x
+
+
+@triton.jit
 def truth(x: tl.tensor) -> tl.tensor:
     return ~(x == 0)
 
