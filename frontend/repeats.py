@@ -1,6 +1,6 @@
 """Recognise a call that is just like one that has passed its checks, in a fraction of the time that those take."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -16,22 +16,25 @@ class Repeats:
         self._known: tuple[tuple[int, ...], Any, set[tuple[int, ...]]] = ((), None, set())
 
     def includes(self, given: Mapping[int, Any], workspace: torch.Tensor | None) -> bool:
-        uids, guards, seen = self._known
-        tensors = (*given.values(),) if workspace is None else (*given.values(), workspace)
-        return (
-            (*given, len(tensors)) == uids
-            and guards.check(*tensors)
-            and tuple(map(torch.Tensor.data_ptr, tensors)) in seen
-        )
+        (roles, distinct), (known_roles, guards, seen) = _roles(given, workspace), self._known
+        return roles == known_roles and guards.check(*distinct) and tuple(map(torch.Tensor.data_ptr, distinct)) in seen
 
     def add(self, given: Mapping[int, Any], workspace: torch.Tensor | None) -> None:
-        uids, guards, seen = self._known
-        tensors = (*given.values(),) if workspace is None else (*given.values(), workspace)
-        if not all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors):
+        (roles, distinct), (known_roles, guards, seen) = _roles(given, workspace), self._known
+        if not all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in distinct):
             return
-        if (*given, len(tensors)) != uids or not guards.check(*tensors):
-            guards, seen = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None), set()
-            self._known = (*given, len(tensors)), guards, seen
+        if roles != known_roles or not guards.check(*distinct):
+            guards, seen = TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None), set()
+            self._known = roles, guards, seen
         if len(seen) == _MOST_REMEMBERED:
             seen.clear()
-        seen.add(tuple(map(torch.Tensor.data_ptr, tensors)))
+        seen.add(tuple(map(torch.Tensor.data_ptr, distinct)))
+
+
+def _roles(given: Mapping[int, Any], workspace: torch.Tensor | None) -> tuple[tuple[int, ...], Collection[Any]]:
+    """The ids, and which object each is bound to; and those objects. torch's guards take each object only once."""
+    tensors = (*given.values(),) if workspace is None else (*given.values(), workspace)
+    if len(set(map(id, tensors))) == len(tensors):
+        return (*given, len(tensors)), tensors
+    last = {id(tensor): position for position, tensor in enumerate(tensors)}
+    return (*given, -1, *(last[id(tensor)] for tensor in tensors)), [tensors[position] for position in last.values()]

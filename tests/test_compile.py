@@ -206,6 +206,14 @@ def test_depthwise(compiled, gpu, wanted):
     assert any(binary.name.startswith("depthwise") and "fma.rn.f32" in binary.ptx for binary in binaries)
 
 
+FAR_APART = conv(
+    *(tensor(uid, [64, 64, size], torch.half, "nhwc") for uid, size in (("x", 28), ("w", 2), ("y", 28))),
+    dilation=[2**30],
+    pre=[2**30],
+    post=[0],
+)
+
+
 def test_hopper_declines_on_an_unknown_triton(monkeypatch):
     monkeypatch.setattr("tridnn.ops.convolution.hopper.engine.TRITON_VERSION", (4, 0))
     (group,) = partition(Graph.of(layer(torch.float16)))
@@ -220,6 +228,7 @@ def test_hopper_declines_on_an_unknown_triton(monkeypatch):
         (device.A100, layer(torch.float16), r"compute capability 9\.0, and NVIDIA A100 has 8\.0"),
         (device.B200, layer(torch.float16), r"compute capability 9\.0"),
         pytest.param(device.H100, layer(torch.float64), "not DOUBLE", marks=needs_known_triton),
+        pytest.param(device.H100, [FAR_APART], "reach in 32 bits", marks=needs_known_triton),
         pytest.param(
             device.H100, layer(torch.float16, stride=[9, 1], pre=[0, 0]), "stride is 9", marks=needs_known_triton
         ),
@@ -253,6 +262,12 @@ def test_narrow_operands_multiplied_as_doubles(compiled, gpu):
     product = operation("CONVOLUTION_FORWARD", x_desc=x, w_desc=w, y_desc=y, c_desc=conv_desc(torch.float64))
     ((binary,),) = compiled([product], gpu, "implicit_gemm")
     assert ".f64.f64" in binary.ptx
+
+
+def test_a_single_element_rounded_to_int8(compiled):
+    operations = [pointwise("NEG", tensor("y", [1], torch.int8), tensor("x", [1]), alpha=0.5)]
+    operations += [pointwise("ADD", tensor("z", [1], torch.int8), tensor("x", [1]), tensor("s", [1], by_value=True))]
+    assert compiled(operations, device.H100, "pointwise")[0][0].cubin
 
 
 def compile_without_a_cache(folder):

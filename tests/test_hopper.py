@@ -76,6 +76,17 @@ def test_a_halo_of_vectors(handle, channels, shape):
     check_knobs(*convolution(handle, "y", shapes, torch.int8, "x32", 2**-12), shape | {"halo": 1, "repack": 0})
 
 
+@pytest.mark.parametrize(
+    ("wanted", "shapes"),
+    [
+        ("y", ([1, 64, 1, 4, 4], [64, 64, 3, 3, 3], {"pre": [2, 1, 1]})),
+        ("x", ([8, 64, 1, 28, 28], [64, 64, 3, 3, 3], {"pre": [1, 1, 1], "stride": [2, 2, 2]})),
+    ],
+)
+def test_vectors_with_a_depth_of_one(handle, wanted, shapes):
+    check_knobs(*convolution(handle, wanted, shapes, torch.float16, "x32"), {})
+
+
 @pytest.mark.parametrize("beta", [0.0, 1.0])
 @pytest.mark.parametrize("name", STRIDED)
 def test_strided_data_gradient(handle, name, beta):

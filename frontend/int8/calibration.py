@@ -115,7 +115,7 @@ class _Histogram:
 
     def __call__(self, values: Tensor) -> None:
         magnitudes = values[values != 0].abs().clamp(max=self._largest)  # zeros are exact with any step
-        self._counts += torch.histc(magnitudes, _BINS, 0, self._largest or 1).cpu()
+        self._counts += torch.histc(magnitudes.cpu(), _BINS, 0, self._largest or 1)  # CUDA's is not deterministic
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         """From the range with the least squared error, which is rounding's inside it and clipping's beyond."""

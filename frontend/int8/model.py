@@ -46,7 +46,7 @@ def quantize(
         calibration = calibrate(trace, checked, observer)
         weights = pack(Scheme(trace.network, packing, calibration.steps), calibration)
     steps = [calibration.steps.get(layer, 0.0) for layer in trace.network.layers]  # 0 for those that stay in float32
-    return Int8Model(_Architecture(model, shape, trace), packing, steps, weights, tune)
+    return Int8Model(_Architecture(model, shape, trace), packing, steps, weights, tune).to(placement(model)["device"])
 
 
 def load(

@@ -73,7 +73,7 @@ def saturate(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     BITS: tl.constexpr = dtype.primitive_bitwidth
     LOW: tl.constexpr = -(1 << BITS - 1) if dtype.is_int_signed() else 0
     HIGH: tl.constexpr = LOW + (1 << BITS) - 1
-    if not INTERPRETED and x.dtype == tl.float32 and dtype == tl.int8 and len(x.shape) > 0:
+    if not INTERPRETED and x.dtype == tl.float32 and dtype == tl.int8 and x.numel > 1:
         result = tl.inline_asm_elementwise(_PACK_INT8, "=h,f,f", [x], tl.int8, is_pure=True, pack=2)
     elif x.dtype.is_floating():
         whole = tl.maximum(libdevice.rint(tl.where(x == x, x, 0)), constant(LOW * 1.0, x.dtype))

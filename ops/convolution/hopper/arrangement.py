@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import triton
 
-from ....layouts import DataType
+from ....layouts import DataType, Layout
 from ...device import Device
 from ...engine import Declined
 from ...group import Group
@@ -105,7 +105,7 @@ class Arrangement:
         sums, options = self.sums, foldings(self.sums)
 
         def over(tensor: Tensor, folding: Folding) -> Boxable | None:
-            return boxable(tensor, tensor.layout.merge([*folding, sums.axes[-1]]))
+            return self._image(tensor, tensor.layout.merge([*folding, sums.axes[-1]]))
 
         readable = is_ready(sums.x, self.group, sums) and not self.config.repack and over(sums.x, options[-1])
         x = sums.x if readable else channels_last(sums.x, sums.axes[-1], sums.operand_type, self.scratch_ids[0])
@@ -158,9 +158,14 @@ class Arrangement:
     def outputs(self) -> list[Boxable]:
         return self._staged(self.tile_outputs, written=True)
 
+    def _image(self, tensor: Tensor, view: Layout, written: bool = False) -> Boxable | None:
+        """The map of a vectorised tensor has no depth, so it cannot pad or clip along one."""
+        found = boxable(tensor, view, written)
+        return None if found and found.lanes and self.sums.sweeps[1] != Sweep() else found
+
     def _staged(self, tensors: list[Tensor], written: bool) -> list[Boxable]:
         numeric = (t for t in tensors if t.data_type is not DataType.BOOLEAN)
-        found = filter(None, (boxable(t, self.space.view(t.layout), written) for t in numeric))
+        found = filter(None, (self._image(t, self.space.view(t.layout), written) for t in numeric))
         block_n = self.config.block_n
         fitting = [b for b in found if block_n >= max(b.lanes, PANEL_BYTES[0] // b.tensor.data_type.size)]
         return fitting[:_MAX_STAGED]

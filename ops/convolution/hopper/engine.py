@@ -12,7 +12,7 @@ from ...device import Backend, Device
 from ...engine import Candidate, Declined, Engine, NumericalNote
 from ...epilogue import Band, lower_epilogue
 from ...group import Group
-from ...hooks import Arguments, fetch_hook
+from ...hooks import INT32_LIMIT, Arguments, fetch_hook
 from ...matmul.operation import MatMul
 from ...pointwise.engine import repack
 from ...program import Argument, Launch, Table
@@ -70,6 +70,8 @@ def require_operands(sums: Correlation, types: tuple[DataType, ...]) -> None:
 def _require_shape(group: Group, sums: Correlation) -> None:
     if any(sweep.spread > 1 and sweep.dilation > 1 for sweep in sums.sweeps):
         raise Declined("it takes a data gradient with a stride or a dilation along each axis, and not with both")
+    if any(s.size * s.spread + abs(s.padding) + s.dilation >= INT32_LIMIT for s in sums.sweeps):
+        raise Declined("it works out a tap's reach in 32 bits")
     for fold in group.folds:
         if len({fold.y.shape[axis] == 1 for axis in sums.pixel_axes if group.domain[axis] > 1}) > 1:
             raise Declined("its tiles mix the batch with the rows, and a reduction tells them apart")
