@@ -102,16 +102,16 @@ class Data:
     def __getitem__(self, call: int) -> Tensors:
         return self.sets[call % BUFFER_SETS]
 
-    def is_right(self, run: Run) -> bool:
+    def is_right(self, run: Run, slack: float = 1) -> bool:
         for output in run(0).values():
             output.fill_(55)
-        return all(self._matches(name, actual) for name, actual in run(0).items() if name in self._expected)
+        return all(self._matches(name, actual, slack) for name, actual in run(0).items() if name in self._expected)
 
-    def _matches(self, name: str, actual: torch.Tensor) -> bool:
+    def _matches(self, name: str, actual: torch.Tensor, slack: float) -> bool:
         expected, dtype = self._expected[name], self.case.dtype
         actual = actual.movedim(-1, 2).flatten(1, 2) if actual.ndim == expected.ndim + 1 else actual
         by_type = {torch.float32: 2e-5, torch.bfloat16: 8e-3, torch.float8_e4m3fn: 2e-2}.get(dtype, 1e-3)
-        tolerance = 2e-3 if self.case.tf32 else by_type
+        tolerance = slack * (2e-3 if self.case.tf32 else by_type)
         return bool((actual.float().reshape(expected.shape) - expected).norm() <= tolerance * expected.norm())
 
 

@@ -17,6 +17,7 @@ from .cudnn_graph import CudnnGraph
 from .layers import Fused
 
 _FINALISTS = 3
+_SLACK = 10  # times our own tolerance, since some of its fastest filter gradients are less accurate
 
 
 def fastest(runs: dict[str, Run], count: int, calls: int = BUFFER_SETS) -> dict[str, Run]:
@@ -29,7 +30,7 @@ def working(data: Data, runs: dict[str, Run], checked: bool = True) -> dict[str,
     found = {}
     for name, run in runs.items():
         try:
-            if data.is_right(run) if checked else run(0):
+            if data.is_right(run, _SLACK) if checked else run(0):
                 found[name] = run
             else:
                 _report(data.case, f"{name} gave a wrong output")

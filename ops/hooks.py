@@ -80,6 +80,7 @@ class HookWriter:
         names = list(space.coordinates)
         self.lines = [f"{tuple_code(names)} = coords", f"{tuple_code([f'{name}_ok' for name in names])} = masks"]
         self._values: dict[tuple[int, Layout], Value] = {}
+        self._unrounded: dict[Value, Value] = {}  # what each narrow float was made from
 
     def finish(self, role: str, parameters: str, result: str | None = None) -> Hook:
         return Hook(role, parameters, tuple(self.lines + ([f"return {result}"] if result else [])))
@@ -105,8 +106,13 @@ class HookWriter:
     def convert(self, value: Value, *types: DataType) -> Value:
         """Round to each of these types in turn."""
         for data_type in types:
+            if data_type is not value.data_type and value in self._unrounded:
+                exact = self.convert(self._unrounded[value], DataType.FLOAT)
+                value = self.assign(f"rounded({exact.code}, {type_code(value.data_type)})", DataType.FLOAT)
             if data_type is not value.data_type:
-                value = self.assign(f"convert({value.code}, {type_code(data_type)})", data_type)
+                source, value = value, self.assign(f"convert({value.code}, {type_code(data_type)})", data_type)
+                if data_type.is_float and data_type.size < 4:
+                    self._unrounded[value] = source
         return value
 
     def masked(self, value: Value, filler: float) -> Value:

@@ -265,9 +265,22 @@ def test_narrow_operands_multiplied_as_doubles(compiled, gpu):
 
 
 def test_a_single_element_rounded_to_int8(compiled):
-    operations = [pointwise("NEG", tensor("y", [1], torch.int8), tensor("x", [1]), alpha=0.5)]
-    operations += [pointwise("ADD", tensor("z", [1], torch.int8), tensor("x", [1]), tensor("s", [1], by_value=True))]
-    assert compiled(operations, device.H100, "pointwise")[0][0].cubin
+    ((binary,),) = compiled(
+        [pointwise("NEG", tensor("y", [1], torch.int8), tensor("x", [1]))], device.H100, "pointwise"
+    )
+    assert binary.cubin
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype"),
+    [(device.A100, torch.float8_e5m2), (device.A100, torch.bfloat16), (device.H100, torch.float8_e5m2)],
+    ids=["sm_80-e5m2", "sm_80-bf16", "sm_90-e5m2"],
+)
+def test_a_narrow_result_that_is_used_again(compiled, gpu, dtype):
+    x, narrow = tensor("x", [4096], torch.float16), tensor("n", [4096], dtype)
+    operations = [pointwise("MUL", narrow, x, x), pointwise("ADD", tensor("y", [4096]), narrow, x)]
+    ((binary,),) = compiled(operations, gpu, "pointwise")
+    assert (".reg .b16 a, b" in binary.ptx) == (gpu is device.H100 or dtype == torch.bfloat16)
 
 
 def compile_without_a_cache(folder):

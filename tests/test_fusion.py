@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, conv, graph_of, main_launches, pointwise, random, reference_conv, tensor, virtual
+from support import check, conv, graph_of, main_launches, pointwise, random, reference_conv, run, tensor, virtual
 
 HALF = torch.float16
 X_SHAPE, W_SHAPE, SHAPE, CHANNEL, SCALAR = [3, 16, 6, 7], [32, 16, 3, 3], [3, 32, 6, 7], [1, 32, 1, 1], [1, 1, 1, 1]
@@ -181,3 +181,15 @@ def test_a_chain_of_convolutions_reuses_its_workspace(any_handle):
         exact = (reference_conv(exact, weights, pre=[1, 1]) / 16).round().clamp(-128, 127)
     for plan in check(graph_of(any_handle, *operations), {stages[0]: images, w: weights}, {stages[-1]: exact}):
         assert plan.workspace_size == 2 * images.numel()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_a_narrow_result_that_is_stored_and_used_again_is_rounded(handle, dtype):
+    a, b = (random([4096], torch.float16) for _ in "ab")
+    product = (a.float() * b.float()).to(dtype)
+    x, y = (tensor(uid, [4096], torch.float16) for uid in "ab")
+    narrow, total = tensor("p", [4096], dtype), tensor("s", [4096], torch.float16)
+    graph = graph_of(handle, pointwise("MUL", narrow, x, y), pointwise("ADD", total, narrow, y))
+    results = run(graph.plan(), {x: a, y: b})
+    assert torch.equal(results[narrow].float(), product.float())
+    assert torch.equal(results[total], (product.float() + b.float()).half())

@@ -18,7 +18,7 @@ from .trial import ONE_AT_A_TIME, deadline_after, try_choices
 
 _HOPELESS = 1.6  # times the best estimate
 _HOPELESS_ENGINE = 3.0
-_MOST_CLOSE = 16
+_MOST_CLOSE = 19
 
 
 def tune(options: Options, budget: float | None) -> EngineConfig:

@@ -6,7 +6,7 @@ Operands are float32, float64, int32 or int64. Attributes arrive as compile-time
 import triton
 import triton.language as tl
 
-from ..runtime.language import INTERPRETED, cast, libdevice
+from ..runtime.language import INTERPRETED, cast, has_fp8_instructions, libdevice
 
 INFINITY = tl.constexpr(float("inf"))
 
@@ -18,6 +18,16 @@ _PACK_INT8 = tl.constexpr("""{
     cvt.pack.sat.s8.s32.b32 pair, b, a, 0;
     cvt.u16.u32 $0, pair;
 }""")
+
+
+_ROUND_TRIP = "{{ .reg .b16 a, b; .reg .b32 pair; {} }}"
+_THROUGH_FP8 = (
+    "cvt.rn.satfinite.{0}.f32 a, $1, $1; cvt.rn.f16x2.{0} pair, a; mov.b32 {{a, b}}, pair; cvt.f32.f16 $0, a;"
+)
+_THROUGH_HALF = tl.constexpr(_ROUND_TRIP.format("cvt.rn.f16.f32 a, $1; cvt.f32.f16 $0, a;"))
+_THROUGH_BFLOAT16 = tl.constexpr(_ROUND_TRIP.format("cvt.rn.bf16.f32 a, $1; mov.b16 b, 0; mov.b32 $0, {b, a};"))
+_THROUGH_E4M3 = tl.constexpr(_ROUND_TRIP.format(_THROUGH_FP8.format("e4m3x2")))
+_THROUGH_E5M2 = tl.constexpr(_ROUND_TRIP.format(_THROUGH_FP8.format("e5m2x2")))
 
 
 @triton.jit
@@ -65,6 +75,28 @@ def convert(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         result = cast(x.to(tl.float64 if dtype == tl.float64 else tl.float32), dtype)
     else:
         result = saturate(x, dtype)
+    return result
+
+
+@triton.jit
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A float32 that has been through a narrower float type, in one piece that the compilers leave alone.
+
+    Left to themselves, LLVM fuses 16-bit operations across the rounding, and ptxas can lose an FP8 value that is both
+    stored and widened.
+    """
+    if INTERPRETED:
+        result = cast(cast(x, dtype), tl.float32)
+    elif dtype == tl.float16:
+        result = tl.inline_asm_elementwise(_THROUGH_HALF, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    elif dtype == tl.bfloat16:
+        result = tl.inline_asm_elementwise(_THROUGH_BFLOAT16, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    elif dtype == tl.float8e4nv:
+        result = tl.inline_asm_elementwise(_THROUGH_E4M3, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    elif has_fp8_instructions():
+        result = tl.inline_asm_elementwise(_THROUGH_E5M2, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        result = cast(cast(x, dtype), tl.float32)
     return result
 
 

@@ -6,6 +6,7 @@ stand for exact equivalents on its arrays.
 
 import types
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -72,6 +73,12 @@ _EQUIVALENTS = {name: getattr(torch, name) for name in ("expm1", "fmod", "log1p"
 _EQUIVALENTS["rint"] = torch.round
 _interpreted_libdevice = types.SimpleNamespace(**{name: _interpreted(f) for name, f in _EQUIVALENTS.items()})
 libdevice = _interpreted_libdevice if INTERPRETING else cuda.libdevice
+
+
+@tl.core.builtin
+def has_fp8_instructions(_semantic: Any = None) -> tl.constexpr:
+    """Of the GPU that is being compiled for. Triton's own test asks the driver about the one that is present."""
+    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")) >= 89)
 
 
 @triton.jit

@@ -32,7 +32,7 @@ from .kernels import Geometry, depthwise_filter_gradient_kernel, depthwise_kerne
 
 _MOST_TAPS = 81
 _MOST_REGISTERS = 220
-_LATENCY = 900  # cycles
+_LATENCY = 1300  # cycles
 _KEPT = 10
 
 

@@ -22,23 +22,25 @@ _FEW_WAVES = 6  # up to which the schedule is worked out, since its unevenness t
 class Rates(NamedTuple):
     """Fitted to measurements on an H100. They are in cycles unless they say otherwise."""
 
-    product_bytes: float = 4660
+    product_bytes: float = 4700
     """Rows x columns x bytes of depth, per cycle."""
-    shared_bytes: float = 238
+    shared_bytes: float = 310
     """Per cycle, like `box_bytes`."""
-    box_bytes: float = 250
-    box_row: float = 1.6
+    box_bytes: float = 200
+    box_row: float = 1.7
     """However short it is, so NCHW_VECT_C's 32-byte rows are dear."""
-    filter_row: float = 1.1
-    step: float = 17
-    ending: float = 1200
+    filter_row: float = 1.6
+    ragged_row: float = 4.1
+    """One that the tensor ends in the middle of."""
+    step: float = 18
+    ending: float = 1000
     per_sum: float = 3.2
     """For each sum that a thread holds, like the next three."""
-    per_operation: float = 0.75
-    per_unstaged_tensor: float = 80
-    per_scattered_byte: float = 5.5
-    launch_microseconds: float = 0.7
-    overlap: float = 0.45
+    per_operation: float = 0.83
+    per_unstaged_tensor: float = 88
+    per_scattered_byte: float = 3.4
+    launch_microseconds: float = 0.9
+    overlap: float = 0.38
     """The share of the shorter of computing and moving that the longer does not hide."""
 
 
@@ -85,6 +87,8 @@ def _step_cycles(plan: Arrangement) -> float:
     multiplying = instruction_cycles(*shape, step_bytes, size, x_bytes + config.block_n * step_bytes)
     rows = x_bytes / (plan.x.lanes * size or step_bytes)
     loading = rows * RATES.box_row + x_bytes / RATES.box_bytes + config.block_n * RATES.filter_row
+    if plan.sums.group_channels % plan.block_c:
+        loading += (rows * (not plan.x.lanes) + config.block_n) * RATES.ragged_row / plan.channel_steps
     return RATES.step + _longer(multiplying, loading)
 
 

@@ -28,7 +28,7 @@ from .schedule import balance, tile_taps
 KNOWN_TRITONS = ((3, 6), (3, 8), (3, 9))  # Gluon is experimental, and its names move between releases
 _OPERAND_TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.INT8, DataType.FLOAT)
 _MAX_STRIDE = 8  # TMA's limit on the step between the elements of a box
-_KEPT = 9
+_KEPT = 11
 
 # Pixels, filters, consumers, warps per consumer, and whether it is transposed. No thread holds more than 128 sums.
 _SHAPES = (
