@@ -68,6 +68,11 @@ def checked(launch, gpu):
         else:
             expected.append(32 if isinstance(leaf, Immediate) else 64)
     assert [int("".join(bits)) for bits in declared] == [*expected, 64, 64]
+    for products in (
+        re.findall(r"wgmma\.fence(.*?)wgmma\.commit_group", binary.ptx, re.DOTALL) * launch.kernel.is_gluon()
+    ):
+        sums = set(re.findall(r"%r\d+", " ".join(re.findall(r"mma_async\S* \{([^}]*)\}", products))))
+        assert sums.isdisjoint(re.findall(r"mov\.\w+\s+(%r\d+),", products)), "sums are written after their fence"
     return binary
 
 
@@ -143,8 +148,9 @@ def test_hopper_configs(compiled, dtype, layout):
         layer(torch.float16, "nhwc", (2, 3, 33, 35), (20, 3, 7, 7), stride=[2, 3], pre=[3, 1]),
         layer(torch.float16, "nhwc", (2, 128, 5, 9, 9), (256, 64, 3, 3, 3)),
         layer(torch.int8, "x32", (2, 64, 100), (64, 64, 1)),
+        layer(torch.int8, "nhwc", (64, 32, 28, 28), (128, 32, 1, 1)),
     ],
-    ids=["nchw", "x4", "stem", "grouped 3-D", "1-D"],
+    ids=["nchw", "x4", "stem", "grouped 3-D", "1-D", "one step"],
 )
 def test_hopper_beyond_the_plain_case(compiled, operations):
     ((*_, binary),) = compiled(operations, device.H100, "hopper_conv")

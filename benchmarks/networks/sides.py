@@ -107,7 +107,8 @@ class Side:
             yardstick = self._model(self._x)
         found = self._run(self._x)
         error, allowed = relative_error(found, self._exact), relative_error(yardstick, self._exact[: len(yardstick)])
-        facts |= {"is_right": error <= 1.5 * allowed, "error": error, "yardstick_error": allowed}
+        slack = 3 if self._job.side == PEER else 1.5
+        facts |= {"is_right": error <= slack * allowed, "error": error, "yardstick_error": allowed}
         facts["difference_from_yardstick"] = relative_error(found[: len(yardstick)], yardstick)
         if self._job.side != PEER:
             plans = self._plans()

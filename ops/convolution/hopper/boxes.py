@@ -92,3 +92,14 @@ def advance(index: gl.tensor, phase: gl.tensor, COUNT: gl.constexpr) -> gl.tuple
 @gluon.jit
 def indices_along(AXIS: gl.constexpr, COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     return gl.expand_dims(gl.arange(0, COUNT, gl.SliceLayout(1 - AXIS, LAYOUT)), 1 - AXIS)
+
+
+@gluon.jit
+def cleared(SHAPE: gl.constexpr, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """Sums of zero, in registers of their own.
+
+    Where a short loop is unrolled, LLVM would write plain zeros after the fence that has to follow them, and ptxas
+    can then leave some of the registers as it found them.
+    """
+    zeros = gl.zeros(SHAPE, DTYPE, LAYOUT)
+    return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r,r", [zeros], zeros.dtype, is_pure=False, pack=1)

@@ -17,6 +17,7 @@ from .boxes import (
     as_matrix,
     barriers,
     box_origin,
+    cleared,
     indices_along,
     input_origin,
     map_coordinates,
@@ -62,7 +63,7 @@ def sum_boxes(part: gl.tensor, work: gl.tuple, ring: gl.tuple, G: gl.constexpr) 
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [G.warps, 1], [16, G.block_n, 16])
     running: gl.tuple = ()
     for _ in gl.static_range(G.ring.reuse):
-        running += (hopper.warpgroup_mma_init(gl.zeros([G.block_m, G.block_n], gl.float32, LAYOUT)),)
+        running += (hopper.warpgroup_mma_init(cleared([G.block_m, G.block_n], gl.float32, LAYOUT)),)
     stage = 0
     phase = 0
     previous = -1

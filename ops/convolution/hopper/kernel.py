@@ -21,6 +21,7 @@ from .boxes import (
     as_matrix,
     barriers,
     box_origin,
+    cleared,
     indices_along,
     input_origin,
     map_coordinates,
@@ -225,7 +226,7 @@ def consume_tiles(
             fetched = FETCH(args, coords, masks)
             if G.consumers == 2:  # a barrier holds one phase bit, so neither may run laps ahead of the ring
                 mbarrier.wait(turns.index(ME), lap ^ (1 - ME))
-            running = multiply(ring, first, end, gl.zeros(SHAPE, ACCUMULATOR, LAYOUT), G)
+            running = multiply(ring, first, end, cleared(SHAPE, ACCUMULATOR, LAYOUT), G)
             if G.consumers == 2:
                 mbarrier.arrive(turns.index(1 - ME))
             acc = hopper.warpgroup_mma_wait(0, deps=(running,))
