@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 
@@ -14,10 +13,9 @@ from .cudnn_classic import classic_run
 from .layers import Fused, Layer
 from .ours import Ours
 from .peers import Peers, fastest, working
+from .report import Row
 
 _CALLS, _REPLAYS = 3 * BUFFER_SETS, 9
-
-Row = dict[str, Any]
 
 
 class Measurement:

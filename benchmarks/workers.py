@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from .cases import jobs
-
-Row = dict[str, Any]
+from .report import Row
 
 
 def measure(groups: tuple[str, ...], pending: Any, all_built: Any, gpu: Any) -> dict[int, list[Row] | None]:

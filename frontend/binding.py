@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch.autograd.graph import increment_version
 
 from ..layouts.dtypes import scalar
 from ..layouts.errors import BadParamError
@@ -78,7 +77,6 @@ class Binder:
             for t in self.tensors.values()
             if not t.is_by_value
         ]
-        self._written = [tensor.id for tensor in config.graph.outputs]
         self._aliases = AliasRules(config, [tensor for tensor, *_ in self._buffers])
 
     def bind(self, given: Mapping[int, Data], workspace: torch.Tensor | None) -> tuple[dict[int, Any], list[Tensor]]:
@@ -113,8 +111,6 @@ class Binder:
         self._aliases.check(addresses)
         if workspace is not None:
             self._check_workspace(workspace, addresses)
-        # So that autograd refuses a gradient whose saved values are overwritten, as after any in-place operation.
-        increment_version([bound[uid] for uid in self._written])
         return bound, unaligned
 
     def _check_workspace(self, workspace: torch.Tensor, addresses: list[int]) -> None:

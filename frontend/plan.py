@@ -176,13 +176,18 @@ class ExecutionPlan:
         elif workspace is not None:
             workspace = as_tensor(workspace, "the workspace", written=True)
         if self._repeats.includes(given, workspace):
-            increment_version([given[tensor.id] for tensor in self.engine_config.graph.outputs])  # type: ignore[misc]
+            self._mark_outputs(given)
             self._executor.run(given, workspace)
         else:
             self._check_and_run(given, workspace)
 
+    def _mark_outputs(self, bound: Mapping[int, Any]) -> None:
+        """So that autograd refuses a gradient whose saved values are overwritten, as after any in-place operation."""
+        increment_version([bound[tensor.id] for tensor in self.engine_config.graph.outputs])
+
     def _check_and_run(self, given: Mapping[int, Data], workspace: torch.Tensor | None) -> None:
         bound, unaligned = self._binder.bind(given, workspace)
+        self._mark_outputs(bound)
         if not unaligned and not any(tensor.is_by_value for tensor in self._binder.tensors.values()):
             self._repeats.add(given, workspace)
         # Kernels assume alignment unless a descriptor denies it, so these few make the trip through aligned copies.

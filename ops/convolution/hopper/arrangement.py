@@ -17,7 +17,7 @@ from ..correlation import Correlation, Sweep
 from ..operands import channels_last
 from .geometry import Axis, Ring
 from .maps import PANEL_BYTES, Boxable, boxable
-from .schedule import choose_box, halo_rows, slab
+from .schedule import choose_box, halo_steps, input_box, slab
 
 RESERVED_BYTES = 1024  # of shared memory, for barriers and the consumers' arguments
 MIN_STAGES, MAX_STAGES = 3, 12
@@ -203,18 +203,17 @@ class Arrangement:
 
     @property
     def x_box(self) -> list[int]:
-        n, d, h, w = self.axes
-        return [n.box, d.box, h.box + self.config.halo * halo_rows(h), w.box]
+        return input_box(self.axes, self.config.halo)
 
     @cached_property
     def ring(self) -> Ring:
         """As deep as fits. A stage of x is loaded with the first step that takes from it, and outlives the last."""
-        config, row_bytes, rows = self.config, self.block_c * self.sums.operand_type.size, self.axes[2]
+        config, row_bytes = self.config, self.block_c * self.sums.operand_type.size
         buffers = sum(b.tensor.data_type.size for b in (*self.inputs, *self.outputs[self.recycles :]))
         room = self.device.shared_bytes - RESERVED_BYTES - config.consumers * config.block_m * config.block_n * buffers
         if self.group.folds:  # the warps of a consumer exchange their sums, of up to 8 bytes
             room -= config.consumers * 8 * config.warps * max(config.block_n, config.block_m)
-        reuse, shift = (rows.taps, rows.dilation * slab(self.axes)) if config.halo else (1, 0)
+        reuse, shift = halo_steps(self.axes, config.halo)
         x_rows, x_bytes = config.block_m + (reuse - 1) * shift, self.x_box[2] * slab(self.axes) * row_bytes
         panels = self.block_c // self.x.lanes if config.halo and self.x.lanes else 1
         for stages in range(MAX_STAGES, MIN_STAGES - 1, -1):

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import triton
@@ -17,12 +17,13 @@ from ...matmul.operation import MatMul
 from ...pointwise.engine import repack
 from ...program import Argument, Launch, Table
 from ...runtime.compiler import TRITON_VERSION
-from ...tensor import Scratch
+from ...tensor import Scratch, Tensor
 from ..correlation import Correlation
 from ..operations import ConvolutionBackwardData, ConvolutionForward
 from . import cost
 from .arrangement import Arrangement, Config
 from .geometry import Geometry
+from .maps import Boxable
 from .schedule import balance, tile_taps
 
 KNOWN_TRITONS = ((3, 6), (3, 8), (3, 9))  # Gluon is experimental, and its names move between releases
@@ -154,13 +155,22 @@ def _tensor_maps(plan: Arrangement) -> tuple[Argument, ...]:
     )
 
 
+def copy_operands(
+    group: Group, sources: Sequence[Tensor], operands: Sequence[Boxable], device: Device, scratch: Scratch
+) -> list[Launch]:
+    """The launches that fill those operands which are not their sources, read in place."""
+    launches = []
+    for source, operand in zip(sources, operands, strict=True):
+        if operand.tensor is not source:
+            launches += repack(source, operand.tensor, device, scratch, group.prologue_of(source))
+    return launches
+
+
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
     from .kernel import hopper_conv_kernel  # only a Triton that `candidates` knows is sure to import it
 
-    plan, launches = Arrangement(group, config, device, (scratch.new_id(), scratch.new_id())), []
-    for source, operand in ((plan.sums.w, plan.w), (plan.sums.x, plan.x)):
-        if operand.tensor is not source:
-            launches += repack(source, operand.tensor, device, scratch, group.prologue_of(source))
+    plan = Arrangement(group, config, device, (scratch.new_id(), scratch.new_id()))
+    launches = copy_operands(group, (plan.sums.w, plan.sums.x), (plan.w, plan.x), device, scratch)
 
     rows = balance(tile_taps(plan.walked_axes, plan.filter_tiles), device.multiprocessors)
     row_length = max(map(len, rows)) + 2

@@ -11,7 +11,6 @@ from ....layouts import DataType
 from ...device import Device
 from ...engine import Candidate, Declined, Engine, NumericalNote, memory_microseconds
 from ...group import Group
-from ...pointwise.engine import repack
 from ...program import Launch, Pointer
 from ...tensor import Scratch, Tensor
 from ..correlation import Correlation, Sweep
@@ -20,10 +19,10 @@ from ..operations import ConvolutionBackwardFilter
 from ..parts import MOST_PARTS_BYTES, add_parts, check_parts, part_bytes, parts_microseconds
 from .arrangement import MAX_STAGES, MIN_STAGES, RESERVED_BYTES, Folding, folded_sweeps, foldings, is_ready
 from .cost import instruction_cycles, with_memory
-from .engine import require_hopper, require_operands
+from .engine import copy_operands, require_hopper, require_operands
 from .geometry import Axis, GradientGeometry, Ring
 from .maps import PANEL_BYTES, Boxable, boxable
-from .schedule import choose_box, halo_rows, slab
+from .schedule import choose_box, halo_steps, input_box
 
 _SIZE = 2  # the tensor cores transpose 16-bit operands, and no others
 _KEPT = 6
@@ -105,7 +104,7 @@ class Arrangement:
             raise Declined(f"its tiles do not divide groups of {problem.group_filters} filters")
         if problem.groups > 1 and problem.group_channels * _SIZE % 16:
             raise Declined(f"the groups of {self.sums.x.name} do not start on 16-byte boundaries")
-        reuse, shift = (h.taps, h.dilation * slab(self.axes)) if config.halo else (1, 0)
+        reuse, shift = halo_steps(self.axes, config.halo)
         if reuse * config.block_m * config.block_n > 128 * 32 * config.warps:
             raise Declined("its sums would take more than 128 registers of each thread")
         if config.halo and config.block_n * _SIZE > PANEL_BYTES[-1]:
@@ -183,16 +182,13 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
     from .gradient_kernel import hopper_filter_gradient_kernel  # as in the forward engine
 
-    plan, launches = Arrangement(group, config, device, (scratch.new_id(), scratch.new_id())), []
-    x, dy = operands = plan.operands[1]
-    for source, operand in zip(plan.sources, operands, strict=True):
-        if operand.tensor is not source:
-            launches += repack(source, operand.tensor, device, scratch, group.prologue_of(source))
+    plan = Arrangement(group, config, device, (scratch.new_id(), scratch.new_id()))
+    x, dy = plan.operands[1]
+    launches = copy_operands(group, plan.sources, (x, dy), device, scratch)
     parts, finish = add_parts(group, config.splits, device, scratch)
-    n, d, h, w = box = [axis.box for axis in plan.axes]
-    x_box, strides = [n, d, h + config.halo * halo_rows(plan.axes[2]), w], [axis.stride for axis in plan.axes]
+    box, strides = [axis.box for axis in plan.axes], [axis.stride for axis in plan.axes]
     arguments = (
-        x.tensor_map(x_box, config.block_pixels, config.block_n, strides),
+        x.tensor_map(input_box(plan.axes, config.halo), config.block_pixels, config.block_n, strides),
         dy.tensor_map(box, config.block_pixels, config.block_m),
         Pointer(parts, written=True),
     )

@@ -56,6 +56,18 @@ def slab(axes: Sequence[Axis]) -> int:
     return n.box * d.box * w.box
 
 
+def input_box(axes: Sequence[Axis], halo: int) -> list[int]:
+    """How many pixels one copy of x moves along each axis."""
+    n, d, h, w = axes
+    return [n.box, d.box, h.box + halo * halo_rows(h), w.box]
+
+
+def halo_steps(axes: Sequence[Axis], halo: int) -> tuple[int, int]:
+    """How many taps one copy of x serves, and how many pixels further on each of them starts."""
+    rows = axes[2]
+    return (rows.taps, rows.dilation * slab(axes)) if halo else (1, 0)
+
+
 @functools.lru_cache(maxsize=256)
 def choose_box(sweeps: tuple[Sweep, ...], block_m: int, exact: bool, width: int, halo: bool) -> tuple[Axis, ...]:
     """The box of at most `block_m` pixels that leaves the least work. An `exact` box has just that many.
