@@ -4,12 +4,14 @@ A tile folds what it holds, and stores that partial result in a slot of its own.
 fixed order, so the result does not depend on how the tiles were scheduled.
 """
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ..layouts import Layout
 from .device import Device
+from .engine import Declined
 from .group import Group
 from .hooks import INT32_LIMIT, Arguments, HookWriter, Space, tuple_code
 from .pointwise.operation import Pointwise
@@ -65,15 +67,24 @@ def lower_epilogue(
             writer.store(tensor)
     result = tuple_code([writer.value(tensor).code for tensor in returned]) if returned else None
 
-    finishing = []
-    for folds in unfinished.values():
-        rest = Group(None, tuple(folds), tuple(fold.y for fold in folds), folds[0].x.shape)
-        finishing += rows.lower(rest, rows.candidates(rest, device)[0].config, device, scratch)
+    finishing = [launch for folds in unfinished.values() for launch in _finish(folds, device, scratch)]
     return Epilogue(writer.finish("epilogue", "args, given, coords, masks, slots", result), finishing)
 
 
+def _finish(folds: Sequence[Fold], device: Device, scratch: Scratch) -> list[Launch]:
+    """Many slots of few results are combined in two steps, since one would leave most of the device idle."""
+    from .reduction import split  # whose tiles end in epilogues of their own
+
+    rest = Group(None, tuple(folds), tuple(fold.y for fold in folds), folds[0].x.shape)
+    at_once = rows.candidates(rest, device)[0]
+    with contextlib.suppress(Declined):
+        if (in_steps := split.candidates(rest, device)[0]).microseconds < at_once.microseconds:
+            return split.lower(rest, in_steps.config, device, scratch)
+    return rows.lower(rest, at_once.config, device, scratch)
+
+
 def _store_partial(writer: HookWriter, fold: Fold, bands: Sequence[Band], scratch: Scratch) -> Tensor:
-    """Returns the partial results: y's shape, with the slots along one of the reduced axes."""
+    """Returns the partial results."""
     space, shape = writer.space, fold.y.shape
     slot, count, tile_axes = "0", 1, []
     kept: list[str] = []
@@ -84,11 +95,7 @@ def _store_partial(writer: HookWriter, fold: Fold, bands: Sequence[Band], scratc
             tile_axes += [band.tile_axis] if band.tile_axis is not None else []
         else:
             kept += band.coordinates
-    along = next(axis for axis, extent in enumerate(shape) if extent < space.shape[axis])
-    order = [along, *(axis for axis in fold.y.layout.order if axis != along)]
-    partials = scratch.tensor(
-        [count if a == along else extent for a, extent in enumerate(shape)], fold.working_type, order
-    )
+    partials, slot_stride = rows.partials_of(fold, space, count, scratch)
 
     total = rows.terms_of(writer, fold).code
     for axis in sorted(tile_axes, reverse=True):
@@ -100,6 +107,6 @@ def _store_partial(writer: HookWriter, fold: Fold, bands: Sequence[Band], scratc
     if len(tile_axes) == 1:  # with the axis kept, each register along it would store the same value again
         offset = f"fold_along({offset}, {tile_axes[0]}, SUM)"
         mask = f"fold_along(({mask}).to(tl.int32), {tile_axes[0]}, SUM) > 0"
-    address = f"{writer.arguments.slot(partials, written=True)} + ({slot}) * {partials.stride[along]} + ({offset})"
+    address = f"{writer.arguments.slot(partials, written=True)} + ({slot}) * {slot_stride} + ({offset})"
     writer.emit(f"tl.store({address}, {writer.assign(total, fold.working_type).code}, mask={mask or None})")
     return partials

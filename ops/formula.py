@@ -22,9 +22,9 @@ def primitives(graph: Graph) -> Graph:
 
 
 class Formula:
-    def __init__(self) -> None:
+    def __init__(self, scratch: Scratch | None = None) -> None:
         self.operations: list[Operation] = []
-        self.scratch = Scratch()
+        self.scratch = scratch or Scratch()
 
     def add(self, operation: Operation) -> None:
         self.operations.append(operation)

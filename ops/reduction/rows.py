@@ -124,6 +124,15 @@ def terms_of(writer: HookWriter, fold: Fold) -> Value:
     return writer.masked(writer.convert(writer.value(fold.x), fold.working_type), fold.identity)
 
 
+def partials_of(fold: Fold, space: Space, slots: int, scratch: Scratch) -> tuple[Tensor, int]:
+    """Room for partial results: y's shape, with the slots along one of the reduced axes. And their stride."""
+    shape = list(fold.y.shape)
+    along = next(axis for axis, extent in enumerate(shape) if extent < space.shape[axis])
+    shape[along] = slots
+    partials = scratch.tensor(shape, fold.working_type, [along, *(a for a in fold.y.layout.order if a != along)])
+    return partials, partials.stride[along]
+
+
 def candidates(group: Group, device: Device) -> list[Candidate]:
     require_triton(group, device)
     rows, columns = space_of(group).extents

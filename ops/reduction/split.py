@@ -1,10 +1,11 @@
 """Reductions with too few rows to fill the device, such as a batch norm's or a sum of everything.
 
 Each phase is cut into tiles along the reduced axes as well. It takes one launch for the partial results and one to
-combine them, and a pointwise launch stores whatever needs the last phase.
+combine them, and a pointwise launch stores whatever needs the last phase. A mean and a variance share one pass.
 """
 
 import types
+from dataclasses import replace
 
 import triton
 
@@ -16,6 +17,7 @@ from ..pointwise.operation import Pointwise
 from ..program import Launch
 from ..tensor import Scratch, Tensor
 from ..tiles import BLOCK_KNOBS, check_block
+from . import moments
 from .fold import Fold
 from .rows import phases_of, rows_are_adjacent, space_of
 
@@ -26,10 +28,10 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     require_triton(group, device)
     rows, columns = (triton.next_power_of_2(extent) for extent in space_of(group).extents)
     block_rows = min(rows, 128 // group.narrowest_element) if rows_are_adjacent(group) else 1
-    phases, passes = len(phases_of(group)), len(_passes(group))
-    microseconds = (phases + passes) * LAUNCH_MICROSECONDS + memory_microseconds(
-        group.traffic * (1 + passes) // 2, device
-    )
+    pair, parts = _passes(group)
+    passes, finishing = bool(pair) + len(parts), bool(pair) + sum(bool(part.folds) for part in parts)
+    microseconds = (passes + finishing) * LAUNCH_MICROSECONDS
+    microseconds += memory_microseconds(group.traffic * (1 + passes) // 2, device)
     configs = [pointwise.Config(block_rows, elements // block_rows, warps) for elements, warps in _TILES]
     found = [Candidate(config, microseconds * 1.05) for config in configs if config.block_columns < columns]
     if not found:
@@ -38,8 +40,9 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 
 def lower(group: Group, config: pointwise.Config, device: Device, scratch: Scratch) -> list[Launch]:
-    launches = []
-    for part in _passes(group):
+    pair, parts = _passes(group)
+    launches = moments.lower(group, pair, config.block_rows, device, scratch) if pair else []
+    for part in parts:
         if part.folds:
             launches += pointwise.launch_tiles(part, space_of(group), config, device, scratch)
         else:
@@ -47,7 +50,16 @@ def lower(group: Group, config: pointwise.Config, device: Device, scratch: Scrat
     return launches
 
 
-def _passes(group: Group) -> list[Group]:
+def _passes(group: Group) -> tuple[moments.Moments | None, list[Group]]:
+    """The moments, which come first, and the other passes."""
+    if pair := moments.moments_in(group):
+        rest = tuple(operation for operation in group.epilogue if operation not in pair)
+        stored = tuple(tensor for tensor in group.stored if tensor not in (pair.mean.y, pair.squares.y))
+        group = replace(group, epilogue=rest, stored=stored)
+    return pair, _phase_by_phase(group) if group.stored else []
+
+
+def _phase_by_phase(group: Group) -> list[Group]:
     """Outputs are stored by the last pass, when nothing will read the inputs that they may replace."""
 
     def part(folds: list[Fold], outputs: list[Tensor], domain: tuple[int, ...]) -> Group:
@@ -58,13 +70,13 @@ def _passes(group: Group) -> list[Group]:
         )
         return Group(None, operations, (*(fold.y for fold in folds), *outputs), domain)
 
-    *early, last = phases_of(group)
+    *early, last = phases_of(group) or [[]]
     outputs = [tensor for tensor in group.stored if all(tensor != fold.y for fold in group.folds)]
     parts = [part(folds, [], group.domain) for folds in early]
-    if not set(last).intersection(sources(group.epilogue, outputs)):
+    if last and not set(last).intersection(sources(group.epilogue, outputs)):
         return [*parts, part(last, outputs, group.domain)]
     widest = tuple(map(max, zip(*(tensor.shape for tensor in outputs), strict=True)))
-    return [*parts, part(last, [], group.domain), part([], outputs, widest)]
+    return [*parts, *([part(last, [], group.domain)] if last else []), part([], outputs, widest)]
 
 
 SPLIT_REDUCTION = Engine("split_reduction", (types.NoneType,), candidates, lower, BLOCK_KNOBS, check_block)

@@ -101,6 +101,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         channel_tiles=triton.cdiv(channels, config.block_channels),
         pads_with_zeros=op.desc.padding_mode is PaddingMode.ZERO_PAD,
         propagates_nan=op.desc.nan_propagation is NanPropagation.PROPAGATE_NAN,
+        has_index=op.idx is not None,
         index_type=tl.int64 if largest >= INT32_LIMIT else tl.int32,
     )
     spatial: list[list[int]] = [[] for _ in range(5 - rank)] + [[axis] for axis in range(2, rank)]

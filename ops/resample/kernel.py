@@ -47,6 +47,7 @@ class Geometry(NamedTuple):
     channel_tiles: int
     pads_with_zeros: bool
     propagates_nan: bool
+    has_index: bool
     index_type: tl.dtype
 
 
@@ -131,9 +132,9 @@ def resample_kernel(
     await_inputs(OVERLAP)
     acc = tl.full((G.block_pixels, G.block_channels), float("-inf") if SEEKS_MAXIMUM else 0, WORKING)
     chosen = tl.full((G.block_pixels, G.block_channels), -1, tl.int32)
-    for number in tl.range(
-        G.d.visits * G.h.visits * G.w.visits, loop_unroll_factor=G.w.visits if G.w.visits < 5 else 1
-    ):
+    VISITS: tl.constexpr = G.d.visits * G.h.visits * G.w.visits
+    UNROLLED: tl.constexpr = VISITS if VISITS < 10 else G.w.visits if G.w.visits < 5 else 1
+    for number in tl.range(VISITS, loop_unroll_factor=UNROLLED):
         o, o_ok, o_weight = visit(d, number // (G.w.visits * G.h.visits), G.d, WORKING)
         p, p_ok, p_weight = visit(h, number // G.w.visits, G.h, WORKING)
         q, q_ok, q_weight = visit(w, number, G.w, WORKING)
@@ -142,11 +143,13 @@ def resample_kernel(
         if SEEKS_MAXIMUM:
             if not G.propagates_nan:
                 value = tl.where(value == value, value, float("-inf"))
-            better = (chosen < 0) | (~(value <= acc) & (acc == acc))
-            if not G.pads_with_zeros:
-                better &= o_ok & p_ok & q_ok
-            acc = tl.where(better, value, acc)
-            chosen = tl.where(better, number, chosen)
+            counts = (o_ok & p_ok & q_ok) | G.pads_with_zeros
+            if G.has_index:
+                better = counts & ((chosen < 0) | (~(value <= acc) & (acc == acc)))
+                acc = tl.where(better, value, acc)
+                chosen = tl.where(better, number, chosen)
+            else:
+                acc = tl.where(counts, tl.maximum(acc, value, tl.PropagateNan.ALL), acc)
         elif G.w.mode == MAXPOOL:
             tap = d + G.d.padding - o * G.d.stride
             tap = tap * G.h.window + h + G.h.padding - p * G.h.stride

@@ -1,6 +1,8 @@
 """The depthwise engine, for all three directions."""
 
+import functools
 import itertools
+import math
 from typing import NamedTuple
 
 import triton
@@ -42,30 +44,45 @@ class Config(NamedTuple):
     warps: int
     ahead: int
     splits: int
+    beside: int = 1
 
 
 def _conv(group: Group) -> Convolution:
     return group.anchor_as(Convolution)  # type: ignore[type-abstract]
 
 
+def _has_channels_adjacent(group: Group) -> bool:
+    conv = _conv(group)
+    return conv.x.layout.run(conv.problem.channel_axes[-1]) > 1
+
+
+@functools.lru_cache(maxsize=16)
 def _geometry(group: Group, config: Config) -> Geometry:
     sums, channels = Correlation.of(group), _conv(group).problem.C
     images, _, h, w = sums.sweeps
-    columns, block_rows = images.outputs * w.outputs, triton.cdiv(h.outputs, config.splits)
+    reads = [[b * w.stride + s * w.dilation for s in range(w.taps)] for b in range(config.beside)]
+    offsets, runs = sorted({*itertools.chain(*reads)}), triton.cdiv(w.outputs, config.beside)
+    runs_on = _has_channels_adjacent(group) and not group.folds  # a fold's tile must hold each channel once
+    period = config.block_channels // math.gcd(config.block_channels, channels) if runs_on else 1
     return Geometry(
         h,
         w,
-        columns=columns,
+        beside=config.beside,
+        offsets=tuple(offsets),
+        picks=tuple(tuple(map(offsets.index, row)) for row in reads),
+        runs=runs,
+        columns=images.outputs * runs,
+        period=period,
         channels=channels,
         flips=sums.flips,
         phases=min(h.stride, h.taps),
         depth=triton.cdiv(h.taps, h.stride),
         block_columns=config.block_columns,
         block_channels=config.block_channels,
-        column_tiles=triton.cdiv(columns, config.block_columns),
-        channel_tiles=triton.cdiv(channels, config.block_channels),
+        column_tiles=triton.cdiv(images.outputs * runs, config.block_columns * period),
+        channel_tiles=triton.cdiv(channels * period, config.block_channels),
         splits=config.splits,
-        block_rows=block_rows,
+        block_rows=triton.cdiv(h.outputs, config.splits),
         ahead=config.ahead,
     )
 
@@ -74,8 +91,9 @@ def _registers(group: Group, config: Config) -> int:
     """Per thread."""
     G, operands = _geometry(group, config), _conv(group).operand_type
     elements = triton.cdiv(config.block_columns * config.block_channels, 32 * config.warps)
-    held = elements * (G.h.taps * G.w.taps + G.depth + 3 + len(group.epilogue)) * operands.register_type.size // 4
-    return 24 + held + G.ahead * (G.phases * G.w.taps + 1) * triton.cdiv(elements * operands.size, 4)
+    held = G.h.taps * G.w.taps + G.beside * (G.depth + 1) + 2 + len(group.epilogue)
+    coming = G.ahead * (G.phases * len(G.offsets) + G.beside) * triton.cdiv(elements * operands.size, 4)
+    return 24 + elements * held * operands.register_type.size // 4 + coming
 
 
 def _register_cap(group: Group, config: Config) -> int:
@@ -87,7 +105,7 @@ def check(group: Group, config: Config, device: Device) -> None:
     if _registers(group, config) > _MOST_REGISTERS:
         raise Declined("its taps would not fit in a thread's registers")
     if isinstance(group.anchor, ConvolutionBackwardFilter):
-        check_parts(group, config.splits)
+        check_parts(group, config.splits * _geometry(group, config).period)
 
 
 def _candidate(group: Group, config: Config, device: Device, adjacent: bool) -> Candidate:
@@ -98,15 +116,15 @@ def _candidate(group: Group, config: Config, device: Device, adjacent: bool) -> 
         turns = triton.cdiv(G.column_tiles, max(1, resident // G.channel_tiles))
         splits = triton.cdiv(G.column_tiles, turns)
         programs, steps = splits * G.channel_tiles, turns * (G.h.outputs + G.depth - 1) + 8
-        extra = parts_microseconds(group, splits, device)
+        extra = parts_microseconds(group, splits * G.period, device)
     else:
         tiles = G.column_tiles * G.channel_tiles
         rows = triton.cdiv(G.h.outputs, min(triton.cdiv(2 * resident, tiles), triton.cdiv(G.h.outputs, G.depth + 1)))
         splits = triton.cdiv(G.h.outputs, rows)
         programs, steps, extra = splits * tiles, rows + G.depth + G.ahead, 0.0
-    elements, loads = config.block_columns * config.block_channels, G.phases * G.w.taps + 1
+    elements, loads = config.block_columns * config.block_channels, G.phases * len(G.offsets) + G.beside
     run = size * (config.block_channels if adjacent else min(config.block_columns, G.w.outputs))
-    issuing = (elements * (G.h.taps * G.w.taps + loads) + 32 * config.warps * (6 * loads + 10)) / 110
+    issuing = (elements * (G.beside * G.h.taps * G.w.taps + loads) + 32 * config.warps * (6 * loads + 10)) / 110
     step = max(issuing, loads * elements * size / min(run, 96))
     cycles = steps * max(
         step * triton.cdiv(programs, device.multiprocessors), _LATENCY / G.ahead * triton.cdiv(programs, resident)
@@ -126,11 +144,11 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
         raise Declined(f"it takes up to {_MOST_TAPS} taps over one or two axes, with no dilation between their rows")
     if problem.N * columns.padded_size * rows.padded_size + 2**16 >= INT32_LIMIT:
         raise Declined("it numbers the pixels in 32 bits")
-    adjacent, found = conv.x.layout.run(problem.channel_axes[-1]) > 1, {}
+    adjacent, found = _has_channels_adjacent(group), {}
     for elements in powers_of_two(1, 16 // conv.operand_type.size if adjacent else 2):
-        for width, ahead in itertools.product((16, 32, 64) if adjacent else (1, 4), (1, 2, 4)):
+        for width, ahead, beside in itertools.product((32, 64) if adjacent else (1, 4), (1, 2, 4), (1, 2, 4)):
             channels = min(width, triton.next_power_of_2(problem.C))
-            config = Config(128 * elements // channels, channels, 4, ahead, 1)
+            config = Config(128 * elements // channels, channels, 4, ahead, 1, min(beside, columns.outputs))
             if _registers(group, config) <= _MOST_REGISTERS:
                 found[config] = _candidate(group, config, device, adjacent)
     if not found:
@@ -145,14 +163,17 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     constants = {"G": geometry, "LOAD_X": load_x, "OVERLAP": device.overlaps_launches}
     if isinstance(conv, ConvolutionBackwardFilter):
         load_dy = load_hook("load_dy", arguments, sums.space(conv.y.shape), conv.y, operands, group.prologue_of(conv.y))
-        parts, finish = add_parts(group, config.splits, device, scratch)
+        parts, finish = add_parts(group, config.splits * geometry.period, device, scratch)
         given, programs = (arguments.collected(), Pointer(parts, written=True)), config.splits * geometry.channel_tiles
         constants["LOAD_DY"] = load_dy
         return [Launch(depthwise_filter_gradient_kernel, programs, given, constants, config.warps, 1, cap), finish]
 
     weights = channels_last(sums.w, problem.filter_axes, operands, scratch.new_id())
     before = repack(sums.w, weights, device, scratch, group.prologue_of(sums.w))
-    bands = [Band("ndhw", 0, geometry.column_tiles * geometry.h.outputs), Band("k", 1, geometry.channel_tiles)]
+    bands = [
+        Band("ndhw", 0, geometry.column_tiles * geometry.h.outputs * geometry.beside),
+        Band("k", 1, geometry.channel_tiles),
+    ]
     epilogue = lower_epilogue(group, arguments, sums.space(group.domain), bands, device, scratch, conv.blend)
     constants |= {
         "ACCUMULATOR": TRITON_TYPES[operands.register_type],
@@ -169,6 +190,7 @@ _KNOBS = {
     "block_channels": powers_of_two(1, 256),
     "warps": (1, 2, 4, 8),
     "ahead": (1, 2, 3, 4),
+    "beside": range(1, 9),
     "splits": range(1, 4097),
 }
 DEPTHWISE = Engine("depthwise", (Convolution,), candidates, lower, _KNOBS, check)

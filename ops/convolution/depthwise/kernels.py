@@ -2,7 +2,10 @@
 
 A tile is columns of output pixels, over all the images, by channels. A program slides it down the image, and loads each
 row of x once for all the rows of taps that meet it. The taps stay in registers: the filter's in the forward kernel,
-which also serves the data gradient, and their sums in the filter gradient's.
+which also serves the data gradient, and their sums in the filter gradient's. A thread has several columns `beside`
+each other, which share those registers and most of their loads.
+
+Where the tiles do not divide the channels, they run on into the next columns, and come out even after a `period`.
 
 That leaves room for few warps, so each loads some rows ahead. The loop is unrolled by as many, because moving a value
 that is still on its way to another register would wait for it.
@@ -21,7 +24,15 @@ from ..correlation import Sweep
 class Geometry(NamedTuple):
     h: Sweep
     w: Sweep
+    beside: int
+    offsets: tuple[int, ...]
+    """The columns of x that a thread loads, from its first."""
+    picks: tuple[tuple[int, ...], ...]
+    """For each of its outputs, which of those the taps of a row take."""
+    runs: int
+    """Of `beside` outputs, in a row of an image. `columns` counts them over all the images."""
     columns: int
+    period: int
     channels: int
     flips: bool
     phases: int
@@ -50,23 +61,42 @@ def reached(position: tl.tensor, A: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def place(column_tile: tl.tensor, channel_tile: tl.tensor, G: tl.constexpr) -> tl.tuple:
-    """The tile's images, columns and channels, and the masks of the first and the last."""
+    """The tile's images, first columns and channels, and the masks of the first and the last."""
     column = (column_tile * G.block_columns + tl.arange(0, G.block_columns))[:, None]
     c = (channel_tile * G.block_channels + tl.arange(0, G.block_channels))[None, :]
-    return column // G.w.outputs, column % G.w.outputs, c, column < G.columns, c < G.channels
+    if G.period > 1:
+        column = column * G.period + c // G.channels
+        c %= G.channels
+    return column // G.runs, column % G.runs * G.beside, c, column < G.columns, c < G.channels
+
+
+@triton.jit
+def has_output(tile: tl.tuple, BESIDE: tl.constexpr, G: tl.constexpr) -> tl.tensor:
+    """The last run of a row may be short."""
+    is_certain: tl.constexpr = (G.runs - 1) * G.beside + BESIDE < G.w.outputs
+    return tile[3] if is_certain else tile[3] & (tile[1] + BESIDE < G.w.outputs)
 
 
 @triton.jit
 def load_rows(args: tl.tuple, tile: tl.tuple, row: tl.tensor, G: tl.constexpr, LOAD_X: tl.constexpr) -> tl.tuple:
-    """For an output row's first `phases` rows of taps, a tile of x per tap."""
+    """For an output row's first `phases` rows of taps, a tile of x per offset."""
     n, q, c, n_ok, c_ok = tile
     loaded: tl.tuple = ()
     for phase in tl.static_range(G.phases):
         h, h_ok = reached(tl.cast(row, tl.int32) * G.h.stride - G.h.padding + phase, G.h)
-        for s in tl.static_range(G.w.taps):
-            w, w_ok = reached(q * G.w.stride - G.w.padding + s * G.w.dilation, G.w)
+        for i in tl.static_range(len(G.offsets)):
+            w, w_ok = reached(q * G.w.stride - G.w.padding + G.offsets[i], G.w)
             loaded += (LOAD_X(args, (n, 0, h, w, c), (n_ok, n_ok, h_ok, w_ok, c_ok)),)
     return loaded
+
+
+@triton.jit
+def by_tap(inputs: tl.tuple, BESIDE: tl.constexpr, G: tl.constexpr) -> tl.tuple:
+    """What was loaded, as the taps of one output take it."""
+    picked: tl.tuple = ()
+    for tap in tl.static_range(G.phases * G.w.taps):
+        picked += (inputs[tap // G.w.taps * len(G.offsets) + G.picks[BESIDE][tap % G.w.taps]],)
+    return picked
 
 
 @triton.jit
@@ -78,10 +108,9 @@ def repeated(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def slide(sums: tl.tuple, loaded: tl.tuple, weights: tl.tuple, G: tl.constexpr) -> tl.tuple:
+def slide(sums: tl.tuple, inputs: tl.tuple, weights: tl.tuple, G: tl.constexpr) -> tl.tuple:
     """The i-th sum is that of the output i rows above, so the last is complete."""
     STEP: tl.constexpr = G.h.stride * G.w.taps
-    inputs = [convert(value, sums[0].dtype) for value in loaded]
     moved: tl.tuple = ()
     for above in tl.static_range(G.depth):
         total = sums[above - 1] if above > 0 else tl.zeros_like(sums[0])
@@ -112,7 +141,7 @@ def depthwise_kernel(
     weights: tl.tuple = ()
     for tap in tl.static_range(TAPS):  # as whole tiles, which gives them x's arrangement among the threads
         weights += (LOAD_W(args, (c + n * 0, TAPS - 1 - tap if G.flips else tap, 0), (c_ok, c_ok, c_ok)),)
-    sums = repeated(tl.zeros((G.block_columns, G.block_channels), ACCUMULATOR), G.depth)
+    sums = repeated(repeated(tl.zeros((G.block_columns, G.block_channels), ACCUMULATOR), G.depth), G.beside)
     coming: tl.tuple = ()
     for i in tl.static_range(G.ahead):
         coming += (load_rows(args, tile, first + i, G, LOAD_X),)
@@ -120,12 +149,18 @@ def depthwise_kernel(
     for row in range(first, end + G.depth - 1, G.ahead):
         later: tl.tuple = ()
         for i in tl.static_range(G.ahead):
-            sums = slide(sums, coming[i], weights, G)
+            inputs = [convert(value, ACCUMULATOR) for value in coming[i]]
+            moved: tl.tuple = ()
+            for b in tl.static_range(G.beside):
+                moved += (slide(sums[b], by_tap(inputs, b, G), weights, G),)
+            sums = moved
             later += (load_rows(args, tile, row + i + G.ahead, G, LOAD_X),)
             p = tl.cast(row, tl.int32) + i - (G.depth - 1)
             if (p >= first) & (p < end):
-                slots = (column_tile * G.h.outputs + p, channel_tile)
-                EPILOGUE(args, (sums[G.depth - 1],), (n, 0, p, q, c), (n_ok, n_ok, p < end, n_ok, c_ok), slots)
+                for b in tl.static_range(G.beside):
+                    slots = ((column_tile * G.h.outputs + p) * G.beside + b, channel_tile)
+                    masks = (n_ok, n_ok, p < end, has_output(tile, b, G), c_ok)
+                    EPILOGUE(args, (sums[b][G.depth - 1],), (n, 0, p, q + b, c), masks, slots)
         coming = later
 
 
@@ -135,29 +170,44 @@ def load_both(
 ) -> tl.tuple:
     n, q, c, n_ok, c_ok = tile
     p = tl.cast(row, tl.int32)
-    return load_rows(args, tile, p, G, LOAD_X), LOAD_DY(
-        args, (n, 0, p, q, c), (n_ok, n_ok, p < G.h.outputs, n_ok, c_ok)
-    )
+    gradients: tl.tuple = ()
+    for b in tl.static_range(G.beside):
+        masks = (n_ok, n_ok, p < G.h.outputs, has_output(tile, b, G), c_ok)
+        gradients += (LOAD_DY(args, (n, 0, p, q + b, c), masks),)
+    return load_rows(args, tile, p, G, LOAD_X), gradients
 
 
 @triton.jit
-def add_products(sums: tl.tuple, inputs: tl.tuple, gradients: tl.tensor, exists: tl.tensor) -> tl.tuple:
+def add_products(sums: tl.tuple, inputs: tl.tuple, gradients: tl.tuple, exists: tl.tensor) -> tl.tuple:
     if exists:
         added: tl.tuple = ()
         for i in tl.static_range(len(sums)):
-            added += (sums[i] + inputs[i] * gradients,)
+            total = sums[i]
+            for b in tl.static_range(len(gradients)):
+                total += inputs[b][i] * gradients[b]
+            added += (total,)
         sums = added
     return sums
 
 
 @triton.jit
-def slide_gradients(sums: tl.tuple, gradients: tl.tuple, loaded: tl.tuple, row: tl.tensor, G: tl.constexpr) -> tl.tuple:
-    """The i-th gradient is that of the output i rows above, and the i-th sums are those of the taps that meet it."""
-    inputs = [convert(value, gradients[0].dtype) for value in loaded[0]]
-    moved: tl.tuple = ()
+def slide_gradients(
+    sums: tl.tuple, gradients: tl.tuple, loaded: tl.tuple, tile: tl.tuple, row: tl.tensor, G: tl.constexpr
+) -> tl.tuple:
+    """The i-th gradients are those of the outputs i rows above, and the i-th sums those of the taps that meet them."""
+    ACCUMULATOR: tl.constexpr = sums[0][0].dtype
+    x = [convert(value, ACCUMULATOR) for value in loaded[0]]
+    inputs: tl.tuple = ()
+    for b in tl.static_range(G.beside):
+        taps = by_tap(x, b, G)
+        if (G.runs - 1) * G.beside + b >= G.w.outputs:  # the zero of a missing output must not meet an infinity
+            taps = [tl.where(has_output(tile, b, G), value, 0) for value in taps]
+        inputs += (taps,)
+    moved: tl.tuple = ([convert(value, ACCUMULATOR) for value in loaded[1]],)
     added: tl.tuple = ()
     for above in tl.static_range(G.depth):
-        moved += (gradients[above - 1] if above > 0 else convert(loaded[1], gradients[0].dtype),)
+        if above > 0:
+            moved += (gradients[above - 1],)
         added += (add_products(sums[above], inputs, moved[above], (row >= above) & (row - above < G.h.outputs)),)
     return added, moved
 
@@ -183,18 +233,18 @@ def depthwise_filter_gradient_kernel(
     await_inputs(OVERLAP)
     for column_tile in range(split, G.column_tiles, G.splits):
         tile = place(column_tile, channel_tile, G)
-        gradients = repeated(zero, G.depth)
+        gradients = repeated(repeated(zero, G.beside), G.depth)
         coming: tl.tuple = ()
         for i in tl.static_range(G.ahead):
             coming += (load_both(args, tile, i, G, LOAD_X, LOAD_DY),)
         for row in range(0, G.h.outputs + G.depth - 1, G.ahead):
             later: tl.tuple = ()
             for i in tl.static_range(G.ahead):
-                sums, gradients = slide_gradients(sums, gradients, coming[i], row + i, G)
+                sums, gradients = slide_gradients(sums, gradients, coming[i], tile, row + i, G)
                 later += (load_both(args, tile, row + i + G.ahead, G, LOAD_X, LOAD_DY),)
             coming = later
 
     c = channel_tile * G.block_channels + tl.arange(0, G.block_channels)
     for tap in tl.static_range(TAPS):
-        offsets = (split * G.channels + c) * TAPS + (TAPS - 1 - tap if G.flips else tap)
-        tl.store(parts + offsets, tl.sum(sums[tap // STEP][tap % STEP], 0), mask=c < G.channels)
+        offsets = (split * (G.period * G.channels) + c) * TAPS + (TAPS - 1 - tap if G.flips else tap)
+        tl.store(parts + offsets, tl.sum(sums[tap // STEP][tap % STEP], 0), mask=c < G.period * G.channels)

@@ -24,6 +24,8 @@ from ..gather import Axis, filter_space, slowed_by_gathering
 from ..operands import channels_last
 from ..operations import ConvolutionForward
 
+_WORTH_A_COPY = 1024  # of the filter, in output pixels
+
 
 class Geometry(NamedTuple):
     d: Axis
@@ -140,6 +142,10 @@ class MainLoop:
         # cuDNN's int8x32 order has runs of four bytes, too short for the asynchronous copies that feed the loop.
         if weights.reorder_type is TensorReordering.INT8x32 and operands is DataType.INT8:
             weights = channels_last(conv.w, [problem.filter_axes.stop], operands, scratch.new_id())
+        elif operands is DataType.FLOAT and not tiles.tf32 and problem.pixels >= _WORTH_A_COPY:
+            # Without the tensor cores, a tile's filters must be adjacent, or shared memory's banks conflict.
+            weights = channels_last(conv.w, problem.filter_axes, operands, scratch.new_id())
+        if weights is not conv.w:
             self.before = repack(conv.w, weights, device, scratch, group.prologue_of(conv.w))
         load_w = load_hook(
             "load_w", self.arguments, filter_space(problem), weights, operands, group.prologue_of(weights)

@@ -1,8 +1,8 @@
 """WINOGRAD_NONFUSED: transform x and w into the workspace, multiply them as a batch of matrices, and transform back."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from ....layouts import DataType
 from ...device import Device
 from ...engine import (
     LAUNCH_MICROSECONDS,
@@ -17,7 +17,7 @@ from ...group import Group
 from ...matmul import engine as matmul
 from ...matmul.operation import MatMul, MatMulDesc
 from ...program import Launch
-from ...tensor import Scratch
+from ...tensor import Scratch, Tensor
 from ...tiles import TILE_KNOBS, Tiles, check_tiles, tile_candidates
 from ..operations import ConvolutionForward
 from .matrices import LARGEST_TILE, require_dense_floats
@@ -37,8 +37,15 @@ class Config(NamedTuple):
 
 
 def _domain(group: Group, tile: int, device: Device, scratch: Scratch) -> Domain:
-    windows = group.anchor_as(ConvolutionForward).problem.windows_3d[1:]
-    return Domain(group, [1 if window.taps == 1 else tile + 1 - window.taps for window in windows], device, scratch)
+    conv = group.anchor_as(ConvolutionForward)
+    outputs = [1 if window.taps == 1 else tile + 1 - window.taps for window in conv.problem.windows_3d[1:]]
+    planar = conv.x.layout.run(len(conv.x.shape) - 1) > 1 and conv.x.layout.run(conv.problem.channel_axes[-1]) == 1
+    return Domain(group, outputs, device, scratch, planar)
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    dim, stride = ((*axes[:2], axes[3], axes[2]) for axes in (tensor.dim, tensor.stride))
+    return replace(tensor, dim=dim, stride=stride)
 
 
 def candidates(group: Group, device: Device) -> list[Candidate]:
@@ -58,6 +65,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
             domain.positions * domain.tiles * (problem.C * operands.size + problem.K * operands.register_type.size)
         )
         shape = (domain.tiles, problem.group_filters, problem.group_channels)
+        shape = (shape[1], shape[0], shape[2]) if domain.planar else shape
         tilings = tile_candidates(shape, domain.positions * problem.groups, operands, traffic, device)
         for tiling in [c for c in tilings if not c.config.tf32][:2]:
             cost = tiling.microseconds + 3 * LAUNCH_MICROSECONDS + memory_microseconds(group.traffic + traffic, device)
@@ -68,10 +76,12 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
     domain = _domain(group, config.tile, device, scratch)
-    (filters, transform_w), (inputs, transform_x) = domain.filters(), domain.inputs()
-    sums: DataType = domain.conv.operand_type.register_type
-    products = scratch.tensor([*inputs.shape[:3], filters.shape[3]], sums)
-    multiplying = Group(MatMul(MatMulDesc(sums), inputs, filters, products), (), (products,), products.shape)
+    operands, sums = domain.conv.operand_type, domain.conv.operand_type.register_type
+    # Without the tensor cores, the right operand needs its columns adjacent, or shared memory's banks conflict.
+    (filters, transform_w), (inputs, transform_x) = domain.filters(last=operands.size > 2), domain.inputs()
+    products = domain.by_tile(filters.shape[3], sums)
+    a, b, c = map(_transposed, (filters, inputs, products)) if domain.planar else (inputs, filters, products)
+    multiplying = Group(MatMul(MatMulDesc(sums), a, b, c), (), (c,), c.shape)
     return [
         transform_w,
         transform_x,

@@ -5,11 +5,13 @@ written out in full and the matrices' zeros cost nothing.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from ....layouts import DataType
 from ...device import Device
 from ...epilogue import Band, lower_epilogue
 from ...group import Group
@@ -119,10 +121,13 @@ def transform_kernel(
 
 
 class Domain:
-    """A convolution's tiles at one size, and the launches that take its tensors to and from them."""
+    """A convolution's tiles at one size, and the launches that take its tensors to and from them.
 
-    def __init__(self, group: Group, m: Sequence[int], device: Device, scratch: Scratch) -> None:
-        self.group, self.device, self.scratch = group, device, scratch
+    The transformed tensors have their channels adjacent, or if the domain is `planar` their tiles.
+    """
+
+    def __init__(self, group: Group, m: Sequence[int], device: Device, scratch: Scratch, planar: bool = False) -> None:
+        self.group, self.device, self.scratch, self.planar = group, device, scratch, planar
         self.conv = group.anchor_as(ConvolutionForward)
         self.problem = self.conv.problem
         _, h, w = self.problem.windows_3d
@@ -137,28 +142,34 @@ class Domain:
         types = self.conv.operand_type, self.conv.operand_type.register_type
         return load_hook(role, arguments, space, tensor, types, self.group.prologue_of(tensor))
 
-    def filters(self) -> tuple[Tensor, Launch]:
-        """`[position, group, channel, filter]`, with the channels adjacent."""
+    def filters(self, last: bool = False) -> tuple[Tensor, Launch]:
+        """`[position, group, channel, filter]`, with the channels adjacent, unless the filters are to be `last`."""
         problem, arguments = self.problem, Arguments()
         shape = [self.positions, problem.groups, problem.group_channels, problem.group_filters]
-        result = self.scratch.tensor(shape, self.conv.operand_type, [0, 1, 3, 2])
+        result = self.scratch.tensor(shape, self.conv.operand_type, None if last else [0, 1, 3, 2])
         load = self.load("load_w", arguments, filter_space(problem), self.conv.w)
         store = store_hook(arguments, filters_space(result), result, self.conv.operand_type.register_type)
         geometry = self._geometry("taps", problem.K, problem.group_channels, self.x_tiling)
         return result, self._launch(geometry, arguments, in_filter, in_domain, load, store)
 
+    def by_tile(self, channels: int, data_type: DataType) -> Tensor:
+        """A temporary of `[position, group, tile, channel]`."""
+        outer = (self.positions, self.problem.groups)
+        if not self.planar:
+            return self.scratch.tensor([*outer, self.tiles, channels], data_type)
+        padded = self.scratch.tensor([*outer, self.tiles + -self.tiles % 32, channels], data_type, [0, 1, 3, 2])
+        return replace(padded, dim=(*outer, self.tiles, channels))
+
     def inputs(self) -> tuple[Tensor, Launch]:
-        """`[position, group, tile, channel]`."""
         problem, arguments = self.problem, Arguments()
-        shape = [self.positions, problem.groups, self.tiles, problem.group_channels]
-        result = self.scratch.tensor(shape, self.conv.operand_type)
+        result = self.by_tile(problem.group_channels, self.conv.operand_type)
         load = self.load("load_x", arguments, image_space(self.conv.x, problem), self.conv.x)
         store = store_hook(arguments, _tiles_space(result), result, self.conv.operand_type.register_type)
         geometry = self._geometry("inputs", self.tiles, problem.C, self.x_tiling)
         return result, self._launch(geometry, arguments, in_image, in_domain, load, store)
 
     def outputs(self, products: Tensor) -> list[Launch]:
-        """From `[position, group, tile, filter]` through the epilogue."""
+        """From a tensor that is laid out `by_tile`, through the epilogue."""
         problem, arguments = self.problem, Arguments()
         geometry = self._geometry("outputs", self.tiles, problem.K, self.y_tiling)
         load = load_hook("load_products", arguments, _tiles_space(products), products, products.data_type)
@@ -169,7 +180,7 @@ class Domain:
         return [self._launch(geometry, arguments, in_domain, in_image, load, epilogue.hook), *epilogue.finishing]
 
     def _geometry(self, matrix: str, items: int, channels: int, tiling: Tiling) -> Geometry:
-        block_channels = min(32, triton.next_power_of_2(channels))
+        block_channels = min(4 if self.planar and matrix != "taps" else 32, triton.next_power_of_2(channels))
         left, right = (getattr(axis, matrix) for axis in self.along)
         return Geometry(
             items,
