@@ -224,6 +224,20 @@ def load_hook(
     return writer.finish(role, "args, coords, masks", value.code)
 
 
+def operand_hook(
+    arguments: Arguments, space: Space, given: Tensor, tensor: Tensor, operands: DataType, prologue: Sequence[Pointwise]
+) -> Hook:
+    """`PROLOGUE(args, given, coords, masks)` is like a load, for a kernel that already holds a tile of `given`."""
+    writer = HookWriter(arguments, space)
+    writer.define(given, Value("given", given.data_type))
+    for operation in prologue:
+        writer.apply(operation)
+    value = writer.convert(writer.value(tensor), operands)
+    if not all(operation.is_copy for operation in prologue):  # f(0) need not be 0
+        value = writer.assign(f"tl.where({writer.mask()}, {value.code}, 0)", operands)
+    return writer.finish("prologue", "args, given, coords, masks", value.code)
+
+
 def store_hook(arguments: Arguments, space: Space, tensor: Tensor, given: DataType) -> Hook:
     """An epilogue that only rounds and stores what it is given."""
     writer = HookWriter(arguments, space)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from directions import convolution
 from geometries import GEOMETRIES
 from support import assert_matches, engine_of, plan_of, run, short_graph
@@ -56,6 +57,56 @@ def check_knobs(graph, values, expected, knobs, engine="hopper_conv"):
 @pytest.mark.parametrize("wanted", "yx")
 def test_halo(handle, wanted, name, shape):
     check_knobs(*convolution(handle, wanted, LARGE[name], torch.float16), shape | {"halo": 1})
+
+
+@pytest.mark.parametrize(("dtype", "layout"), [(torch.float16, "nhwc"), (torch.int8, "x32")], ids=str)
+@pytest.mark.parametrize(("taps", "stride", "dilation"), [(3, 2, 1), (7, 3, 1), (4, 2, 3), (3, 2, 2)])
+def test_a_strided_halo(handle, taps, stride, dilation, dtype, layout):
+    geometry = {"stride": [stride, 2], "dilation": [dilation, 1], "pre": [2, 1]}
+    problem = convolution(handle, "y", ([21, 96, 49, 31], [64, 96, taps, 3], geometry), dtype, layout, 2**-12)
+    check_knobs(*problem, UPRIGHT | {"halo": 1, "repack": 0})
+
+
+@pytest.mark.parametrize("knobs", [UPRIGHT, TRANSPOSED, UPRIGHT | {"consumers": 1, "warps": 8}], ids=["1", "2", "3"])
+@pytest.mark.parametrize(("stride", "halo"), [(1, 0), (1, 1), (2, 1)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn], ids=str)
+def test_a_prologue_in_the_kernel(handle, dtype, stride, halo, knobs):
+    """The padding stays zero whatever the prologue makes of it, and so do the channels past the last."""
+    x, w, scale, shift = (
+        torch.randint(-2, 3, shape).half().contiguous(memory_format=torch.channels_last)
+        for shape in ([37, 112, 29, 31], [96, 112, 3, 3], [37, 112, 1, 1], [1, 112, 1, 1])
+    )
+
+    def layer(x, w, scale, shift):
+        return (x * scale + shift + 1).relu().conv(w, padding=1, stride=stride).output(torch.float16)
+
+    graph, data, y = short_graph(handle, layer, x.to(dtype), w, scale, shift)
+    plan = plan_with(graph, "hopper_conv", knobs | {"halo": halo, "repack": 0})
+    assert len(plan.launches) == 1
+    assert_matches(plan(data)[y].cpu(), F.conv2d((x * scale + shift + 1).relu().double(), w.double(), None, stride, 1))
+
+
+@pytest.mark.parametrize("columns", [28, 30, 31])
+def test_an_epilogue_along_the_pixels(handle, columns):
+    x, w, z = (torch.randint(-2, 3, s).half() for s in ([21, 64, 29, columns], [96, 64, 3, 3], [21, 96, 29, columns]))
+    exact = F.conv2d(x.double(), w.double(), padding=1) + z
+
+    def layer(x, w, z):
+        return (y := x.conv(w, padding=1) + z).output(), y.sum([0, 2, 3]).output()
+
+    graph, data, (y, total) = short_graph(handle, layer, x, w, z)
+    results = plan_with(graph, "hopper_conv", TRANSPOSED | {"width": 16})(data)
+    assert_matches(results[y].cpu(), exact)
+    assert_matches(results[total].cpu(), exact.sum((0, 2, 3), keepdim=True))
+
+
+@pytest.mark.parametrize("shape", [TRANSPOSED, UPRIGHT], ids=["transposed", "upright"])
+def test_two_outputs_through_one_buffer(handle, shape):
+    a, b = (torch.randint(-2, 3, extents).half() for extents in ([1, 4500, 72], [1, 72, 1096]))
+    graph, data, symbols = short_graph(handle, lambda a, b: ((c := a @ b).output(), c.relu().output()), a, b)
+    results, exact = plan_with(graph, "hopper_conv", shape)(data), a.double() @ b.double()
+    for symbol, expected in zip(symbols, (exact, exact.relu()), strict=True):
+        assert_matches(results[symbol].cpu(), expected)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,6 @@ from ...ops.group import Group
 from . import document
 
 _ENGINES = {engine.name: engine for engine in ENGINES}
-_LATER_KNOBS = {"depthwise": {"beside": 1}}
-"""What a stored choice means if it leaves these out."""
 
 
 def encode_choices(choices: Sequence[Choice]) -> list[dict[str, Any]]:
@@ -28,7 +26,7 @@ def decode_choices(value: object, groups: Sequence[Group], device: Device) -> tu
         given = document.record(entry, what := f"choices[{index}]", ["engine", "knobs"])
         if (name := fields.instance(given["engine"], str, f"{what}: engine")) not in _ENGINES:
             raise NotSupportedError(f"{what}: the engine is {name[:40]!r}, expected one of {', '.join(_ENGINES)}")
-        knobs = _LATER_KNOBS.get(name, {}) | fields.instance(given["knobs"], dict, f"{what}: knobs")
+        knobs = fields.instance(given["knobs"], dict, f"{what}: knobs")
         choices.append(choice_with(_ENGINES[name], knobs, group, device))
     return tuple(choices)
 

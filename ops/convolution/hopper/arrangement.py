@@ -1,5 +1,6 @@
 """How the Hopper kernel is set up for one group and one config: its operands, its box and its shared memory."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,14 +16,16 @@ from ...hooks import Space
 from ...tensor import Tensor
 from ..correlation import Correlation, Sweep
 from ..operands import channels_last
-from .geometry import Axis, Ring
+from .geometry import Axis, Load, Ring
 from .maps import PANEL_BYTES, Boxable, boxable
-from .schedule import choose_box, halo_steps, input_box, slab
+from .schedule import choose_box, loads_in_use, loads_of
 
 RESERVED_BYTES = 1024  # of shared memory, for barriers and the consumers' arguments
 MIN_STAGES, MAX_STAGES = 3, 12
 _FETCHED_VALUES = 256  # of per-channel vectors, which wait in registers through the main loop
 _MAX_STAGED = 2  # each way; further tensors go through pointers
+_EXCHANGE_BYTES = 8192  # per warp, through which Triton passes the sums to other threads
+_PIECE_BYTES = 8192  # of a stage, which the prologue's 128 threads hold at once
 
 Folding = Sequence[Sequence[int]]
 """The tensor axes behind each of a box's four."""
@@ -40,7 +43,7 @@ class Config(NamedTuple):
     width: int = 1
     """The fewest columns that a box should have."""
     repack: int = 0
-    """Whether x is copied to channels-last even though it could be read in place."""
+    """Whether x is copied to channels-last even though it could be read in place. The copy runs its prologue."""
     tf32: int = 0
 
 
@@ -64,6 +67,14 @@ def is_ready(operand: Tensor, group: Group, sums: Correlation) -> bool:
     return operand.data_type is sums.operand_type and not group.prologue_of(operand)
 
 
+def has_pixels_adjacent(tensor: Tensor, sums: Correlation) -> bool:
+    return tensor.layout.order[-1] in sums.pixel_axes and tensor.vector_count == 1
+
+
+def _can_share_a_buffer(a: Boxable, b: Boxable) -> bool:
+    return (a.tensor.data_type, a.lanes) == (b.tensor.data_type, b.lanes)
+
+
 @dataclass(frozen=True)
 class Arrangement:
     """Everything that follows from a group and a config. Raises Declined where the two do not fit."""
@@ -71,7 +82,7 @@ class Arrangement:
     group: Group
     config: Config
     device: Device
-    scratch_ids: tuple[int, int] = (-1, -2)
+    scratch_ids: tuple[int, int] = (-(2**60), -(2**60) - 1)
 
     @cached_property
     def sums(self) -> Correlation:
@@ -99,6 +110,22 @@ class Arrangement:
     def filters_last(self) -> bool:
         return self._filter[1]
 
+    @property
+    def _prologue_input(self) -> Tensor | None:
+        """The one full-size tensor that x is computed or widened from, if the kernel can do that as it lands."""
+        sums, prologue = self.sums, self.group.prologue_of(self.sums.x)
+        made = {operation.y.view_key for operation in prologue}
+        read = [tensor for operation in prologue for tensor in operation.operands_read] if prologue else [sums.x]
+        full = {t for t in read if t.shape == sums.x.shape and t.view_key not in made and not t.is_by_value}
+        if len(full) != 1 or sums.operand_type is DataType.FLOAT or self.config.consumers * self.config.warps < 8:
+            return None
+        (source,) = full
+        return (
+            source
+            if source.data_type.size <= sums.operand_type.size and source.data_type is not DataType.BOOLEAN
+            else None
+        )
+
     @cached_property
     def folding(self) -> tuple[Folding, Boxable]:
         """The best that x and the outputs allow, and x over it."""
@@ -107,8 +134,9 @@ class Arrangement:
         def over(tensor: Tensor, folding: Folding) -> Boxable | None:
             return self._image(tensor, tensor.layout.merge([*folding, sums.axes[-1]]))
 
-        readable = is_ready(sums.x, self.group, sums) and not self.config.repack and over(sums.x, options[-1])
-        x = sums.x if readable else channels_last(sums.x, sums.axes[-1], sums.operand_type, self.scratch_ids[0])
+        x = None if self.config.repack else sums.x if is_ready(sums.x, self.group, sums) else self._prologue_input
+        if not (x and (found := over(x, options[-1]))) or (found.lanes and not is_ready(sums.x, self.group, sums)):
+            x = channels_last(sums.x, sums.axes[-1], sums.operand_type, self.scratch_ids[0])
         wanted = [x, *(t for t in (*self.tile_inputs, *self.tile_outputs) if over(t, options[-1]))]
         for folding in options:
             if all(over(tensor, folding) for tensor in wanted) and (found := over(x, folding)):
@@ -118,6 +146,14 @@ class Arrangement:
     @property
     def x(self) -> Boxable:
         return self.folding[1]
+
+    @property
+    def copies_x(self) -> bool:
+        return self.x.tensor.id == self.scratch_ids[0]
+
+    @property
+    def computes_x(self) -> bool:
+        return not (self.copies_x or is_ready(self.sums.x, self.group, self.sums))
 
     @cached_property
     def space(self) -> Space:
@@ -144,10 +180,18 @@ class Arrangement:
         return len(self.tile_inputs) + len(self.tile_outputs) - len(self.inputs) - len(self.outputs)
 
     @cached_property
+    def run(self) -> int:
+        """How many pixels in a row each thread takes, if a tensor that is not staged has its pixels adjacent."""
+        tensors = (*self.tile_inputs, *self.tile_outputs)
+        if self.config.transposed and any(has_pixels_adjacent(tensor, self.sums) for tensor in tensors):
+            return math.gcd(self.axes[-1].box, self.axes[-1].outputs, 4)
+        return 0
+
+    @cached_property
     def fetched(self) -> list[Tensor]:
         """Inputs that do not vary with the pixel."""
         small = [t for t in self.epilogue_inputs if t.shape != self.group.domain and t.data_type.size <= 4]
-        most = 2 if self.config.transposed else min(2, _FETCHED_VALUES // self.config.block_n)
+        most = 0 if self.run else 2 if self.config.transposed else min(2, _FETCHED_VALUES // self.config.block_n)
         return [t for t in small if all(t.shape[axis] == 1 for axis in self.sums.pixel_axes)][:most]
 
     @cached_property
@@ -173,16 +217,27 @@ class Arrangement:
     @property
     def recycles(self) -> bool:
         """A lone consumer would have to wait for its last store before it could start on the next tile."""
-        if not (self.inputs and self.outputs and self.config.consumers == 2):
-            return False
-        first_in, first_out = self.inputs[0], self.outputs[0]
-        return (first_in.tensor.data_type, first_in.lanes) == (first_out.tensor.data_type, first_out.lanes)
+        has_both = bool(self.inputs and self.outputs)
+        return self.config.consumers == 2 and has_both and _can_share_a_buffer(self.inputs[0], self.outputs[0])
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.config.consumers == 2 and len(self.outputs) == 2 and _can_share_a_buffer(*self.outputs)
+
+    @property
+    def pieces(self) -> tuple[int, ...]:
+        if not self.computes_x:
+            return ()
+        rows = min(self.config.block_m, _PIECE_BYTES // (self.block_c * self.sums.operand_type.size))
+        whole, rest = divmod(self.loads[0].pixels, rows)
+        return (rows,) * whole + (triton.next_power_of_2(max(rest, 16)),) * bool(rest)
 
     @cached_property
     def block_c(self) -> int:
         """Channels per step: the widest panel that wastes little. With groups it must not reach into the next one."""
         sums, size = self.sums, self.sums.operand_type.size
-        widths = [panel // size for panel in PANEL_BYTES if panel // size >= self.x.lanes]
+        least = max(self.x.lanes, PANEL_BYTES[0] // self.x.tensor.data_type.size)
+        widths = [panel // size for panel in PANEL_BYTES if panel // size >= least]
         if sums.groups > 1:
             widths = [width for width in widths if sums.group_channels % width == 0]
             if not widths or sums.group_filters % self.config.block_n:
@@ -202,24 +257,29 @@ class Arrangement:
         return choose_box(sweeps, config.block_m, exact, config.width, bool(config.halo))
 
     @property
-    def x_box(self) -> list[int]:
-        return input_box(self.axes, self.config.halo)
+    def loads(self) -> tuple[Load, ...]:
+        """The first is the largest."""
+        return loads_of(self.axes, self.config.halo)
 
     @cached_property
     def ring(self) -> Ring:
         """As deep as fits. A stage of x is loaded with the first step that takes from it, and outlives the last."""
         config, row_bytes = self.config, self.block_c * self.sums.operand_type.size
-        buffers = sum(b.tensor.data_type.size for b in (*self.inputs, *self.outputs[self.recycles :]))
+        buffers = sum(
+            b.tensor.data_type.size for b in (*self.inputs, *self.outputs[self.recycles : 2 - self.takes_turns])
+        )
         room = self.device.shared_bytes - RESERVED_BYTES - config.consumers * config.block_m * config.block_n * buffers
         if self.group.folds:  # the warps of a consumer exchange their sums, of up to 8 bytes
             room -= config.consumers * 8 * config.warps * max(config.block_n, config.block_m)
-        reuse, shift = halo_steps(self.axes, config.halo)
-        x_rows, x_bytes = config.block_m + (reuse - 1) * shift, self.x_box[2] * slab(self.axes) * row_bytes
+        if self.run:
+            room -= config.consumers * min(4 * config.block_m * config.block_n, _EXCHANGE_BYTES * config.warps)
+        x_rows = max(config.block_m + self.loads[0].shifts[-1], sum(self.pieces))
+        x_rows += -x_rows % 16 * self.computes_x  # a narrower input lands halfway, which must be at a whole unit
         panels = self.block_c // self.x.lanes if config.halo and self.x.lanes else 1
         for stages in range(MAX_STAGES, MIN_STAGES - 1, -1):
-            x_stages = triton.cdiv(stages + reuse - 1, reuse)
+            x_stages = loads_in_use(self.loads, stages)
             if (x_stages * x_rows + stages * config.block_n) * row_bytes <= room:
-                return Ring(stages, x_stages, x_rows, reuse, shift, x_bytes, panels)
+                return Ring(stages, x_stages, x_rows, self.loads, sum(len(load.taps) for load in self.loads), panels)
         raise Declined("its tiles leave too little shared memory for the pipeline")
 
     @property

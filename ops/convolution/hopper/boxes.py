@@ -41,23 +41,53 @@ def map_coordinates(at: gl.tuple, LANES: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def row_store(tensor_map: tma.tensor_descriptor, R: gl.constexpr, COLUMNS: gl.constexpr) -> gl.base_value:
+def box_pixels(index: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    """The image, depth, row and column within a box of the pixels that it holds at these places."""
+    n = index // (G.w.box * G.d.box) % G.n.box
+    return n, index // G.w.box % G.d.box, index // (G.w.box * G.d.box * G.n.box), index % G.w.box
+
+
+@gluon.constexpr_function
+def swizzled(dtype: gl.dtype, columns: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(min(128, columns * dtype.primitive_bitwidth // 8), dtype.primitive_bitwidth)
+
+
+@gluon.jit
+def row_store(DTYPE: gl.constexpr, R: gl.constexpr, COLUMNS: gl.constexpr, PANEL: gl.constexpr) -> gl.base_value:
     """Room for a ring's stages of x. With a halo it is cut into small units, so that a view can start at any."""
-    ROWS: gl.constexpr = UNIT if R.reuse > 1 else R.x_rows
-    swizzled: gl.constexpr = tensor_map.layout
-    layout: gl.constexpr = gl.NVMMASharedLayout(swizzled.swizzle_byte_width, swizzled.element_bitwidth)
-    return gl.allocate_shared_memory(
-        tensor_map.dtype, [R.x_stages * R.panels * R.x_rows // ROWS, ROWS, COLUMNS], layout
-    )
+    ROWS: gl.constexpr = UNIT if R.column > 1 else R.x_rows
+    SHAPE: gl.constexpr = [R.x_stages * R.panels * R.x_rows // ROWS, ROWS, COLUMNS]
+    return gl.allocate_shared_memory(DTYPE, SHAPE, swizzled(DTYPE, PANEL))
 
 
 @gluon.jit
 def rows_from(
-    store: gl.shared_memory_descriptor, stage: gl.tensor, panel: gl.tensor, below: gl.tensor, R: gl.constexpr
+    store: gl.shared_memory_descriptor, stage: gl.tensor, shift: gl.tensor, R: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    """Where a panel of a stage starts, for the tap this many rows below its first."""
-    first = (stage * R.panels + panel) * (R.x_rows // UNIT) + below * (R.shift // UNIT)
-    return store.index(first if R.reuse > 1 else stage)
+    """Where a stage starts, or with a halo the place this many rows further on."""
+    first = stage * (R.panels * R.x_rows // UNIT) + shift // UNIT
+    return store.index(first if R.column > 1 else stage)
+
+
+@gluon.jit
+def rows_of(
+    store: gl.shared_memory_descriptor,
+    stage: gl.tensor,
+    FIRST: gl.constexpr,
+    ROWS: gl.constexpr,
+    DTYPE: gl.constexpr,
+    R: gl.constexpr,
+) -> gl.shared_memory_descriptor:
+    """Some rows of a stage. It holds more of them in a narrower type than its own."""
+    GROWTH: gl.constexpr = store.dtype.primitive_bitwidth // DTYPE.primitive_bitwidth
+    COLUMNS: gl.constexpr = store.shape[2]
+    start = rows_from(store, stage, FIRST // GROWTH, R)
+    if R.column > 1:
+        rows = reinterpret(start, DTYPE, [ROWS, COLUMNS], swizzled(DTYPE, COLUMNS))
+    else:
+        pieces = reinterpret(start, DTYPE, [GROWTH * R.x_rows // ROWS, ROWS, COLUMNS], swizzled(DTYPE, COLUMNS))
+        rows = pieces.index(FIRST // ROWS)
+    return rows
 
 
 @gluon.jit

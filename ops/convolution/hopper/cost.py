@@ -2,11 +2,13 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import triton
 
 from ...engine import memory_microseconds
+from ...operation import Operation
 from ...pointwise.modes import Kind
 from ...pointwise.operation import Pointwise
 from ...tiles import CYCLES_PER_MICROSECOND
@@ -39,6 +41,10 @@ class Rates(NamedTuple):
     per_operation: float = 0.83
     per_unstaged_tensor: float = 88
     per_scattered_byte: float = 3.4
+    per_run: float = 60
+    per_element: float = 6
+    """That a thread of the prologue computes, like the next."""
+    per_prologue_operation: float = 2
     launch_microseconds: float = 0.9
     overlap: float = 0.38
     """The share of the shorter of computing and moving that the longer does not hide."""
@@ -65,11 +71,11 @@ def with_memory(cycles: float, moving: float) -> float:
 def microseconds(plan: Arrangement) -> float:
     device, sums = plan.device, plan.sums
     waves, taps = _busiest_program(plan.walked_axes, plan.filter_tiles, device.multiprocessors)
-    main, ending = taps * plan.ring.reuse * plan.channel_steps * _step_cycles(plan), _ending_cycles(plan)
+    main, ending = taps * plan.ring.column * plan.channel_steps * _step_cycles(plan), _ending_cycles(plan)
     cycles = main + waves * ending
     if plan.config.consumers == 2:
         cycles = max(main, (cycles - ending) / 2) + ending
-    copies = repack_microseconds(sums.x, plan.x.tensor, device)
+    copies = repack_microseconds(sums.x, plan.x.tensor, device) * plan.copies_x
     if not isinstance(plan.group.anchor, ConvolutionForward):  # whose filter is often prepared
         copies += repack_microseconds(sums.w, plan.w.tensor, device)
     return copies + with_memory(cycles, memory_microseconds(plan.group.traffic, device))
@@ -82,23 +88,35 @@ def _longer(a: float, b: float) -> float:
 
 def _step_cycles(plan: Arrangement) -> float:
     config, size = plan.config, plan.sums.operand_type.size
-    step_bytes, x_bytes = plan.block_c * size, plan.ring.x_bytes / plan.ring.reuse
+    pixels = sum(load.pixels for load in plan.loads) / plan.ring.column
+    step_bytes, x_bytes = plan.block_c * size, pixels * plan.block_c * plan.x.tensor.data_type.size
     shape = (config.block_n, config.block_m) if config.transposed else (config.block_m, config.block_n)
     multiplying = instruction_cycles(*shape, step_bytes, size, x_bytes + config.block_n * step_bytes)
-    rows = x_bytes / (plan.x.lanes * size or step_bytes)
+    rows = pixels * plan.block_c / (plan.x.lanes or plan.block_c)
     loading = rows * RATES.box_row + x_bytes / RATES.box_bytes + config.block_n * RATES.filter_row
     if plan.sums.group_channels % plan.block_c:
         loading += (rows * (not plan.x.lanes) + config.block_n) * RATES.ragged_row / plan.channel_steps
+    if plan.computes_x:
+        operations = _operations(plan.group.prologue_of(plan.sums.x))
+        loading = max(
+            loading, rows * plan.block_c / 128 * (RATES.per_element + operations * RATES.per_prologue_operation)
+        )
     return RATES.step + _longer(multiplying, loading)
 
 
+def _operations(operations: Iterable[Operation]) -> int:
+    return sum(8 if isinstance(op, Pointwise) and op.rule.kind is Kind.REAL else 1 for op in operations)
+
+
 def _ending_cycles(plan: Arrangement) -> float:
-    config, epilogue = plan.config, plan.group.epilogue
-    operations = sum(8 if isinstance(op, Pointwise) and op.rule.kind is Kind.REAL else 1 for op in epilogue)
-    operations += len(plan.group.folds) * (1 if config.transposed else 4)
+    config = plan.config
+    operations = _operations(plan.group.epilogue) + len(plan.group.folds) * (1 if config.transposed else 4)
     scattered = config.transposed * sum(staged.tensor.data_type.size == 1 for staged in (*plan.inputs, *plan.outputs))
     per_sum = RATES.per_sum + operations * RATES.per_operation
-    per_sum += plan.unstaged * RATES.per_unstaged_tensor + scattered * RATES.per_scattered_byte
+    per_sum += (
+        plan.unstaged * (RATES.per_run / plan.run if plan.run else RATES.per_unstaged_tensor)
+        + scattered * RATES.per_scattered_byte
+    )
     return RATES.ending + config.block_m * config.block_n / (32 * config.warps) * per_sum
 
 

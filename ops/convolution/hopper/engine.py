@@ -12,19 +12,19 @@ from ...device import Backend, Device
 from ...engine import Candidate, Declined, Engine, NumericalNote
 from ...epilogue import Band, lower_epilogue
 from ...group import Group
-from ...hooks import INT32_LIMIT, Arguments, fetch_hook
+from ...hooks import INT32_LIMIT, Arguments, fetch_hook, operand_hook
 from ...matmul.operation import MatMul
 from ...pointwise.engine import repack
-from ...program import Argument, Launch, Table
+from ...program import Argument, Hook, Launch, Table
 from ...runtime.compiler import TRITON_VERSION
 from ...tensor import Scratch, Tensor
 from ..correlation import Correlation
 from ..operations import ConvolutionBackwardData, ConvolutionForward
 from . import cost
-from .arrangement import Arrangement, Config
+from .arrangement import Arrangement, Config, has_pixels_adjacent
 from .geometry import Geometry
 from .maps import Boxable
-from .schedule import balance, tile_taps
+from .schedule import balance, input_box, tile_taps
 
 KNOWN_TRITONS = ((3, 6), (3, 8), (3, 9))  # Gluon is experimental, and its names move between releases
 _OPERAND_TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.INT8, DataType.FLOAT)
@@ -34,6 +34,7 @@ _KEPT = 11
 # Pixels, filters, consumers, warps per consumer, and whether it is transposed. No thread holds more than 128 sums.
 _SHAPES = (
     (128, 128, 2, 4, 0),
+    (128, 128, 2, 4, 1),
     (256, 64, 2, 4, 0),
     (256, 64, 2, 4, 1),
     (128, 64, 2, 4, 0),
@@ -84,11 +85,13 @@ def _configs(group: Group, device: Device, tf32: bool) -> Iterator[Config]:
         plain = Arrangement(group, Config(*_SHAPES[0]), device)
         if plain.x.lanes:
             variants = [(0, 4, 0), (1, 4, 0), (0, 1, 1), (1, 1, 1)]
-        elif any(tensor.layout.order[-1] in plain.sums.pixel_axes for tensor in plain.tile_outputs):
+        elif any(has_pixels_adjacent(tensor, plain.sums) for tensor in plain.tile_outputs):
             variants = [(halo, width, 0) for halo in (0, 1) for width in (16, 32)]
             shapes = [(128, 128, 1, 8, 1), *(s for s in _SHAPES if s[4] or s[0] * s[1] <= 64 * 64)]
         elif plain.channel_steps == 1:  # a pixel is one line of memory or less, so neighbours are worth having
             variants += [(1, 8, 0)]
+        if plain.computes_x:
+            variants += [(halo, width, 1) for halo, width, _ in variants]
     return (Config(*shape, *variant, int(tf32)) for shape in shapes for variant in variants)
 
 
@@ -102,8 +105,9 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     for config in _configs(group, device, sums.operand_type is DataType.FLOAT):
         try:
             plan = Arrangement(group, config, device)
-            candidate = Candidate(config, cost.microseconds(plan), notes, bool(group.prologue_of(sums.x)))
-            found.setdefault((config._replace(width=0), plan.axes), candidate)
+            unfused = plan.copies_x and bool(group.prologue_of(sums.x))
+            candidate = Candidate(config, cost.microseconds(plan), notes, unfused)
+            found.setdefault((config._replace(width=0, repack=plan.copies_x), plan.axes), candidate)
         except Declined as reason:
             refusals.append(str(reason))
     if not found:
@@ -119,6 +123,7 @@ def _geometry(plan: Arrangement, row_length: int) -> Geometry:
         h,
         w,
         plan.ring,
+        C=sums.groups * sums.group_channels,
         K=sums.filters,
         group_filters=sums.group_filters,
         group_channels=sums.group_channels,
@@ -139,20 +144,30 @@ def _geometry(plan: Arrangement, row_length: int) -> Geometry:
         input_lanes=tuple(operand.lanes for operand in plan.inputs),
         output_lanes=tuple(operand.lanes for operand in plan.outputs),
         recycles=plan.recycles,
+        takes_turns=plan.takes_turns,
+        pieces=plan.pieces,
+        run=plan.run,
     )
 
 
 def _tensor_maps(plan: Arrangement) -> tuple[Argument, ...]:
-    """Of x, w, the staged inputs and the staged outputs."""
+    """Of each load of x, w, the staged inputs and the staged outputs."""
     config, box, spreads = plan.config, [axis.box for axis in plan.axes], [axis.spread for axis in plan.axes]
     rows, columns = (plan.block_c, config.block_n) if plan.filters_last else (config.block_n, plan.block_c)
-    x = plan.x.tensor_map(plan.x_box, config.block_m, plan.block_c, [axis.stride for axis in plan.axes])
-    w = plan.w.tensor_map([1, rows], rows, columns)
+    strides, rounds = [axis.stride for axis in plan.axes], bool(config.tf32)
+    x = (plan.x.tensor_map(input_box(plan.axes, load), config.block_m, plan.block_c, strides) for load in plan.loads)
     return (
-        *(replace(operand, rounds_to_tf32=bool(config.tf32)) for operand in (x, w)),
+        tuple(replace(each, rounds_to_tf32=rounds) for each in x),
+        replace(plan.w.tensor_map([1, rows], rows, columns), rounds_to_tf32=rounds),
         tuple(staged.tensor_map(box, config.block_m, config.block_n, spreads) for staged in plan.inputs),
         tuple(staged.tensor_map(box, config.block_m, config.block_n, spreads, written=True) for staged in plan.outputs),
     )
+
+
+def _prologue_hook(plan: Arrangement, args: Arguments) -> Hook:
+    sums = plan.sums
+    space = replace(plan.space, shape=sums.x.shape)
+    return operand_hook(args, space, plan.x.tensor, sums.x, sums.operand_type, plan.group.prologue_of(sums.x))
 
 
 def copy_operands(
@@ -170,7 +185,8 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     from .kernel import hopper_conv_kernel  # only a Triton that `candidates` knows is sure to import it
 
     plan = Arrangement(group, config, device, (scratch.new_id(), scratch.new_id()))
-    launches = copy_operands(group, (plan.sums.w, plan.sums.x), (plan.w, plan.x), device, scratch)
+    sums, copied = plan.sums, 1 + plan.copies_x
+    launches = copy_operands(group, (sums.w, sums.x)[:copied], (plan.w, plan.x)[:copied], device, scratch)
 
     rows = balance(tile_taps(plan.walked_axes, plan.filter_tiles), device.multiprocessors)
     row_length = max(map(len, rows)) + 2
@@ -184,21 +200,18 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     epilogue = lower_epilogue(group, args, plan.space, bands, device, scratch, plan.sums.blend, given, returned)
     constants = {
         "G": _geometry(plan, row_length),
+        "PROLOGUE": _prologue_hook(plan, args) if plan.computes_x else None,
         "FETCH": fetch,
         "EPILOGUE": epilogue.hook,
         "OVERLAP": device.overlaps_launches,
     }
     x, w, inputs, outputs = _tensor_maps(plan)
-    # Three warpgroups start with 168 registers a thread, and the loader's then gives most of its own away.
-    main = Launch(
-        hopper_conv_kernel,
-        len(rows),
+    arguments, extra_warps = (
         (x, w, args.collected(), inputs, outputs, schedule),
-        constants,
-        config.warps,
-        registers=168,
-        extra_warps=4 * config.consumers,
+        4 * (config.consumers + plan.computes_x),
     )
+    registers = 128 if plan.computes_x else 168  # the most that four warpgroups, or three, can start with
+    main = Launch(hopper_conv_kernel, len(rows), arguments, constants, config.warps, 1, registers, extra_warps)
     return [*launches, main, *epilogue.finishing]
 
 

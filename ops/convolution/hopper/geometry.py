@@ -17,6 +17,18 @@ class Axis(NamedTuple):
     tiles: int
 
 
+class Load(NamedTuple):
+    """A box of x, and the taps of a column that it serves. Each of those is a step."""
+
+    start: int
+    """Its first row in the image, from where that of the column's first box is."""
+    rows: int
+    pixels: int
+    taps: tuple[int, ...]
+    shifts: tuple[int, ...]
+    """The pixels that each of them passes over."""
+
+
 class Ring(NamedTuple):
     """The stages of shared memory that the loading warp fills."""
 
@@ -24,11 +36,10 @@ class Ring(NamedTuple):
     x_stages: int
     x_rows: int
     """Per stage of x, with its halo."""
-    reuse: int
-    """How many steps in a row take their pixels from one stage of x, each `shift` rows further on."""
-    shift: int
-    x_bytes: int
-    """Of one copy."""
+    loads: tuple[Load, ...]
+    """Those of a column of taps. Without a halo, each tap is a column."""
+    column: int
+    """Its taps."""
     panels: int = 1
     """The vectors of NCHW_VECT_C in a stage with a halo. Each is multiplied by itself, since they lie too far apart."""
 
@@ -37,9 +48,10 @@ class Geometry(NamedTuple):
     n: Axis
     d: Axis
     h: Axis
-    """With a halo it has one tap, and the ring's `reuse` counts the real ones."""
+    """With a halo it has one tap, and the ring's `column` counts the real ones."""
     w: Axis
     ring: Ring
+    C: int
     K: int
     group_filters: int
     group_channels: int
@@ -68,6 +80,12 @@ class Geometry(NamedTuple):
     output_lanes: tuple[int, ...]
     recycles: bool
     """Whether the first staged output leaves through the first staged input's buffer."""
+    takes_turns: bool
+    """Whether the staged outputs leave through one buffer, one after the other."""
+    pieces: tuple[int, ...]
+    """The rows of a stage of x that the prologue works on at a time. There are none without one."""
+    run: int
+    """If not 0, the epilogue's threads are arranged along the pixels, with this many each."""
 
 
 class GradientGeometry(NamedTuple):

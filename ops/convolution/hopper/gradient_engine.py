@@ -22,7 +22,7 @@ from .cost import instruction_cycles, with_memory
 from .engine import copy_operands, require_hopper, require_operands
 from .geometry import Axis, GradientGeometry, Ring
 from .maps import PANEL_BYTES, Boxable, boxable
-from .schedule import choose_box, halo_steps, input_box
+from .schedule import choose_box, input_box, loads_of
 
 _SIZE = 2  # the tensor cores transpose 16-bit operands, and no others
 _KEPT = 6
@@ -104,13 +104,15 @@ class Arrangement:
             raise Declined(f"its tiles do not divide groups of {problem.group_filters} filters")
         if problem.groups > 1 and problem.group_channels * _SIZE % 16:
             raise Declined(f"the groups of {self.sums.x.name} do not start on 16-byte boundaries")
-        reuse, shift = halo_steps(self.axes, config.halo)
+        if config.halo and h.stride > 1:
+            raise Declined("a halo needs a stride of 1")
+        (load,) = loads_of(self.axes, config.halo)
+        reuse = len(load.taps)
         if reuse * config.block_m * config.block_n > 128 * 32 * config.warps:
             raise Declined("its sums would take more than 128 registers of each thread")
         if config.halo and config.block_n * _SIZE > PANEL_BYTES[-1]:
             raise Declined(f"a halo is at most {PANEL_BYTES[-1] // _SIZE} channels wide")
-        x_rows = config.block_pixels + (reuse - 1) * shift
-        x_bytes, dy_bytes = x_rows * config.block_n * _SIZE, config.block_pixels * config.block_m * _SIZE
+        x_bytes, dy_bytes = load.pixels * config.block_n * _SIZE, config.block_pixels * config.block_m * _SIZE
         stages = min(MAX_STAGES, (self.device.shared_bytes - RESERVED_BYTES) // (x_bytes + dy_bytes))
         if stages < MIN_STAGES:
             raise Declined("its tiles leave too little shared memory for the pipeline")
@@ -119,7 +121,7 @@ class Arrangement:
             d,
             h._replace(taps=h.taps // reuse),
             w,
-            Ring(stages, stages, x_rows, reuse, shift, x_bytes),
+            Ring(stages, stages, load.pixels, (load,), reuse),
             K=problem.K,
             group_filters=problem.group_filters,
             group_channels=problem.group_channels,
@@ -148,9 +150,9 @@ class Arrangement:
     @property
     def microseconds(self) -> float:
         G, device = self.geometry, self.device
-        loaded = G.ring.x_bytes + G.block_pixels * G.block_m * _SIZE
-        product = instruction_cycles(G.block_m, G.block_n, G.block_pixels * _SIZE, _SIZE, loaded / G.ring.reuse)
-        part = triton.cdiv(G.boxes, G.splits) * max(G.ring.reuse * product, loaded / 48) + 3000
+        loaded = (G.ring.x_rows * G.block_n + G.block_pixels * G.block_m) * _SIZE
+        product = instruction_cycles(G.block_m, G.block_n, G.block_pixels * _SIZE, _SIZE, loaded / G.ring.column)
+        part = triton.cdiv(G.boxes, G.splits) * max(G.ring.column * product, loaded / 48) + 3000
         cycles = triton.cdiv(self.tiles * G.splits, device.multiprocessors) * part
         moving = memory_microseconds(self.group.traffic, device)
         pairs = zip(self.sources, self.operands[1], strict=True)
@@ -188,7 +190,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     parts, finish = add_parts(group, config.splits, device, scratch)
     box, strides = [axis.box for axis in plan.axes], [axis.stride for axis in plan.axes]
     arguments = (
-        x.tensor_map(input_box(plan.axes, config.halo), config.block_pixels, config.block_n, strides),
+        x.tensor_map(input_box(plan.axes, *plan.geometry.ring.loads), config.block_pixels, config.block_n, strides),
         dy.tensor_map(box, config.block_pixels, config.block_m),
         Pointer(parts, written=True),
     )

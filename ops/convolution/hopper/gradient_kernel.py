@@ -33,7 +33,7 @@ def load_boxes(
 ) -> None:
     x_stages, dy_stages, filled, drained = ring
     first, end, k, c, t, r, s = work
-    DY_BYTES: gl.constexpr = G.block_pixels * G.block_m * dy.dtype.primitive_bitwidth // 8
+    BYTES: gl.constexpr = (G.block_pixels * G.block_m + G.ring.x_rows * G.block_n) * dy.dtype.primitive_bitwidth // 8
     channel = k // G.group_filters * G.group_channels + c
     stage = 0
     phase = 1  # the ring starts drained
@@ -42,9 +42,9 @@ def load_boxes(
         corner = (n, input_origin(o, t, G.d), input_origin(p, r, G.h), input_origin(q, s, G.w), channel)
         arrived = filled.index(stage)
         mbarrier.wait(drained.index(stage), phase)
-        mbarrier.expect(arrived, DY_BYTES + G.ring.x_bytes)
+        mbarrier.expect(arrived, BYTES)
         load_box(dy, map_coordinates((n, o, p, q, k), 0), arrived, dy_stages.index(stage))
-        pixels = as_block(rows_from(x_stages, stage, 0, 0, G.ring), x)
+        pixels = as_block(rows_from(x_stages, stage, 0, G.ring), x)
         load_box(x, map_coordinates(corner, 0), arrived, pixels)
         stage, phase = advance(stage, phase, G.ring.stages)
 
@@ -62,7 +62,7 @@ def sum_boxes(part: gl.tensor, work: gl.tuple, ring: gl.tuple, G: gl.constexpr) 
     first, end, k, c, t, r, s = work
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [G.warps, 1], [16, G.block_n, 16])
     running: gl.tuple = ()
-    for _ in gl.static_range(G.ring.reuse):
+    for _ in gl.static_range(G.ring.column):
         running += (hopper.warpgroup_mma_init(cleared([G.block_m, G.block_n], gl.float32, LAYOUT)),)
     stage = 0
     phase = 0
@@ -71,20 +71,20 @@ def sum_boxes(part: gl.tensor, work: gl.tuple, ring: gl.tuple, G: gl.constexpr) 
         mbarrier.wait(filled.index(stage), phase)
         gradients = as_matrix(dy_stages.index(stage), G.block_pixels, G.block_m, True)
         started: gl.tuple = ()
-        for below in gl.static_range(G.ring.reuse):
-            pixels = rows_from(x_stages, stage, 0, below, G.ring)
+        for below in gl.static_range(G.ring.column):
+            pixels = rows_from(x_stages, stage, G.ring.loads[0].shifts[below], G.ring)
             inputs = as_matrix(pixels, G.block_pixels, G.block_n, False)
             started += (hopper.warpgroup_mma(gradients, inputs, running[below], is_async=True),)
-        running = [hopper.warpgroup_mma_init(sums) for sums in finished(started, G.ring.reuse)]
+        running = [hopper.warpgroup_mma_init(sums) for sums in finished(started, G.ring.column)]
         mbarrier.arrive(drained.index(previous), pred=box > first)
         previous = stage
         stage, phase = advance(stage, phase, G.ring.stages)
 
     totals = finished(running, 0)
     filters, channels = k + indices_along(0, G.block_m, LAYOUT), c + indices_along(1, G.block_n, LAYOUT)
-    TAPS: gl.constexpr = G.d.taps * G.h.taps * G.ring.reuse * G.w.taps
-    for below in gl.static_range(G.ring.reuse):
-        tap = (t * (G.h.taps * G.ring.reuse) + r + below) * G.w.taps + s
+    TAPS: gl.constexpr = G.d.taps * G.h.taps * G.ring.column * G.w.taps
+    for below in gl.static_range(G.ring.column):
+        tap = (t * (G.h.taps * G.ring.column) + r + below) * G.w.taps + s
         offsets = (filters * TAPS + (TAPS - 1 - tap if G.flips else tap)) * G.group_channels + channels
         gl.store(part + offsets, totals[below], mask=(filters < G.K) & (channels < G.group_channels))
 
@@ -108,11 +108,11 @@ def hopper_filter_gradient_kernel(
         tap % G.w.taps,
     )
     ring = (
-        row_store(x, G.ring, G.block_n),
+        row_store(x.dtype, G.ring, G.block_n, G.block_n),
         gl.allocate_shared_memory(dy.dtype, [G.ring.stages] + dy.block_type.shape, dy.layout),
         barriers(G.ring.stages),
         barriers(G.ring.stages),
     )
-    part = parts + split * (G.K * TAPS * G.ring.reuse * G.group_channels)
+    part = parts + split * (G.K * TAPS * G.ring.column * G.group_channels)
     await_inputs(OVERLAP)
     gl.warp_specialize([(sum_boxes, (part, work, ring, G)), (load_boxes, (x, dy, work, ring, G))], [1], [40])

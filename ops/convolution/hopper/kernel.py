@@ -5,8 +5,9 @@ over filter taps and input channels. TMA reads zeros outside a tensor, so shifti
 padding, and taps that lie wholly in the padding are skipped.
 
 One program stays on each multiprocessor and works through its row of a schedule. In it, one warp keeps a ring of
-shared-memory stages filled, and one or two consumers multiply from the ring and run the epilogue. The epilogue's
-full-size tensors are staged: they too travel by TMA, through a buffer per consumer.
+shared-memory stages filled, and four more run the prologue if there is one (`loading.py`). One or two consumers
+multiply from the ring and run the epilogue. Its full-size tensors are staged: they too travel by TMA, through a buffer
+per consumer.
 """
 
 from triton.experimental import gluon
@@ -17,102 +18,23 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from ...runtime.language import await_inputs
 from .boxes import (
     advance,
-    as_block,
     as_matrix,
     barriers,
-    box_origin,
+    box_pixels,
     cleared,
     indices_along,
-    input_origin,
     map_coordinates,
     row_store,
     rows_from,
 )
+from .loading import supply_tiles
 from .renamed import load_box, store_box, thread_barrier
-
-
-@gluon.jit
-def tile_origin(tile: gl.tensor, G: gl.constexpr) -> gl.tuple:
-    """The first image, depth, row, column and filter of a tile."""
-    return box_origin(tile // G.filter_tiles, G) + (tile % G.filter_tiles * G.block_n,)
-
-
-@gluon.jit
-def live_taps(origin: gl.tensor, A: gl.constexpr) -> gl.tuple:
-    """The bounds of the taps, `A.spread` apart, that reach the input from a box. `schedule.live_taps` has the same."""
-    first = 0
-    end = 1
-    if A.taps * A.spread > 1:
-        last = gl.minimum(origin + (A.box - 1) * A.spread, A.outputs - 1)
-        first = gl.cdiv(gl.maximum(A.padding - last * A.stride, 0), A.dilation)
-        first += (A.padding % A.spread + A.spread - (origin + first) % A.spread) % A.spread
-        reach = (A.size - 1) * A.spread + 1 + A.padding - origin * A.stride
-        end = gl.maximum(gl.minimum(gl.cdiv(gl.maximum(reach, 0), A.dilation), A.taps), first)
-    return first, end
-
-
-@gluon.jit
-def tap_count(origin: gl.tensor, A: gl.constexpr) -> gl.tensor:
-    first, end = live_taps(origin, A)
-    return gl.cdiv(end - first, A.spread)
-
-
-@gluon.jit
-def step_count(origin: gl.tuple, G: gl.constexpr) -> gl.tensor:
-    taps = tap_count(origin[1], G.d) * tap_count(origin[2], G.h) * tap_count(origin[3], G.w)
-    return taps * (G.channel_steps * G.ring.reuse)
+from .steps import step_count, tile_origin
 
 
 @gluon.jit
 def buffer_for(tensor_map: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(tensor_map.dtype, tensor_map.block_type.shape, tensor_map.layout)
-
-
-@gluon.jit
-def filter_coordinates(tap: gl.tensor, k: gl.tensor, c: gl.tensor, G: gl.constexpr) -> gl.tuple:
-    """k counts over all the groups, and c within one."""
-    if G.flips:
-        tap = G.d.taps * G.h.taps * G.ring.reuse * G.w.taps - 1 - tap
-    if G.backward:
-        k, c = k % G.group_filters, k // G.group_filters * G.group_channels + c
-    return (tap, c, k) if G.filters_last else (tap, k, c)
-
-
-@gluon.jit
-def load_tiles(
-    x: tma.tensor_descriptor, w: tma.tensor_descriptor, work: gl.tuple, ring: gl.tuple, G: gl.constexpr
-) -> None:
-    x_stages, w_stages, filled, drained = ring
-    tiles, count, tile = work
-    W_BYTES: gl.constexpr = G.block_n * G.block_c * w.dtype.primitive_bitwidth // 8
-    stage = 0
-    x_stage = 0
-    phase = 1  # the ring starts drained
-    for turn in range(count):
-        n, o, p, q, k = tile_origin(tile, G)
-        tile = gl.load(tiles + turn + 1)
-        first_channel = k // G.group_filters * G.group_channels
-        d_first, d_end = live_taps(o, G.d)
-        h_first, h_end = live_taps(p, G.h)
-        w_first, w_end = live_taps(q, G.w)
-        for t in range(d_first, d_end, G.d.spread):
-            for r in range(h_first, h_end, G.h.spread):
-                for s in range(w_first, w_end, G.w.spread):
-                    corner = (n, input_origin(o, t, G.d), input_origin(p, r, G.h), input_origin(q, s, G.w))
-                    for c in range(0, G.group_channels, G.block_c):
-                        for below in gl.static_range(G.ring.reuse):
-                            arrived = filled.index(stage)
-                            mbarrier.wait(drained.index(stage), phase)
-                            mbarrier.expect(arrived, W_BYTES + G.ring.x_bytes * (below == 0))
-                            if below == 0:
-                                pixels = as_block(rows_from(x_stages, x_stage, 0, 0, G.ring), x)
-                                at = map_coordinates(corner + (first_channel + c,), G.x_lanes)
-                                load_box(x, at, arrived, pixels)
-                            tap = (t * (G.h.taps * G.ring.reuse) + r + below) * G.w.taps + s
-                            filters = w_stages.index(stage)
-                            load_box(w, filter_coordinates(tap, k, c, G), arrived, filters)
-                            stage, phase = advance(stage, phase, G.ring.stages)
-                        x_stage = advance(x_stage, 0, G.ring.x_stages)[0]
 
 
 @gluon.jit
@@ -133,37 +55,51 @@ def operands(
 @gluon.jit
 def multiply(ring: gl.tuple, first: gl.tensor, end: gl.tensor, acc: gl.tensor, G: gl.constexpr) -> gl.base_value:
     """Start the products of these steps. The last is left running, and its stage is not yet handed back."""
-    x_stages, w_stages, filled, drained = ring
+    x_stages, w_stages, filled, drained, _, computed = ring
+    LOADS: gl.constexpr = G.ring.loads
     running = hopper.warpgroup_mma_init(acc)
-    stage = first % G.ring.stages
-    phase = first // G.ring.stages & 1
-    x_stage = first // G.ring.reuse % G.ring.x_stages
+    stage, phase = place_in_ring(first, G.ring.stages)
+    x_stage, x_phase = place_in_ring(first // G.ring.column * len(LOADS), G.ring.x_stages)
     previous = 0  # not `stage`: Triton would see the same value assigned in the loop, and never carry it
-    for step in range(first, end, G.ring.reuse):
-        for below in gl.static_range(G.ring.reuse):
-            mbarrier.wait(filled.index(stage), phase)
-            for panel in gl.static_range(G.ring.panels):
-                a, b = operands(rows_from(x_stages, x_stage, panel, below, G.ring), w_stages.index(stage), panel, G)
-                running = hopper.warpgroup_mma(a, b, running, is_async=True)
-            running = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(G.ring.panels, deps=(running,)))
-            mbarrier.arrive(drained.index(previous), pred=step + below > first)
-            previous = stage
-            stage, phase = advance(stage, phase, G.ring.stages)
-        x_stage = advance(x_stage, 0, G.ring.x_stages)[0]
+    for step in range(first, end, G.ring.column):
+        for i in gl.static_range(len(LOADS)):
+            for j in gl.static_range(len(LOADS[i].taps)):
+                mbarrier.wait(filled.index(stage), phase)
+                if len(G.pieces) > 0 and j == 0:
+                    mbarrier.wait(computed.index(x_stage), x_phase)
+                for panel in gl.static_range(G.ring.panels):
+                    pixels = rows_from(x_stages, x_stage, panel * LOADS[i].pixels + LOADS[i].shifts[j], G.ring)
+                    a, b = operands(pixels, w_stages.index(stage), panel, G)
+                    running = hopper.warpgroup_mma(a, b, running, is_async=True)
+                running = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(G.ring.panels, deps=(running,)))
+                mbarrier.arrive(drained.index(previous), pred=step + i + j > first)
+                previous = stage
+                stage, phase = advance(stage, phase, G.ring.stages)
+            x_stage, x_phase = advance(x_stage, x_phase, G.ring.x_stages)
     return running
+
+
+@gluon.jit
+def place_in_ring(count: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
+    return count % STAGES, count // STAGES & 1
 
 
 @gluon.jit
 def tile_coordinates(origin: gl.tuple, G: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
     """The coordinates and masks that hooks take."""
     index = indices_along(1 if G.transposed else 0, G.block_m, LAYOUT)
-    n = origin[0] + index // (G.w.box * G.d.box) % G.n.box
-    d = origin[1] + index // G.w.box % G.d.box * G.d.spread
-    h = origin[2] + index // (G.w.box * G.d.box * G.n.box) * G.h.spread
-    w = origin[3] + index % G.w.box * G.w.spread
+    n, d, h, w = box_pixels(index, G)
+    n, d, h, w = origin[0] + n, origin[1] + d * G.d.spread, origin[2] + h * G.h.spread, origin[3] + w * G.w.spread
     k = origin[4] + indices_along(0 if G.transposed else 1, G.block_n, LAYOUT)
     n_ok = (n < G.n.outputs) & (index < G.box_pixels)
     return (n, d, h, w, k), (n_ok, d < G.d.outputs, h < G.h.outputs, w < G.w.outputs, k < G.K)
+
+
+@gluon.constexpr_function
+def along_the_pixels(run: int, pixels: int, warps: int) -> gl.BlockedLayout:
+    """Each warp keeps the 16 filters that it has summed, and its threads take runs of pixels."""
+    across = min(32, pixels // run)
+    return gl.BlockedLayout([16 * across // 32, run], [32 // across, across], [warps, 1], [1, 0])
 
 
 @gluon.jit
@@ -181,10 +117,12 @@ def send_outputs(
     outputs: gl.tuple, buffers: gl.tuple, results: gl.tuple, like: gl.tensor, origin: gl.tuple, G: gl.constexpr
 ) -> None:
     for i in gl.static_range(len(outputs)):
+        if G.takes_turns and i > 0:
+            tma.store_wait(0)
+            thread_barrier()
         as_matrix(buffers[i], G.block_m, G.block_n, G.transposed).store(gl.broadcast(results[i], like)[0])
-    hopper.fence_async_shared()
-    thread_barrier()
-    for i in gl.static_range(len(outputs)):
+        hopper.fence_async_shared()
+        thread_barrier()
         store_box(outputs[i], map_coordinates(origin, G.output_lanes[i]), buffers[i])
 
 
@@ -204,13 +142,18 @@ def consume_tiles(
     BITS: gl.constexpr = ring[0].dtype.primitive_bitwidth
     ACCUMULATOR: gl.constexpr = gl.int32 if ring[0].dtype.is_int() else gl.float32
     SHAPE: gl.constexpr = [G.block_n, G.block_m] if G.transposed else [G.block_m, G.block_n]
-    WIDTH: gl.constexpr = min(SHAPE[1], 16 * BITS)  # Triton cannot issue 8-bit instructions wider than 128
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [G.warps, 1], [16, WIDTH, 256 // BITS])
+    # Triton cannot issue wider 8-bit instructions, nor ptxas any wider ones with the registers that a prologue leaves.
+    WIDTH: gl.constexpr = min(SHAPE[1], 128 if BITS == 8 or len(G.pieces) > 0 else 256)
+    SUMMING: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [G.warps, 1], [16, WIDTH, 256 // BITS])
+    LAYOUT: gl.constexpr = along_the_pixels(G.run, G.block_m, G.warps) if G.run else SUMMING
     arrived = [barriers(1).index(0) for _ in inputs]
     input_buffers = [buffer_for(tensor_map) for tensor_map in inputs]
     output_buffers: gl.tuple = ()
     for i in gl.static_range(len(outputs)):
-        output_buffers += (input_buffers[0] if G.recycles and i == 0 else buffer_for(outputs[i]),)
+        if G.takes_turns and i > 0:
+            output_buffers += (output_buffers[0],)
+        else:
+            output_buffers += (input_buffers[0] if G.recycles and i == 0 else buffer_for(outputs[i]),)
 
     first = 0
     for turn in range(count):
@@ -226,12 +169,13 @@ def consume_tiles(
             fetched = FETCH(args, coords, masks)
             if G.consumers == 2:  # a barrier holds one phase bit, so neither may run laps ahead of the ring
                 mbarrier.wait(turns.index(ME), lap ^ (1 - ME))
-            running = multiply(ring, first, end, cleared(SHAPE, ACCUMULATOR, LAYOUT), G)
+            running = multiply(ring, first, end, cleared(SHAPE, ACCUMULATOR, SUMMING), G)
             if G.consumers == 2:
                 mbarrier.arrive(turns.index(1 - ME))
             acc = hopper.warpgroup_mma_wait(0, deps=(running,))
             mbarrier.arrive(ring[3].index((end + G.ring.stages - 1) % G.ring.stages), pred=end > first)
 
+            acc = gl.convert_layout(acc, LAYOUT)
             given = (acc,) + fetched
             for i in gl.static_range(len(inputs)):
                 mbarrier.wait(arrived[i], lap)
@@ -248,13 +192,14 @@ def consume_tiles(
 
 @gluon.jit
 def hopper_conv_kernel(
-    x: tma.tensor_descriptor,
+    x: gl.tuple,
     w: tma.tensor_descriptor,
     args: gl.tuple,
     inputs: gl.tuple,
     outputs: gl.tuple,
     schedule: gl.tensor,
     G: gl.constexpr,
+    PROLOGUE: gl.constexpr,
     FETCH: gl.constexpr,
     EPILOGUE: gl.constexpr,
     OVERLAP: gl.constexpr,
@@ -262,29 +207,53 @@ def hopper_conv_kernel(
     row = schedule + gl.program_id(0) * G.row_length
     work = (row + 1, gl.load(row), gl.load(row + 1))
     ring = (
-        row_store(x, G.ring, G.block_c // G.ring.panels),
+        row_store(w.dtype, G.ring, G.block_c // G.ring.panels, G.x_lanes if G.x_lanes else G.block_c),
         gl.allocate_shared_memory(w.dtype, [G.ring.stages] + w.block_type.shape, w.layout),
         barriers(G.ring.stages),
         barriers(G.ring.stages),
+        barriers(G.ring.x_stages if len(G.pieces) > 0 else 1),
+        barriers(G.ring.x_stages if len(G.pieces) > 0 else 1),
     )
     turns = barriers(2)
     tensors = (args, inputs, outputs)
     await_inputs(OVERLAP)
-    if G.consumers == 2:
+    # Each role but the first is given its warps and registers. No variable can hold the roles' constexprs.
+    if G.consumers == 2 and PROLOGUE is not None:
         gl.warp_specialize(
             [
                 (consume_tiles, (tensors, work, ring, turns, G, FETCH, EPILOGUE, gl.constexpr(0))),
                 (consume_tiles, (tensors, work, ring, turns, G, FETCH, EPILOGUE, gl.constexpr(1))),
-                (load_tiles, (x, w, work, ring, G)),
+                (supply_tiles, ((x[0], args), work, ring, G, PROLOGUE)),
+                (supply_tiles, ((x, w), work, ring, G, gl.constexpr(None))),
+            ],
+            [G.warps, 4, 1],
+            [200, 72, 40],
+        )
+    elif G.consumers == 2:
+        gl.warp_specialize(
+            [
+                (consume_tiles, (tensors, work, ring, turns, G, FETCH, EPILOGUE, gl.constexpr(0))),
+                (consume_tiles, (tensors, work, ring, turns, G, FETCH, EPILOGUE, gl.constexpr(1))),
+                (supply_tiles, ((x, w), work, ring, G, gl.constexpr(None))),
             ],
             [G.warps, 1],
             [232, 40],
+        )
+    elif PROLOGUE is not None:
+        gl.warp_specialize(
+            [
+                (consume_tiles, (tensors, work, ring, turns, G, FETCH, EPILOGUE, gl.constexpr(0))),
+                (supply_tiles, ((x[0], args), work, ring, G, PROLOGUE)),
+                (supply_tiles, ((x, w), work, ring, G, gl.constexpr(None))),
+            ],
+            [4, 1],
+            [72, 40],
         )
     else:
         gl.warp_specialize(
             [
                 (consume_tiles, (tensors, work, ring, turns, G, FETCH, EPILOGUE, gl.constexpr(0))),
-                (load_tiles, (x, w, work, ring, G)),
+                (supply_tiles, ((x, w), work, ring, G, gl.constexpr(None))),
             ],
             [1],
             [40],

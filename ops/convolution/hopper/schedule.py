@@ -2,7 +2,7 @@
 
 A box's pixels are laid out with the rows outermost. One row of it, over all its images and columns, is a slab. A tap
 that is one row lower then reads the same shared memory, one slab further on. So a box that is loaded with a halo of
-extra rows serves a whole column of taps.
+extra rows serves a whole column of taps, or with a stride all those that read the same rows of x.
 """
 
 import functools
@@ -16,10 +16,11 @@ import triton
 from ...engine import Declined
 from ...runtime.compiler import TRITON_VERSION
 from ..correlation import Sweep
-from .geometry import Axis
+from .geometry import Axis, Load
 
 MAX_BOX_REACH = 256  # TMA's limit along one axis, counted in the tensor and so including the stride
 SLAB_MULTIPLE = 8  # the pixels after which the swizzle of shared memory repeats
+_MOST_HALO_TAPS = 33  # a column of them is unrolled
 _TILE_OVERHEAD = 0.5  # what starting and finishing a tile costs, in taps
 _LOAD_SHARE = 0.4  # of a tap's cost, that of loading its pixels
 
@@ -47,25 +48,39 @@ def live_taps(axis: Axis) -> list[range]:
     return found
 
 
-def halo_rows(rows: Sweep | Axis) -> int:
-    return (rows.taps - 1) * rows.dilation
+def column_loads(rows: Sweep | Axis, height: int, slab: int = 1) -> tuple[Load, ...]:
+    """For a box with this many rows. Taps that read the same rows of x share a load."""
+    alike: dict[int, list[int]] = {}
+    for tap in range(rows.taps):
+        alike.setdefault(tap * rows.dilation % rows.stride, []).append(tap)
+    found = []
+    for taps in alike.values():
+        below = [(tap - taps[0]) * rows.dilation // rows.stride for tap in taps]
+        tall = height + below[-1]
+        found.append(Load(taps[0] * rows.dilation, tall, tall * slab, tuple(taps), tuple(i * slab for i in below)))
+    return tuple(found)
 
 
-def slab(axes: Sequence[Axis]) -> int:
-    n, d, _, w = axes
-    return n.box * d.box * w.box
+def halo_rows(rows: Sweep) -> int:
+    return column_loads(rows, 0)[0].rows
 
 
-def input_box(axes: Sequence[Axis], halo: int) -> list[int]:
-    """How many pixels one copy of x moves along each axis."""
+def loads_of(axes: Sequence[Axis], halo: int) -> tuple[Load, ...]:
     n, d, h, w = axes
-    return [n.box, d.box, h.box + halo * halo_rows(h), w.box]
+    return column_loads(h if halo else h._replace(taps=1), h.box, n.box * d.box * w.box)
 
 
-def halo_steps(axes: Sequence[Axis], halo: int) -> tuple[int, int]:
-    """How many taps one copy of x serves, and how many pixels further on each of them starts."""
-    rows = axes[2]
-    return (rows.taps, rows.dilation * slab(axes)) if halo else (1, 0)
+def input_box(axes: Sequence[Axis], load: Load) -> list[int]:
+    """How many pixels a copy of x moves along each axis."""
+    n, d, _, w = axes
+    return [n.box, d.box, load.rows, w.box]
+
+
+def loads_in_use(loads: Sequence[Load], steps: int) -> int:
+    """The most stages of x that this many steps in a row take from."""
+    is_first = [tap == load.taps[0] for load in loads for tap in load.taps]
+    starts = range(len(is_first))
+    return 1 + max(sum(is_first[(start + i) % len(is_first)] for i in range(1, steps)) for start in starts)
 
 
 @functools.lru_cache(maxsize=256)
@@ -77,14 +92,15 @@ def choose_box(sweeps: tuple[Sweep, ...], block_m: int, exact: bool, width: int,
     rows = sweeps[2]
     if halo and TRITON_VERSION > (3, 6):
         raise Declined("a halo needs views of shared memory that overlap, which Triton refuses after 3.6")
-    if halo and (rows.taps == 1 or rows.stride * rows.spread > 1):
-        raise Declined("a halo needs several rows of taps, at stride 1")
+    if halo and (rows.spread > 1 or not 1 < rows.taps <= _MOST_HALO_TAPS or not halo_rows(rows)):
+        raise Declined(f"a halo needs up to {_MOST_HALO_TAPS} rows of taps, some of which read the same rows of x")
 
     @functools.cache
     def along(position: int, size: int) -> tuple[int, float]:
         axis = boxed_axis(sweeps[position], size)
         if halo and position == 2:
-            return axis.tiles, axis.tiles * ((1 - _LOAD_SHARE) * axis.taps + _LOAD_SHARE * (1 + halo_rows(axis) / size))
+            loads = sum(load.rows for load in column_loads(axis, size)) / size
+            return axis.tiles, axis.tiles * ((1 - _LOAD_SHARE) * axis.taps + _LOAD_SHARE * loads)
         counted = axis.taps > 1 and axis.tiles <= 64
         return axis.tiles, sum(map(len, live_taps(axis))) if counted else axis.tiles * axis.taps / axis.spread
 
@@ -93,7 +109,7 @@ def choose_box(sweeps: tuple[Sweep, ...], block_m: int, exact: bool, width: int,
         return -min(box[-1], width, sweeps[-1].outputs), taps + _TILE_OVERHEAD * tiles, *(-size for size in box[::-1])
 
     boxes = _boxes(sweeps, block_m, exact)
-    best = min(_with_room_for_a_halo(boxes, block_m, halo_rows(rows)) if halo else boxes, key=rank, default=None)
+    best = min(_with_room_for_a_halo(boxes, block_m, rows) if halo else boxes, key=rank, default=None)
     if best is None:
         raise Declined("its halo would be larger than the box")
     return tuple(map(boxed_axis, sweeps, best))
@@ -114,11 +130,12 @@ def _boxes(sweeps: Sequence[Sweep], room: int, exact: bool) -> Iterator[tuple[in
         yield from ((*box, size) for box in _boxes(outer, room // size, exact))
 
 
-def _with_room_for_a_halo(boxes: Iterator[tuple[int, ...]], block_m: int, halo: int) -> Iterator[tuple[int, ...]]:
+def _with_room_for_a_halo(boxes: Iterator[tuple[int, ...]], block_m: int, rows: Sweep) -> Iterator[tuple[int, ...]]:
+    halo = halo_rows(rows)
     for images, d, h, w in boxes:
         multiple = SLAB_MULTIPLE // math.gcd(SLAB_MULTIPLE, d * w)
         n = min(images + -images % multiple, block_m // (d * h * w * multiple) * multiple)
-        if n and halo * n * d * w <= block_m and h + halo <= MAX_BOX_REACH:
+        if n and halo * n * d * w <= block_m and (h + halo - 1) * rows.stride < MAX_BOX_REACH:
             yield n, d, h, w
 
 

@@ -1,0 +1,38 @@
+"""The steps of a tile, on which all the warps of the Hopper kernel must agree."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from .boxes import box_origin
+
+
+@gluon.jit
+def tile_origin(tile: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    """The first image, depth, row, column and filter of a tile."""
+    return box_origin(tile // G.filter_tiles, G) + (tile % G.filter_tiles * G.block_n,)
+
+
+@gluon.jit
+def live_taps(origin: gl.tensor, A: gl.constexpr) -> gl.tuple:
+    """The bounds of the taps, `A.spread` apart, that reach the input from a box. `schedule.live_taps` has the same."""
+    first = 0
+    end = 1
+    if A.taps * A.spread > 1:
+        last = gl.minimum(origin + (A.box - 1) * A.spread, A.outputs - 1)
+        first = gl.cdiv(gl.maximum(A.padding - last * A.stride, 0), A.dilation)
+        first += (A.padding % A.spread + A.spread - (origin + first) % A.spread) % A.spread
+        reach = (A.size - 1) * A.spread + 1 + A.padding - origin * A.stride
+        end = gl.maximum(gl.minimum(gl.cdiv(gl.maximum(reach, 0), A.dilation), A.taps), first)
+    return first, end
+
+
+@gluon.jit
+def tap_count(origin: gl.tensor, A: gl.constexpr) -> gl.tensor:
+    first, end = live_taps(origin, A)
+    return gl.cdiv(end - first, A.spread)
+
+
+@gluon.jit
+def step_count(origin: gl.tuple, G: gl.constexpr) -> gl.tensor:
+    taps = tap_count(origin[1], G.d) * tap_count(origin[2], G.h) * tap_count(origin[3], G.w)
+    return taps * (G.channel_steps * G.ring.column)
