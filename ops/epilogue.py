@@ -52,8 +52,7 @@ def lower_epilogue(
     It stores the `returned` ones itself.
     """
     writer = HookWriter(arguments, space)
-    for index, tensor in enumerate([blend.x, *given] if blend else given):
-        writer.define(tensor, writer.assign(f"given[{index}]", tensor.data_type))
+    writer.take([blend.x, *given] if blend else given)
     unfinished: dict[tuple[int, ...], list[Fold]] = {}
     for operation in (blend, *group.epilogue) if blend else group.epilogue:
         if isinstance(operation, Pointwise):

@@ -98,6 +98,11 @@ class HookWriter:
     def define(self, tensor: Tensor, value: Value) -> None:
         self._values[tensor.view_key] = value
 
+    def take(self, given: Iterable[Tensor]) -> None:
+        """The hook's parameter `given` holds these."""
+        for index, tensor in enumerate(given):
+            self.define(tensor, self.assign(f"given[{index}]", tensor.data_type))
+
     def value(self, tensor: Tensor) -> Value:
         if tensor.view_key not in self._values:
             self.define(tensor, self._scalar(tensor) if tensor.is_by_value else self.load(tensor))
@@ -225,11 +230,16 @@ def load_hook(
 
 
 def operand_hook(
-    arguments: Arguments, space: Space, given: Tensor, tensor: Tensor, operands: DataType, prologue: Sequence[Pointwise]
+    arguments: Arguments,
+    space: Space,
+    given: Sequence[Tensor],
+    tensor: Tensor,
+    operands: DataType,
+    prologue: Sequence[Pointwise],
 ) -> Hook:
-    """`PROLOGUE(args, given, coords, masks)` is like a load, for a kernel that already holds a tile of `given`."""
+    """`PROLOGUE(args, given, coords, masks)` is like a load, for a kernel that already holds the `given` tensors."""
     writer = HookWriter(arguments, space)
-    writer.define(given, Value("given", given.data_type))
+    writer.take(given)
     for operation in prologue:
         writer.apply(operation)
     value = writer.convert(writer.value(tensor), operands)

@@ -16,6 +16,7 @@ from .tensor import Tensor
 
 WORKSPACE_ALIGNMENT = 256
 MAX_PROGRAMS = 2**31 - 1
+INTERLEAVED_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ class TensorMap:
     written: bool = False
     rounds_to_tf32: bool = False
     """The tensor cores would otherwise truncate."""
+    interleaved: bool = False
+    """Whether the last two of its five axes are one, counted in INTERLEAVED_BYTES. The second coordinate is then 0."""
 
     @property
     def swizzle_bytes(self) -> int:

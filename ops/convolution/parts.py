@@ -18,7 +18,7 @@ from .gather import filter_space
 from .operations import ConvolutionBackwardFilter
 
 MOST_PARTS_BYTES = 32 << 20
-_TILE, _MOST_AT_ONCE = 2048, 32
+_TILE, _MOST_AT_ONCE = 2048, 256
 
 
 class Geometry(NamedTuple):
@@ -63,7 +63,9 @@ def parts_microseconds(group: Group, splits: int, device: Device) -> float:
 def add_parts(group: Group, splits: int, device: Device, scratch: Scratch) -> tuple[Tensor, Launch]:
     """The parts, as splits x filters x taps x channels, and the launch."""
     conv, arguments = group.anchor_as(ConvolutionBackwardFilter), Arguments()
-    problem, size, at_once = conv.problem, math.prod(conv.w.shape), min(_MOST_AT_ONCE, 2 ** (splits.bit_length() - 1))
+    problem, size = conv.problem, math.prod(conv.w.shape)
+    filling = triton.next_power_of_2(triton.cdiv(_TILE * device.multiprocessors, size))  # with that many programs
+    at_once = min(_MOST_AT_ONCE, max(32, filling), 2 ** (splits.bit_length() - 1))
     parts = scratch.tensor([splits, size], conv.operand_type.register_type)
     constants = {
         "G": Geometry(size, problem.taps, problem.group_channels, splits, at_once, _TILE // at_once),

@@ -108,8 +108,8 @@ def lower(group: Group, moments: Moments, block_rows: int, device: Device, scrat
 
     parts = [rows.partials_of(mean, space, shares, scratch)[0] for _ in range(4)]
     writer = HookWriter(arguments, Space(parts[0].shape, space.coordinates))
-    for index, part in enumerate(parts):
-        writer.define(part, writer.assign(f"given[{index}]", part.data_type))
+    writer.take(parts)
+    for part in parts:
         writer.store(part)
     constants = {
         "G": Geometry(count, columns, block_rows, block_columns, row_tiles, chunks, shares, wide),

@@ -27,6 +27,7 @@ from .functions import combine, fold_along
 
 _LARGEST_TILE = 16384  # values of 4 bytes, which 16 warps hold in registers
 _LOOPING_TILE = 4096
+_FEW_RESULTS = 1024
 _PASS_MICROSECONDS = 0.4  # the latency of one tile's loads
 
 
@@ -125,11 +126,18 @@ def terms_of(writer: HookWriter, fold: Fold) -> Value:
 
 
 def partials_of(fold: Fold, space: Space, slots: int, scratch: Scratch) -> tuple[Tensor, int]:
-    """Room for partial results: y's shape, with the slots along one of the reduced axes. And their stride."""
+    """Room for partial results: y's shape, with the slots along one of the reduced axes. And their stride.
+
+    Where there are few results, each has its slots adjacent, so that it can have a program to itself.
+    """
     shape = list(fold.y.shape)
     along = next(axis for axis, extent in enumerate(shape) if extent < space.shape[axis])
+    others, are_few = (
+        [axis for axis in fold.y.layout.order if axis != along],
+        math.prod(shape) <= min(slots, _FEW_RESULTS),
+    )
     shape[along] = slots
-    partials = scratch.tensor(shape, fold.working_type, [along, *(a for a in fold.y.layout.order if a != along)])
+    partials = scratch.tensor(shape, fold.working_type, [*others, along] if are_few else [along, *others])
     return partials, partials.stride[along]
 
 

@@ -12,12 +12,13 @@ from typing import Any
 
 from ...layouts import DataType
 from ...layouts.errors import ExecutionError
-from ..program import Immediate, Launch, Scalar, Table, TensorMap
+from ..program import INTERLEAVED_BYTES, Immediate, Launch, Scalar, Table, TensorMap
 from .binaries import Binary
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
 _L2_PROMOTION_128B = 2
+_INTERLEAVE_16B = 1
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # unsigned integers by size: a copy only moves bits
 _MAP_TF32 = 11
@@ -88,6 +89,26 @@ class Context:
 context = functools.cache(Context)
 
 
+def _plain(description: TensorMap) -> list[tuple[int, ...]]:
+    return [description.shape, description.strides, description.box, description.steps]
+
+
+def _interleaved(description: TensorMap) -> list[tuple[int, ...]]:
+    """In this mode, a box is one element deep along the second axis, so a spare one is put there.
+
+    The last axis counts units whatever the element type, but the driver checks its length as if it counted elements.
+    With the widest type, any even length passes.
+    """
+    (vectors, *pixels, columns, _), units = description.shape, description.swizzle_bytes // INTERLEAVED_BYTES
+    strides, box, steps = description.strides, description.box, description.steps
+    return [
+        (vectors, 1, *pixels, columns * units),
+        (strides[0], *strides[:-2], 1),
+        (box[0], 1, *box[1:-2], box[-2] * units),
+        (1, *steps[:-2], 1),
+    ]
+
+
 class _EncodedMap:
     """A CUtensorMap, encoded again only when its tensor has moved."""
 
@@ -96,18 +117,19 @@ class _EncodedMap:
         self.pointer = c_void_p(-(-ctypes.addressof(self._memory) // 128) * 128)
         self._address = c_void_p()
         size, rank = description.tensor.data_type.size, len(description.shape)
-        reach = [(count - 1) * step + 1 for count, step in zip(description.box, description.steps, strict=True)]
+        shape, strides, box, steps = _interleaved(description) if description.interleaved else _plain(description)
+        reach = [(count - 1) * step + 1 for count, step in zip(box, steps, strict=True)]
         self._encode = functools.partial(
             _library().cuTensorMapEncodeTiled,
             self.pointer,
-            _MAP_TF32 if description.rounds_to_tf32 else _MAP_TYPES[size],
+            _MAP_TF32 if description.rounds_to_tf32 else _MAP_TYPES[8 if description.interleaved else size],
             rank,
             self._address,
-            (c_uint64 * rank)(*reversed(description.shape)),
-            (c_uint64 * rank)(*(stride * size for stride in reversed(description.strides[:-1]))),
+            (c_uint64 * rank)(*reversed(shape)),
+            (c_uint64 * rank)(*(stride * size for stride in reversed(strides[:-1]))),
             (c_uint32 * rank)(*reversed(reach)),
-            (c_uint32 * rank)(*reversed(description.steps)),
-            0,  # no interleaving
+            (c_uint32 * rank)(*reversed(steps)),
+            _INTERLEAVE_16B if description.interleaved else 0,
             _SWIZZLES[description.swizzle_bytes],
             _L2_PROMOTION_128B,
             0,  # zeros outside the tensor

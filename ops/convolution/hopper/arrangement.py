@@ -16,15 +16,15 @@ from ...hooks import Space
 from ...tensor import Tensor
 from ..correlation import Correlation, Sweep
 from ..operands import channels_last
-from .geometry import Axis, Load, Ring
+from .geometry import Axis, Load, Ring, Vectors
 from .maps import PANEL_BYTES, Boxable, boxable
 from .schedule import choose_box, loads_in_use, loads_of
 
 RESERVED_BYTES = 1024  # of shared memory, for barriers and the consumers' arguments
 MIN_STAGES, MAX_STAGES = 3, 12
 _FETCHED_VALUES = 256  # of per-channel vectors, which wait in registers through the main loop
+_LONG_SUM = 12  # steps, under which a consumer's epilogue ends before the other's begins
 _MAX_STAGED = 2  # each way; further tensors go through pointers
-_EXCHANGE_BYTES = 8192  # per warp, through which Triton passes the sums to other threads
 _PIECE_BYTES = 8192  # of a stage, which the prologue's 128 threads hold at once
 
 Folding = Sequence[Sequence[int]]
@@ -110,13 +110,25 @@ class Arrangement:
     def filters_last(self) -> bool:
         return self._filter[1]
 
+    @cached_property
+    def _prologue_inputs(self) -> list[Tensor]:
+        """What x is computed or widened from."""
+        prologue = self.group.prologue_of(self.sums.x)
+        made = {operation.y.view_key for operation in prologue}
+        read = [tensor for operation in prologue for tensor in operation.operands_read] if prologue else [self.sums.x]
+        return [tensor for tensor in dict.fromkeys(read) if tensor.view_key not in made and not tensor.is_by_value]
+
+    @property
+    def prologue_fetched(self) -> list[Tensor]:
+        return [tensor for tensor in self._prologue_inputs if tensor != self.x.tensor and self._is_vector(tensor)][:2]
+
+    def _is_vector(self, tensor: Tensor) -> bool:
+        return tensor.data_type.size <= 4 and all(tensor.shape[axis] == 1 for axis in self.sums.pixel_axes)
+
     @property
     def _prologue_input(self) -> Tensor | None:
-        """The one full-size tensor that x is computed or widened from, if the kernel can do that as it lands."""
-        sums, prologue = self.sums, self.group.prologue_of(self.sums.x)
-        made = {operation.y.view_key for operation in prologue}
-        read = [tensor for operation in prologue for tensor in operation.operands_read] if prologue else [sums.x]
-        full = {t for t in read if t.shape == sums.x.shape and t.view_key not in made and not t.is_by_value}
+        """The one full-size tensor among those, if the kernel can make x of it as it lands."""
+        sums, full = self.sums, [tensor for tensor in self._prologue_inputs if tensor.shape == self.sums.x.shape]
         if len(full) != 1 or sums.operand_type is DataType.FLOAT or self.config.consumers * self.config.warps < 8:
             return None
         (source,) = full
@@ -177,22 +189,40 @@ class Arrangement:
     @property
     def unstaged(self) -> int:
         """How many full-size tensors go through pointers."""
-        return len(self.tile_inputs) + len(self.tile_outputs) - len(self.inputs) - len(self.outputs)
+        return len(self.tile_inputs) + len(self.tile_outputs) - len(self.given) + len(self.fetched) - len(self.returned)
 
     @cached_property
+    def output_plane(self) -> Tensor | None:
+        """It is then the only staged output."""
+        planes = (t for t in self.tile_outputs if has_pixels_adjacent(t, self.sums) and t.data_type.size <= 4)
+        return next((t for t in planes if self.config.transposed and t.data_type is not DataType.BOOLEAN), None)
+
+    @cached_property
+    def input_plane(self) -> Tensor | None:
+        """It arrives through the output plane's buffer."""
+        staged, result = [operand.tensor for operand in self.inputs], self.output_plane
+        planes = (t for t in self.tile_inputs if has_pixels_adjacent(t, self.sums) and t not in staged)
+        return next((t for t in planes if result and t.data_type is result.data_type), None)
+
+    @property
     def run(self) -> int:
-        """How many pixels in a row each thread takes, if a tensor that is not staged has its pixels adjacent."""
-        tensors = (*self.tile_inputs, *self.tile_outputs)
-        if self.config.transposed and any(has_pixels_adjacent(tensor, self.sums) for tensor in tensors):
-            return math.gcd(self.axes[-1].box, self.axes[-1].outputs, 4)
-        return 0
+        return math.gcd(self.axes[-1].box, self.axes[-1].outputs, 4) if self.output_plane else 0
+
+    @property
+    def given(self) -> list[Tensor]:
+        """What the kernel hands to the epilogue, after its sums."""
+        return [*self.fetched, *(operand.tensor for operand in self.inputs), *filter(None, [self.input_plane])]
+
+    @property
+    def returned(self) -> list[Tensor]:
+        """What the epilogue hands back to be stored."""
+        return [self.output_plane] if self.output_plane else [operand.tensor for operand in self.outputs]
 
     @cached_property
     def fetched(self) -> list[Tensor]:
         """Inputs that do not vary with the pixel."""
-        small = [t for t in self.epilogue_inputs if t.shape != self.group.domain and t.data_type.size <= 4]
-        most = 0 if self.run else 2 if self.config.transposed else min(2, _FETCHED_VALUES // self.config.block_n)
-        return [t for t in small if all(t.shape[axis] == 1 for axis in self.sums.pixel_axes)][:most]
+        most = 2 if self.config.transposed else min(2, _FETCHED_VALUES // self.config.block_n)
+        return [t for t in self.epilogue_inputs if t.shape != self.group.domain and self._is_vector(t)][:most]
 
     @cached_property
     def inputs(self) -> list[Boxable]:
@@ -200,7 +230,7 @@ class Arrangement:
 
     @cached_property
     def outputs(self) -> list[Boxable]:
-        return self._staged(self.tile_outputs, written=True)
+        return [] if self.output_plane else self._staged(self.tile_outputs, written=True)
 
     def _image(self, tensor: Tensor, view: Layout, written: bool = False) -> Boxable | None:
         """The map of a vectorised tensor has no depth, so it cannot pad or clip along one."""
@@ -223,6 +253,17 @@ class Arrangement:
     @property
     def takes_turns(self) -> bool:
         return self.config.consumers == 2 and len(self.outputs) == 2 and _can_share_a_buffer(*self.outputs)
+
+    @property
+    def shares_buffer(self) -> bool:
+        """It leaves the ring more room."""
+        steps = self.channel_steps * math.prod(axis.taps / axis.spread for axis in self.axes)
+        needs_one = len(self.returned) == 1 + self.takes_turns and not (self.recycles or self.input_plane)
+        return self.config.consumers == 2 and needs_one and steps >= _LONG_SUM
+
+    @property
+    def x_vectors(self) -> Vectors:
+        return self.x.vectors(self.axes[-1].box, self.axes[-1].stride)
 
     @property
     def pieces(self) -> tuple[int, ...]:
@@ -265,14 +306,12 @@ class Arrangement:
     def ring(self) -> Ring:
         """As deep as fits. A stage of x is loaded with the first step that takes from it, and outlives the last."""
         config, row_bytes = self.config, self.block_c * self.sums.operand_type.size
-        buffers = sum(
-            b.tensor.data_type.size for b in (*self.inputs, *self.outputs[self.recycles : 2 - self.takes_turns])
-        )
-        room = self.device.shared_bytes - RESERVED_BYTES - config.consumers * config.block_m * config.block_n * buffers
+        staged = [*(operand.tensor for operand in self.inputs), *self.returned[self.recycles : 2 - self.takes_turns]]
+        buffers = config.consumers * sum(tensor.data_type.size for tensor in staged)
+        buffers -= self.returned[0].data_type.size if self.shares_buffer else 0
+        room = self.device.shared_bytes - RESERVED_BYTES - config.block_m * config.block_n * buffers
         if self.group.folds:  # the warps of a consumer exchange their sums, of up to 8 bytes
             room -= config.consumers * 8 * config.warps * max(config.block_n, config.block_m)
-        if self.run:
-            room -= config.consumers * min(4 * config.block_m * config.block_n, _EXCHANGE_BYTES * config.warps)
         x_rows = max(config.block_m + self.loads[0].shifts[-1], sum(self.pieces))
         x_rows += -x_rows % 16 * self.computes_x  # a narrower input lands halfway, which must be at a whole unit
         panels = self.block_c // self.x.lanes if config.halo and self.x.lanes else 1

@@ -34,10 +34,16 @@ def input_origin(origin: gl.tensor, tap: gl.tensor, A: gl.constexpr) -> gl.tenso
 
 
 @gluon.jit
-def map_coordinates(at: gl.tuple, LANES: gl.constexpr) -> gl.tuple:
+def map_coordinates(at: gl.tuple, V: gl.constexpr = None) -> gl.tuple:
     """(n, d, h, w, c) in the order of a tensor map. NCHW_VECT_C has no depth, and its vectors come first."""
     n, d, h, w, c = at
-    return (c // LANES, h, n, w, gl.to_tensor(0)) if LANES else (h, n, d, w, c)
+    if V is None or V.lanes == 0:
+        ordered = (h, n, d, w, c)
+    elif V.units == 0:
+        ordered = (c // V.lanes, h, n, w, gl.to_tensor(0))
+    else:
+        ordered = (c // V.lanes, gl.to_tensor(0), h, n, w * V.units)
+    return ordered
 
 
 @gluon.jit

@@ -41,7 +41,8 @@ class Rates(NamedTuple):
     per_operation: float = 0.83
     per_unstaged_tensor: float = 88
     per_scattered_byte: float = 3.4
-    per_run: float = 60
+    per_run: float = 30
+    per_plane_row: float = 500
     per_element: float = 6
     """That a thread of the prologue computes, like the next."""
     per_prologue_operation: float = 2
@@ -93,6 +94,8 @@ def _step_cycles(plan: Arrangement) -> float:
     shape = (config.block_n, config.block_m) if config.transposed else (config.block_m, config.block_n)
     multiplying = instruction_cycles(*shape, step_bytes, size, x_bytes + config.block_n * step_bytes)
     rows = pixels * plan.block_c / (plan.x.lanes or plan.block_c)
+    if plan.x_vectors.units:
+        rows = _lines(plan) * x_bytes / plan.axes[-1].box / (plan.x.lanes * size)
     loading = rows * RATES.box_row + x_bytes / RATES.box_bytes + config.block_n * RATES.filter_row
     if plan.sums.group_channels % plan.block_c:
         loading += (rows * (not plan.x.lanes) + config.block_n) * RATES.ragged_row / plan.channel_steps
@@ -104,6 +107,12 @@ def _step_cycles(plan: Arrangement) -> float:
     return RATES.step + _longer(multiplying, loading)
 
 
+def _lines(plan: Arrangement) -> float:
+    """Of memory, in a row of an interleaved box. It is seldom aligned where there are several taps."""
+    columns = plan.axes[-1]
+    return columns.box * plan.x_vectors.units / 8 + (0.6 if columns.taps > 1 or columns.size % 4 else 0)
+
+
 def _operations(operations: Iterable[Operation]) -> int:
     return sum(8 if isinstance(op, Pointwise) and op.rule.kind is Kind.REAL else 1 for op in operations)
 
@@ -113,10 +122,9 @@ def _ending_cycles(plan: Arrangement) -> float:
     operations = _operations(plan.group.epilogue) + len(plan.group.folds) * (1 if config.transposed else 4)
     scattered = config.transposed * sum(staged.tensor.data_type.size == 1 for staged in (*plan.inputs, *plan.outputs))
     per_sum = RATES.per_sum + operations * RATES.per_operation
-    per_sum += (
-        plan.unstaged * (RATES.per_run / plan.run if plan.run else RATES.per_unstaged_tensor)
-        + scattered * RATES.per_scattered_byte
-    )
+    per_sum += plan.unstaged * RATES.per_unstaged_tensor + scattered * RATES.per_scattered_byte
+    if plan.run:  # a short row of a box uses little of each line of memory that it touches
+        per_sum += (1 + bool(plan.input_plane)) * (RATES.per_run / plan.run + RATES.per_plane_row / plan.axes[-1].box)
     return RATES.ending + config.block_m * config.block_n / (32 * config.warps) * per_sum
 
 

@@ -12,11 +12,12 @@ from ...device import Backend, Device
 from ...engine import Candidate, Declined, Engine, NumericalNote
 from ...epilogue import Band, lower_epilogue
 from ...group import Group
-from ...hooks import INT32_LIMIT, Arguments, fetch_hook, operand_hook
+from ...hooks import INT32_LIMIT, Arguments, fetch_hook, load_hook, operand_hook, store_hook
 from ...matmul.operation import MatMul
 from ...pointwise.engine import repack
 from ...program import Argument, Hook, Launch, Table
 from ...runtime.compiler import TRITON_VERSION
+from ...runtime.language import TRITON_TYPES
 from ...tensor import Scratch, Tensor
 from ..correlation import Correlation
 from ..operations import ConvolutionBackwardData, ConvolutionForward
@@ -84,7 +85,7 @@ def _configs(group: Group, device: Device, tf32: bool) -> Iterator[Config]:
     with contextlib.suppress(Declined):
         plain = Arrangement(group, Config(*_SHAPES[0]), device)
         if plain.x.lanes:
-            variants = [(0, 4, 0), (1, 4, 0), (0, 1, 1), (1, 1, 1)]
+            variants = [(halo, *rest) for halo in (0, 1) for rest in ((1, 0), (4, 0), (8, 0), (1, 1))]
         elif any(has_pixels_adjacent(tensor, plain.sums) for tensor in plain.tile_outputs):
             variants = [(halo, width, 0) for halo in (0, 1) for width in (16, 32)]
             shapes = [(128, 128, 1, 8, 1), *(s for s in _SHAPES if s[4] or s[0] * s[1] <= 64 * 64)]
@@ -140,13 +141,15 @@ def _geometry(plan: Arrangement, row_length: int) -> Geometry:
         transposed=bool(config.transposed),
         filters_last=plan.filters_last,
         row_length=row_length,
-        x_lanes=plan.x.lanes,
-        input_lanes=tuple(operand.lanes for operand in plan.inputs),
-        output_lanes=tuple(operand.lanes for operand in plan.outputs),
+        x_vectors=plan.x_vectors,
+        input_vectors=tuple(operand.vectors(w.box, w.spread) for operand in plan.inputs),
+        output_vectors=tuple(operand.vectors(w.box, w.spread) for operand in plan.outputs),
         recycles=plan.recycles,
         takes_turns=plan.takes_turns,
+        shares_buffer=plan.shares_buffer,
         pieces=plan.pieces,
         run=plan.run,
+        plane_type=TRITON_TYPES[plan.output_plane.data_type] if plan.output_plane else None,
     )
 
 
@@ -164,10 +167,23 @@ def _tensor_maps(plan: Arrangement) -> tuple[Argument, ...]:
     )
 
 
-def _prologue_hook(plan: Arrangement, args: Arguments) -> Hook:
-    sums = plan.sums
-    space = replace(plan.space, shape=sums.x.shape)
-    return operand_hook(args, space, plan.x.tensor, sums.x, sums.operand_type, plan.group.prologue_of(sums.x))
+def _prologue_hooks(plan: Arrangement, args: Arguments) -> dict[str, Hook | None]:
+    if not plan.computes_x:
+        return {"PROLOGUE_FETCH": None, "PROLOGUE": None}
+    sums, space = plan.sums, replace(plan.space, shape=plan.sums.x.shape)
+    given, prologue = [plan.x.tensor, *plan.prologue_fetched], plan.group.prologue_of(sums.x)
+    return {
+        "PROLOGUE_FETCH": fetch_hook(args, space, plan.prologue_fetched),
+        "PROLOGUE": operand_hook(args, space, given, sums.x, sums.operand_type, prologue),
+    }
+
+
+def _plane_hooks(plan: Arrangement, args: Arguments) -> dict[str, Hook | None]:
+    source, result = plan.input_plane, plan.output_plane
+    return {
+        "LOAD_PLANE": source and load_hook("load_plane", args, plan.space, source, source.data_type),
+        "STORE_PLANE": result and store_hook(args, plan.space, result, result.data_type),
+    }
 
 
 def copy_operands(
@@ -193,16 +209,17 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     schedule = Table(tuple(value for row in rows for value in (len(row), *row, *[0] * (row_length - 1 - len(row)))))
     args = Arguments()
     fetch = fetch_hook(args, plan.space, plan.fetched)
-    given = [*plan.fetched, *(operand.tensor for operand in plan.inputs)]
-    returned = [operand.tensor for operand in plan.outputs]
     boxes = math.prod(axis.tiles for axis in plan.axes)
     bands = [Band("ndhw", config.transposed, boxes), Band("k", 1 - config.transposed, plan.filter_tiles)]
-    epilogue = lower_epilogue(group, args, plan.space, bands, device, scratch, plan.sums.blend, given, returned)
+    epilogue = lower_epilogue(
+        group, args, plan.space, bands, device, scratch, plan.sums.blend, plan.given, plan.returned
+    )
     constants = {
         "G": _geometry(plan, row_length),
-        "PROLOGUE": _prologue_hook(plan, args) if plan.computes_x else None,
+        **_prologue_hooks(plan, args),
         "FETCH": fetch,
         "EPILOGUE": epilogue.hook,
+        **_plane_hooks(plan, args),
         "OVERLAP": device.overlaps_launches,
     }
     x, w, inputs, outputs = _tensor_maps(plan)

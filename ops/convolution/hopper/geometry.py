@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import triton.language as tl
+
 
 class Axis(NamedTuple):
     """A `Sweep`, with its outputs cut into boxes. A box holds outputs that are `spread` apart, and so share taps."""
@@ -44,6 +46,15 @@ class Ring(NamedTuple):
     """The vectors of NCHW_VECT_C in a stage with a halo. Each is multiplied by itself, since they lie too far apart."""
 
 
+class Vectors(NamedTuple):
+    """How a tensor map holds its channels."""
+
+    lanes: int
+    """0 for channels-last, else those of NCHW_VECT_C."""
+    units: int
+    """If the map is interleaved, how many of its units make a pixel."""
+
+
 class Geometry(NamedTuple):
     n: Axis
     d: Axis
@@ -74,18 +85,20 @@ class Geometry(NamedTuple):
     """Whether w has its filters adjacent, and not its channels."""
     row_length: int
     """Of the schedule: a program's tile count, its tiles, and one spare for the prefetch."""
-    x_lanes: int
-    """0 for channels-last, else the lanes of NCHW_VECT_C. The two tuples say the same of the staged tensors."""
-    input_lanes: tuple[int, ...]
-    output_lanes: tuple[int, ...]
+    x_vectors: Vectors
+    input_vectors: tuple[Vectors, ...]
+    output_vectors: tuple[Vectors, ...]
     recycles: bool
     """Whether the first staged output leaves through the first staged input's buffer."""
     takes_turns: bool
     """Whether the staged outputs leave through one buffer, one after the other."""
+    shares_buffer: bool
+    """Whether both consumers use the same one."""
     pieces: tuple[int, ...]
     """The rows of a stage of x that the prologue works on at a time. There are none without one."""
     run: int
-    """If not 0, the epilogue's threads are arranged along the pixels, with this many each."""
+    """The adjacent pixels of a plane that a thread moves at once, or 0 if there is no plane."""
+    plane_type: tl.dtype | None
 
 
 class GradientGeometry(NamedTuple):

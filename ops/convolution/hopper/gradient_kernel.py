@@ -43,9 +43,9 @@ def load_boxes(
         arrived = filled.index(stage)
         mbarrier.wait(drained.index(stage), phase)
         mbarrier.expect(arrived, BYTES)
-        load_box(dy, map_coordinates((n, o, p, q, k), 0), arrived, dy_stages.index(stage))
+        load_box(dy, map_coordinates((n, o, p, q, k)), arrived, dy_stages.index(stage))
         pixels = as_block(rows_from(x_stages, stage, 0, G.ring), x)
-        load_box(x, map_coordinates(corner, 0), arrived, pixels)
+        load_box(x, map_coordinates(corner), arrived, pixels)
         stage, phase = advance(stage, phase, G.ring.stages)
 
 

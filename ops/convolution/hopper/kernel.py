@@ -6,8 +6,7 @@ padding, and taps that lie wholly in the padding are skipped.
 
 One program stays on each multiprocessor and works through its row of a schedule. In it, one warp keeps a ring of
 shared-memory stages filled, and four more run the prologue if there is one (`loading.py`). One or two consumers
-multiply from the ring and run the epilogue. Its full-size tensors are staged: they too travel by TMA, through a buffer
-per consumer.
+multiply from the ring and run the epilogue. Its full-size tensors pass through shared memory (`staging.py`).
 """
 
 from triton.experimental import gluon
@@ -20,21 +19,22 @@ from .boxes import (
     advance,
     as_matrix,
     barriers,
-    box_pixels,
     cleared,
-    indices_along,
-    map_coordinates,
     row_store,
     rows_from,
 )
 from .loading import supply_tiles
-from .renamed import load_box, store_box, thread_barrier
-from .steps import step_count, tile_origin
-
-
-@gluon.jit
-def buffer_for(tensor_map: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(tensor_map.dtype, tensor_map.block_type.shape, tensor_map.layout)
+from .renamed import thread_barrier
+from .staging import (
+    buffer_for,
+    first_output_buffer,
+    load_plane,
+    output_buffers_for,
+    request_inputs,
+    send_outputs,
+    store_plane,
+)
+from .steps import step_count, tile_coordinates, tile_origin
 
 
 @gluon.jit
@@ -85,75 +85,28 @@ def place_in_ring(count: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def tile_coordinates(origin: gl.tuple, G: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
-    """The coordinates and masks that hooks take."""
-    index = indices_along(1 if G.transposed else 0, G.block_m, LAYOUT)
-    n, d, h, w = box_pixels(index, G)
-    n, d, h, w = origin[0] + n, origin[1] + d * G.d.spread, origin[2] + h * G.h.spread, origin[3] + w * G.w.spread
-    k = origin[4] + indices_along(0 if G.transposed else 1, G.block_n, LAYOUT)
-    n_ok = (n < G.n.outputs) & (index < G.box_pixels)
-    return (n, d, h, w, k), (n_ok, d < G.d.outputs, h < G.h.outputs, w < G.w.outputs, k < G.K)
-
-
-@gluon.constexpr_function
-def along_the_pixels(run: int, pixels: int, warps: int) -> gl.BlockedLayout:
-    """Each warp keeps the 16 filters that it has summed, and its threads take runs of pixels."""
-    across = min(32, pixels // run)
-    return gl.BlockedLayout([16 * across // 32, run], [32 // across, across], [warps, 1], [1, 0])
-
-
-@gluon.jit
-def request_inputs(inputs: gl.tuple, buffers: gl.tuple, arrived: gl.tuple, origin: gl.tuple, G: gl.constexpr) -> None:
-    if G.recycles:
-        tma.store_wait(0)
-    thread_barrier()
-    for i in gl.static_range(len(inputs)):
-        mbarrier.expect(arrived[i], G.box_pixels * G.block_n * inputs[i].dtype.primitive_bitwidth // 8)
-        load_box(inputs[i], map_coordinates(origin, G.input_lanes[i]), arrived[i], buffers[i])
-
-
-@gluon.jit
-def send_outputs(
-    outputs: gl.tuple, buffers: gl.tuple, results: gl.tuple, like: gl.tensor, origin: gl.tuple, G: gl.constexpr
-) -> None:
-    for i in gl.static_range(len(outputs)):
-        if G.takes_turns and i > 0:
-            tma.store_wait(0)
-            thread_barrier()
-        as_matrix(buffers[i], G.block_m, G.block_n, G.transposed).store(gl.broadcast(results[i], like)[0])
-        hopper.fence_async_shared()
-        thread_barrier()
-        store_box(outputs[i], map_coordinates(origin, G.output_lanes[i]), buffers[i])
-
-
-@gluon.jit
 def consume_tiles(
     tensors: gl.tuple,
     work: gl.tuple,
     ring: gl.tuple,
-    turns: gl.shared_memory_descriptor,
     G: gl.constexpr,
     FETCH: gl.constexpr,
     EPILOGUE: gl.constexpr,
+    LOAD_PLANE: gl.constexpr,
+    STORE_PLANE: gl.constexpr,
     ME: gl.constexpr,
 ) -> None:
-    args, inputs, outputs = tensors
+    args, inputs, outputs, shared, turns = tensors
     tiles, count, tile = work
     BITS: gl.constexpr = ring[0].dtype.primitive_bitwidth
     ACCUMULATOR: gl.constexpr = gl.int32 if ring[0].dtype.is_int() else gl.float32
     SHAPE: gl.constexpr = [G.block_n, G.block_m] if G.transposed else [G.block_m, G.block_n]
     # Triton cannot issue wider 8-bit instructions, nor ptxas any wider ones with the registers that a prologue leaves.
     WIDTH: gl.constexpr = min(SHAPE[1], 128 if BITS == 8 or len(G.pieces) > 0 else 256)
-    SUMMING: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [G.warps, 1], [16, WIDTH, 256 // BITS])
-    LAYOUT: gl.constexpr = along_the_pixels(G.run, G.block_m, G.warps) if G.run else SUMMING
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [G.warps, 1], [16, WIDTH, 256 // BITS])
     arrived = [barriers(1).index(0) for _ in inputs]
     input_buffers = [buffer_for(tensor_map) for tensor_map in inputs]
-    output_buffers: gl.tuple = ()
-    for i in gl.static_range(len(outputs)):
-        if G.takes_turns and i > 0:
-            output_buffers += (output_buffers[0],)
-        else:
-            output_buffers += (input_buffers[0] if G.recycles and i == 0 else buffer_for(outputs[i]),)
+    output_buffers = output_buffers_for(outputs, shared, input_buffers, G)
 
     first = 0
     for turn in range(count):
@@ -165,25 +118,39 @@ def consume_tiles(
             lap = turn // G.consumers & 1
             if len(inputs) > 0:
                 request_inputs(inputs, input_buffers, arrived, origin, G)
+            if LOAD_PLANE is not None:
+                load_plane(args, output_buffers[0], origin, G, LOAD_PLANE)
             coords, masks = tile_coordinates(origin, G, LAYOUT)
             fetched = FETCH(args, coords, masks)
             if G.consumers == 2:  # a barrier holds one phase bit, so neither may run laps ahead of the ring
                 mbarrier.wait(turns.index(ME), lap ^ (1 - ME))
-            running = multiply(ring, first, end, cleared(SHAPE, ACCUMULATOR, SUMMING), G)
+            running = multiply(ring, first, end, cleared(SHAPE, ACCUMULATOR, LAYOUT), G)
             if G.consumers == 2:
                 mbarrier.arrive(turns.index(1 - ME))
             acc = hopper.warpgroup_mma_wait(0, deps=(running,))
             mbarrier.arrive(ring[3].index((end + G.ring.stages - 1) % G.ring.stages), pred=end > first)
 
-            acc = gl.convert_layout(acc, LAYOUT)
             given = (acc,) + fetched
             for i in gl.static_range(len(inputs)):
                 mbarrier.wait(arrived[i], lap)
                 given += (as_matrix(input_buffers[i], G.block_m, G.block_n, G.transposed).load(LAYOUT),)
-            if len(outputs) > 0:
-                tma.store_wait(0)  # before the arithmetic, so that results can leave the registers as they are made
+            if LOAD_PLANE is not None:
+                given += (output_buffers[0].load(LAYOUT),)
+            if len(output_buffers) > 0:
+                # The wait comes before the arithmetic, so that results can leave the registers as they are made.
+                if G.shares_buffer:
+                    mbarrier.wait(turns.index(2 + ME), lap ^ (1 - ME))
+                tma.store_wait(0)
                 thread_barrier()
-                send_outputs(outputs, output_buffers, EPILOGUE(args, given, coords, masks, slots), acc, origin, G)
+                results = EPILOGUE(args, given, coords, masks, slots)
+                if G.run:
+                    store_plane(args, output_buffers[0], gl.broadcast(results[0], acc)[0], origin, G, STORE_PLANE)
+                else:
+                    send_outputs(outputs, output_buffers, results, acc, origin, G)
+                if G.shares_buffer:
+                    tma.store_wait(0)
+                    thread_barrier()
+                    mbarrier.arrive(turns.index(3 - ME))
             else:
                 EPILOGUE(args, given, coords, masks, slots)
         first = end
@@ -199,32 +166,35 @@ def hopper_conv_kernel(
     outputs: gl.tuple,
     schedule: gl.tensor,
     G: gl.constexpr,
+    PROLOGUE_FETCH: gl.constexpr,
     PROLOGUE: gl.constexpr,
     FETCH: gl.constexpr,
     EPILOGUE: gl.constexpr,
+    LOAD_PLANE: gl.constexpr,
+    STORE_PLANE: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
     row = schedule + gl.program_id(0) * G.row_length
     work = (row + 1, gl.load(row), gl.load(row + 1))
     ring = (
-        row_store(w.dtype, G.ring, G.block_c // G.ring.panels, G.x_lanes if G.x_lanes else G.block_c),
+        row_store(w.dtype, G.ring, G.block_c // G.ring.panels, G.x_vectors.lanes if G.x_vectors.lanes else G.block_c),
         gl.allocate_shared_memory(w.dtype, [G.ring.stages] + w.block_type.shape, w.layout),
         barriers(G.ring.stages),
         barriers(G.ring.stages),
         barriers(G.ring.x_stages if len(G.pieces) > 0 else 1),
         barriers(G.ring.x_stages if len(G.pieces) > 0 else 1),
     )
-    turns = barriers(2)
-    tensors = (args, inputs, outputs)
+    turns = barriers(4)  # each consumer's, at the ring and then at a shared buffer
+    tensors = (args, inputs, outputs, (first_output_buffer(outputs, G),) if G.shares_buffer else (), turns)
     await_inputs(OVERLAP)
     # Each role but the first is given its warps and registers. No variable can hold the roles' constexprs.
     if G.consumers == 2 and PROLOGUE is not None:
         gl.warp_specialize(
             [
-                (consume_tiles, (tensors, work, ring, turns, G, FETCH, EPILOGUE, gl.constexpr(0))),
-                (consume_tiles, (tensors, work, ring, turns, G, FETCH, EPILOGUE, gl.constexpr(1))),
-                (supply_tiles, ((x[0], args), work, ring, G, PROLOGUE)),
-                (supply_tiles, ((x, w), work, ring, G, gl.constexpr(None))),
+                (consume_tiles, (tensors, work, ring, G, FETCH, EPILOGUE, LOAD_PLANE, STORE_PLANE, gl.constexpr(0))),
+                (consume_tiles, (tensors, work, ring, G, FETCH, EPILOGUE, LOAD_PLANE, STORE_PLANE, gl.constexpr(1))),
+                (supply_tiles, ((x[0], args), work, ring, G, PROLOGUE_FETCH, PROLOGUE)),
+                (supply_tiles, ((x, w), work, ring, G)),
             ],
             [G.warps, 4, 1],
             [200, 72, 40],
@@ -232,9 +202,9 @@ def hopper_conv_kernel(
     elif G.consumers == 2:
         gl.warp_specialize(
             [
-                (consume_tiles, (tensors, work, ring, turns, G, FETCH, EPILOGUE, gl.constexpr(0))),
-                (consume_tiles, (tensors, work, ring, turns, G, FETCH, EPILOGUE, gl.constexpr(1))),
-                (supply_tiles, ((x, w), work, ring, G, gl.constexpr(None))),
+                (consume_tiles, (tensors, work, ring, G, FETCH, EPILOGUE, LOAD_PLANE, STORE_PLANE, gl.constexpr(0))),
+                (consume_tiles, (tensors, work, ring, G, FETCH, EPILOGUE, LOAD_PLANE, STORE_PLANE, gl.constexpr(1))),
+                (supply_tiles, ((x, w), work, ring, G)),
             ],
             [G.warps, 1],
             [232, 40],
@@ -242,9 +212,9 @@ def hopper_conv_kernel(
     elif PROLOGUE is not None:
         gl.warp_specialize(
             [
-                (consume_tiles, (tensors, work, ring, turns, G, FETCH, EPILOGUE, gl.constexpr(0))),
-                (supply_tiles, ((x[0], args), work, ring, G, PROLOGUE)),
-                (supply_tiles, ((x, w), work, ring, G, gl.constexpr(None))),
+                (consume_tiles, (tensors, work, ring, G, FETCH, EPILOGUE, LOAD_PLANE, STORE_PLANE, gl.constexpr(0))),
+                (supply_tiles, ((x[0], args), work, ring, G, PROLOGUE_FETCH, PROLOGUE)),
+                (supply_tiles, ((x, w), work, ring, G)),
             ],
             [4, 1],
             [72, 40],
@@ -252,8 +222,8 @@ def hopper_conv_kernel(
     else:
         gl.warp_specialize(
             [
-                (consume_tiles, (tensors, work, ring, turns, G, FETCH, EPILOGUE, gl.constexpr(0))),
-                (supply_tiles, ((x, w), work, ring, G, gl.constexpr(None))),
+                (consume_tiles, (tensors, work, ring, G, FETCH, EPILOGUE, LOAD_PLANE, STORE_PLANE, gl.constexpr(0))),
+                (supply_tiles, ((x, w), work, ring, G)),
             ],
             [1],
             [40],

@@ -50,7 +50,7 @@ def load_column(
     PIXEL_BYTES: gl.constexpr = G.block_c * x[0].dtype.primitive_bitwidth // 8
     LOADS: gl.constexpr = G.ring.loads
     for i in gl.static_range(len(LOADS)):
-        at = map_coordinates(lowered(corner, LOADS[i].start), G.x_lanes)
+        at = map_coordinates(lowered(corner, LOADS[i].start), G.x_vectors)
         for j in gl.static_range(len(LOADS[i].taps)):
             arrived = filled.index(stage)
             mbarrier.wait(drained.index(stage), phase ^ 1)  # the ring starts drained
@@ -69,29 +69,14 @@ def load_column(
 
 
 @gluon.jit
-def compute_piece(
-    tensors: gl.tuple,
-    ring: gl.tuple,
-    stage: gl.tensor,
-    corner: gl.tuple,
-    PIECE: gl.constexpr,
-    G: gl.constexpr,
-    PROLOGUE: gl.constexpr,
-) -> None:
-    x, args = tensors
-    FIRST: gl.constexpr = PIECE * G.pieces[0]
-    ROWS: gl.constexpr = G.pieces[PIECE]
-    VECTOR: gl.constexpr = 128 // x.dtype.primitive_bitwidth
-    ACROSS: gl.constexpr = G.block_c // VECTOR
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, VECTOR], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
-    given = landing_rows(x, ring, stage, FIRST, ROWS, G).load(LAYOUT)
+def piece_coordinates(
+    corner: gl.tuple, FIRST: gl.constexpr, ROWS: gl.constexpr, G: gl.constexpr, LAYOUT: gl.constexpr
+) -> gl.tuple:
+    """The coordinates and masks of some rows of a stage."""
     n, d, h, w = box_pixels(FIRST + indices_along(0, ROWS, LAYOUT), G)
     n, d, h, w = corner[0] + n, corner[1] + d * G.d.stride, corner[2] + h * G.h.stride, corner[3] + w * G.w.stride
     c = corner[4] + indices_along(1, G.block_c, LAYOUT)
-    masks = (n < G.n.size, within(d, G.d), within(h, G.h), within(w, G.w), c < G.C)
-    result = PROLOGUE(args, given, (n, d, h, w, c), masks)
-    thread_barrier()
-    rows_of(ring[0], stage, FIRST, ROWS, ring[0].dtype, G.ring).store(gl.broadcast(result, given)[0])
+    return (n, d, h, w, c), (n < G.n.size, within(d, G.d), within(h, G.h), within(w, G.w), c < G.C)
 
 
 @gluon.jit
@@ -101,29 +86,55 @@ def within(index: gl.tensor, A: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def compute_column(
-    tensors: gl.tuple, ring: gl.tuple, places: gl.tuple, corner: gl.tuple, G: gl.constexpr, PROLOGUE: gl.constexpr
+    tensors: gl.tuple,
+    ring: gl.tuple,
+    places: gl.tuple,
+    corner: gl.tuple,
+    G: gl.constexpr,
+    FETCH: gl.constexpr,
+    PROLOGUE: gl.constexpr,
 ) -> gl.tuple:
-    landed, computed = ring[4:]
-    x_stage, x_phase = places[2:]
+    x, args = tensors
+    x_stages, _, _, _, landed, computed = ring
+    stage, phase = places[2:]
+    VECTOR: gl.constexpr = 128 // x.dtype.primitive_bitwidth
+    ACROSS: gl.constexpr = G.block_c // VECTOR
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, VECTOR], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    fetched = FETCH(args, *piece_coordinates(corner, 0, G.pieces[0], G, LAYOUT))
     for i in gl.static_range(len(G.ring.loads)):
-        mbarrier.wait(landed.index(x_stage), x_phase)
-        for piece in gl.static_range(len(G.pieces)):
-            if piece * G.pieces[0] < G.ring.loads[i].pixels:
-                compute_piece(tensors, ring, x_stage, lowered(corner, G.ring.loads[i].start), piece, G, PROLOGUE)
+        mbarrier.wait(landed.index(stage), phase)
+        coming = landing_rows(x, ring, stage, 0, G.pieces[0], G).load(LAYOUT)
+        for piece in gl.static_range((G.ring.loads[i].pixels - 1) // G.pieces[0] + 1):
+            given = coming
+            if (piece + 1) * G.pieces[0] < G.ring.loads[i].pixels:
+                coming = landing_rows(x, ring, stage, (piece + 1) * G.pieces[0], G.pieces[piece + 1], G).load(LAYOUT)
+            at = lowered(corner, G.ring.loads[i].start)
+            coords, masks = piece_coordinates(at, piece * G.pieces[0], G.pieces[piece], G, LAYOUT)
+            result = gl.broadcast(PROLOGUE(args, (given,) + fetched, coords, masks), given)[0]
+            thread_barrier()
+            rows_of(x_stages, stage, piece * G.pieces[0], G.pieces[piece], x_stages.dtype, G.ring).store(result)
         hopper.fence_async_shared()
         thread_barrier()
-        mbarrier.arrive(computed.index(x_stage))
-        x_stage, x_phase = advance(x_stage, x_phase, G.ring.x_stages)
-    return places[:2] + (x_stage, x_phase)
+        mbarrier.arrive(computed.index(stage))
+        stage, phase = advance(stage, phase, G.ring.x_stages)
+    return places[:2] + (stage, phase)
 
 
 @gluon.jit
-def supply_tiles(tensors: gl.tuple, work: gl.tuple, ring: gl.tuple, G: gl.constexpr, PROLOGUE: gl.constexpr) -> None:
+def supply_tiles(
+    tensors: gl.tuple,
+    work: gl.tuple,
+    ring: gl.tuple,
+    G: gl.constexpr,
+    FETCH: gl.constexpr = None,
+    PROLOGUE: gl.constexpr = None,
+) -> None:
     """Without a prologue this loads x and w. With one it takes x and the hooks' arguments, and computes."""
     tiles, count, tile = work
     places = (gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0))  # a stage and its phase, and x's
     for turn in range(count):
-        n, o, p, q, k = tile_origin(tile, G)
+        # A prologue may use the tile only for the bounds of the loops below, and Triton would then not carry it.
+        n, o, p, q, k = tile_origin(tile if PROLOGUE is None else gl.load(tiles + turn), G)
         tile = gl.load(tiles + turn + 1)
         first_channel = k // G.group_filters * G.group_channels
         d_first, d_end = live_taps(o, G.d)
@@ -139,4 +150,4 @@ def supply_tiles(tensors: gl.tuple, work: gl.tuple, ring: gl.tuple, G: gl.conste
                         if PROLOGUE is None:
                             places = load_column(tensors, ring, places, corner, (tap, k, c), G)
                         else:
-                            places = compute_column(tensors, ring, places, corner, G, PROLOGUE)
+                            places = compute_column(tensors, ring, places, corner, G, FETCH, PROLOGUE)

@@ -1,12 +1,15 @@
 """Which layouts the copy engine (TMA) can move in boxes, and the tensor maps that do so."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from ....layouts import Layout
 from ...hooks import INT32_LIMIT
-from ...program import TensorMap
+from ...program import INTERLEAVED_BYTES, TensorMap
 from ...tensor import VECTOR_BYTES, Tensor
+from .geometry import Vectors
+from .schedule import MAX_BOX_REACH
 
 T = TypeVar("T")
 
@@ -22,6 +25,19 @@ class Boxable(NamedTuple):
     lanes: int = 0
     """0 if the channels are the last axis. Otherwise their vectors are the first axis, and the lanes the last."""
 
+    def vectors(self, width: int, step: int) -> Vectors:
+        """For boxes of this many columns, this far apart.
+
+        The copy engine takes as long over a vector as over a whole line of memory. An interleaved map moves a row
+        of neighbouring vectors line by line.
+        """
+        units = self.lanes * self.tensor.data_type.size // INTERLEAVED_BYTES
+        are_neighbours = step == 1 and self.strides[-2] == self.lanes and width > 1
+        fits = width * units <= MAX_BOX_REACH and self.shape[-2] * units < INT32_LIMIT // 2
+        return Vectors(
+            self.lanes, units if are_neighbours and fits and self.lanes * self.tensor.data_type.size < 128 else 0
+        )
+
     def tensor_map(
         self, box: Sequence[int], rows: int, channels: int, steps: Sequence[int] | None = None, written: bool = False
     ) -> TensorMap:
@@ -36,7 +52,8 @@ class Boxable(NamedTuple):
             moved = (*box, min(channels, PANEL_BYTES[-1] // self.tensor.data_type.size))
             picked = (*steps, 1)
             block = (*ones, rows, channels)
-        return TensorMap(self.tensor, self.shape, self.strides, moved, picked, block, written)
+        found = TensorMap(self.tensor, self.shape, self.strides, moved, picked, block, written)
+        return replace(found, interleaved=bool(self.vectors(box[-1], steps[-1]).units))
 
 
 def _in_map_order(positions: Sequence[T], has_lanes: bool) -> Sequence[T]:

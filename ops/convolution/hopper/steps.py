@@ -1,9 +1,9 @@
-"""The steps of a tile, on which all the warps of the Hopper kernel must agree."""
+"""Where a tile lies and what its steps are, on which all the warps of the Hopper kernel must agree."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .boxes import box_origin
+from .boxes import box_origin, box_pixels, indices_along
 
 
 @gluon.jit
@@ -36,3 +36,14 @@ def tap_count(origin: gl.tensor, A: gl.constexpr) -> gl.tensor:
 def step_count(origin: gl.tuple, G: gl.constexpr) -> gl.tensor:
     taps = tap_count(origin[1], G.d) * tap_count(origin[2], G.h) * tap_count(origin[3], G.w)
     return taps * (G.channel_steps * G.ring.column)
+
+
+@gluon.jit
+def tile_coordinates(origin: gl.tuple, G: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
+    """The coordinates and masks that hooks take."""
+    index = indices_along(1 if G.transposed else 0, G.block_m, LAYOUT)
+    n, d, h, w = box_pixels(index, G)
+    n, d, h, w = origin[0] + n, origin[1] + d * G.d.spread, origin[2] + h * G.h.spread, origin[3] + w * G.w.spread
+    k = origin[4] + indices_along(0 if G.transposed else 1, G.block_n, LAYOUT)
+    n_ok = (n < G.n.outputs) & (index < G.box_pixels)
+    return (n, d, h, w, k), (n_ok, d < G.d.outputs, h < G.h.outputs, w < G.w.outputs, k < G.K)

@@ -1,0 +1,96 @@
+"""How the full-size tensors of the Hopper kernel's epilogue pass through shared memory.
+
+Those with their channels adjacent travel by TMA. A plane, which has its pixels adjacent, seldom has the alignment for
+that. A consumer's own threads move it, arranged along the pixels.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from .boxes import as_matrix, map_coordinates, swizzled
+from .renamed import load_box, store_box, thread_barrier
+from .steps import tile_coordinates
+
+
+@gluon.jit
+def buffer_for(tensor_map: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(tensor_map.dtype, tensor_map.block_type.shape, tensor_map.layout)
+
+
+@gluon.jit
+def first_output_buffer(outputs: gl.tuple, G: gl.constexpr) -> gl.shared_memory_descriptor:
+    if G.run:
+        buffer = gl.allocate_shared_memory(G.plane_type, [G.block_n, G.block_m], swizzled(G.plane_type, G.block_m))
+    else:
+        buffer = buffer_for(outputs[0])
+    return buffer
+
+
+@gluon.jit
+def output_buffers_for(outputs: gl.tuple, shared: gl.tuple, input_buffers: gl.tuple, G: gl.constexpr) -> gl.tuple:
+    buffers = shared
+    if G.recycles:
+        buffers = (input_buffers[0],)
+    elif not G.shares_buffer and (G.run > 0 or len(outputs) > 0):
+        buffers = (first_output_buffer(outputs, G),)
+    for i in gl.static_range(1, len(outputs)):
+        buffers += (buffers[0] if G.takes_turns else buffer_for(outputs[i]),)
+    return buffers
+
+
+@gluon.jit
+def request_inputs(inputs: gl.tuple, buffers: gl.tuple, arrived: gl.tuple, origin: gl.tuple, G: gl.constexpr) -> None:
+    if G.recycles:
+        tma.store_wait(0)
+    thread_barrier()
+    for i in gl.static_range(len(inputs)):
+        mbarrier.expect(arrived[i], G.box_pixels * G.block_n * inputs[i].dtype.primitive_bitwidth // 8)
+        load_box(inputs[i], map_coordinates(origin, G.input_vectors[i]), arrived[i], buffers[i])
+
+
+@gluon.jit
+def send_outputs(
+    outputs: gl.tuple, buffers: gl.tuple, results: gl.tuple, like: gl.tensor, origin: gl.tuple, G: gl.constexpr
+) -> None:
+    for i in gl.static_range(len(outputs)):
+        if G.takes_turns and i > 0:
+            tma.store_wait(0)
+            thread_barrier()
+        as_matrix(buffers[i], G.block_m, G.block_n, G.transposed).store(gl.broadcast(results[i], like)[0])
+        hopper.fence_async_shared()
+        thread_barrier()
+        store_box(outputs[i], map_coordinates(origin, G.output_vectors[i]), buffers[i])
+
+
+@gluon.constexpr_function
+def along_the_pixels(run: int, pixels: int, warps: int) -> gl.BlockedLayout:
+    across = min(32, pixels // run)
+    return gl.BlockedLayout([1, run], [32 // across, across], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def load_plane(
+    args: gl.tuple, buffer: gl.shared_memory_descriptor, origin: gl.tuple, G: gl.constexpr, LOAD: gl.constexpr
+) -> None:
+    plane = LOAD(args, *tile_coordinates(origin, G, along_the_pixels(G.run, G.block_m, G.warps)))
+    thread_barrier()
+    buffer.store(plane)
+    thread_barrier()
+
+
+@gluon.jit
+def store_plane(
+    args: gl.tuple,
+    buffer: gl.shared_memory_descriptor,
+    result: gl.tensor,
+    origin: gl.tuple,
+    G: gl.constexpr,
+    STORE: gl.constexpr,
+) -> None:
+    LAYOUT: gl.constexpr = along_the_pixels(G.run, G.block_m, G.warps)
+    buffer.store(result)
+    thread_barrier()
+    coords, masks = tile_coordinates(origin, G, LAYOUT)
+    STORE(args, (buffer.load(LAYOUT),), coords, masks, ())
