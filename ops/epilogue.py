@@ -4,14 +4,12 @@ A tile folds what it holds, and stores that partial result in a slot of its own.
 fixed order, so the result does not depend on how the tiles were scheduled.
 """
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ..layouts import Layout
 from .device import Device
-from .engine import Declined
 from .group import Group
 from .hooks import INT32_LIMIT, Arguments, HookWriter, Space, tuple_code
 from .pointwise.operation import Pointwise
@@ -66,20 +64,11 @@ def lower_epilogue(
             writer.store(tensor)
     result = tuple_code([writer.value(tensor).code for tensor in returned]) if returned else None
 
-    finishing = [launch for folds in unfinished.values() for launch in _finish(folds, device, scratch)]
+    finishing = []
+    for folds in unfinished.values():
+        rest = Group(None, tuple(folds), tuple(fold.y for fold in folds), folds[0].x.shape)
+        finishing += rows.lower(rest, rows.candidates(rest, device)[0].config, device, scratch)
     return Epilogue(writer.finish("epilogue", "args, given, coords, masks, slots", result), finishing)
-
-
-def _finish(folds: Sequence[Fold], device: Device, scratch: Scratch) -> list[Launch]:
-    """Many slots of few results are combined in two steps, since one would leave most of the device idle."""
-    from .reduction import split  # whose tiles end in epilogues of their own
-
-    rest = Group(None, tuple(folds), tuple(fold.y for fold in folds), folds[0].x.shape)
-    at_once = rows.candidates(rest, device)[0]
-    with contextlib.suppress(Declined):
-        if (in_steps := split.candidates(rest, device)[0]).microseconds < at_once.microseconds:
-            return split.lower(rest, in_steps.config, device, scratch)
-    return rows.lower(rest, at_once.config, device, scratch)
 
 
 def _store_partial(writer: HookWriter, fold: Fold, bands: Sequence[Band], scratch: Scratch) -> Tensor:

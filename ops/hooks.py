@@ -237,14 +237,12 @@ def operand_hook(
     operands: DataType,
     prologue: Sequence[Pointwise],
 ) -> Hook:
-    """`PROLOGUE(args, given, coords, masks)` is like a load, for a kernel that already holds the `given` tensors."""
+    """`PROLOGUE(args, given, coords, masks)` computes an operand from the `given` tensors, and masks nothing."""
     writer = HookWriter(arguments, space)
     writer.take(given)
     for operation in prologue:
         writer.apply(operation)
     value = writer.convert(writer.value(tensor), operands)
-    if not all(operation.is_copy for operation in prologue):  # f(0) need not be 0
-        value = writer.assign(f"tl.where({writer.mask()}, {value.code}, 0)", operands)
     return writer.finish("prologue", "args, given, coords, masks", value.code)
 
 

@@ -6,7 +6,10 @@ None of this needs a GPU. It runs in a second process, because one that interpre
 import multiprocessing
 import os
 import re
+import subprocess
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -73,7 +76,25 @@ def checked(launch, gpu):
     ):
         sums = set(re.findall(r"%r\d+", " ".join(re.findall(r"mma_async\S* \{([^}]*)\}", products))))
         assert sums.isdisjoint(re.findall(r"mov\.\w+\s+(%r\d+),", products)), "sums are written after their fence"
+    if "wgmma" in binary.ptx:
+        assert not early_reads(binary), "sums are read before the wait for them"
     return binary
+
+
+def early_reads(binary):
+    """The machine instructions that touch a sum while the tensor cores may still be writing it."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(binary.cubin)
+        listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+    busy, found = set(), []
+    for instruction in re.findall(r"/\*[0-9a-f]{4,5}\*/\s+([^;]*);", listing):
+        if product := re.search(r"GMMA\.64x(\d+)x\S+ R(\d+)", instruction):
+            busy.update(range(int(product[2]), int(product[2]) + int(product[1]) // 2))
+        elif "DEPBAR.LE gsb0, 0x0" in instruction:
+            busy.clear()
+        elif busy.intersection(map(int, re.findall(r"\bR(\d+)", instruction))):
+            found.append(instruction)
+    return found
 
 
 def layer(dtype, layout="nhwc", x_shape=(32, 128, 28, 28), w_shape=(128, 128, 3, 3), **geometry):
@@ -149,12 +170,33 @@ def test_hopper_configs(compiled, dtype, layout):
         layer(torch.float16, "nhwc", (2, 128, 5, 9, 9), (256, 64, 3, 3, 3)),
         layer(torch.int8, "x32", (2, 64, 100), (64, 64, 1)),
         layer(torch.int8, "nhwc", (64, 32, 28, 28), (128, 32, 1, 1)),
+        layer(torch.int8, "nhwc", (128, 256, 28, 28), (256, 256, 3, 3), stride=[2, 2], pre=[1, 1]),
     ],
-    ids=["nchw", "x4", "stem", "grouped 3-D", "1-D", "one step"],
+    ids=["nchw", "x4", "stem", "grouped 3-D", "1-D", "one step", "strided"],
 )
 def test_hopper_beyond_the_plain_case(compiled, operations):
     ((*_, binary),) = compiled(operations, device.H100, "hopper_conv")
     assert "wgmma.mma_async" in binary.ptx
+
+
+@needs_known_triton
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn], ids=str)
+def test_hopper_runs_a_prologue_in_its_own_launch(compiled, dtype):
+    shape, half = [128, 256, 28, 28], torch.float16
+    x, scale = tensor("x", shape, dtype, "nhwc"), tensor("s", [1, 256, 1, 1], half)
+    w, y = tensor("w", [256, 256, 1, 1], half, "nhwc"), tensor("y", shape, half, "nhwc")
+    scaled = virtual("v", shape, layout="nhwc")
+    ((binary,),) = compiled([pointwise("MUL", scaled, x, scale), conv(scaled, w, y)], device.H100, "hopper_conv")
+    assert binary.threads == 512
+
+
+@needs_known_triton
+def test_hopper_waits_for_sums_that_it_only_rounds(compiled):
+    """`checked` reads the machine code."""
+    x, y = (tensor(uid, [1, 16, 640, 361], torch.bfloat16) for uid in "xy")
+    operations = [conv(x, tensor("w", [16, 16, 3, 3], torch.bfloat16), y, pre=[1, 1])]
+    for *_, binary in compiled(operations, device.H100, "hopper_conv", slice(2)):
+        assert "wgmma.mma_async" in binary.ptx
 
 
 @pytest.mark.parametrize(

@@ -174,3 +174,17 @@ def test_matmul_with_reductions(handle, b_is_transposed, shape):
     results = plan(data)
     for symbol, expected in zip(symbols, (exact, exact.sum((0, 1)), exact.amax(2)), strict=True):
         assert_matches(results[symbol].cpu(), expected.reshape(symbol.shape))
+
+
+def test_sums_that_are_only_rounded_and_stored_one_by_one(handle):
+    shapes = [2, 16, 640, 361], [16, 16, 3, 3], {"pre": [1, 1]}
+    knobs = UPRIGHT | {"block_m": 256, "block_n": 16, "halo": 1, "width": 16}
+    check_knobs(*convolution(handle, "y", shapes, torch.bfloat16, "nchw"), knobs)
+
+
+def test_widening_where_the_tiles_have_different_taps(handle):
+    x, w = (torch.randint(-2, 3, shape).double() for shape in ([128, 64, 20, 20], [64, 64, 3, 3]))
+    operands = (t.contiguous(memory_format=torch.channels_last).to(torch.float8_e4m3fn) for t in (x, w))
+    graph, data, y = short_graph(handle, lambda x, w: x.conv(w, padding=1).output(torch.float16), *operands)
+    plan = plan_with(graph, "hopper_conv", UPRIGHT | {"halo": 1, "repack": 0})
+    assert_matches(plan(data)[y].cpu(), F.conv2d(x, w, padding=1))

@@ -58,3 +58,16 @@ def test_boxes_fit_the_copy_engine_and_the_schedule_holds_each_tile_once(exact, 
         assert all((axis.box - 1) * axis.stride < 256 and axis.box * axis.tiles >= axis.outputs for axis in axes)
         taps = schedule.tile_taps(axes, 2)
         assert sorted(tile for row in schedule.balance(taps, 132) for tile in row) == list(range(len(taps)))
+
+
+def test_a_column_s_loads_hold_the_rows_that_each_of_its_taps_reads():
+    rng = random.Random(0)
+    for _ in range(200):
+        rows, height = Sweep.forward(random_window(rng, stride=4)), rng.randint(1, 6)
+        found = {}
+        for load in schedule.column_loads(rows, height):
+            held = [load.start + row * rows.stride for row in range(load.rows)]
+            found |= {tap: held[shift : shift + height] for tap, shift in zip(load.taps, load.shifts, strict=True)}
+        assert found == {
+            tap: [row * rows.stride + tap * rows.dilation for row in range(height)] for tap in range(rows.taps)
+        }

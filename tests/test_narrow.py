@@ -60,6 +60,21 @@ def test_depthwise(handle, wanted, name):
     check_engine("depthwise", *convolution(handle, wanted, DEPTHWISE[name], torch.float16))
 
 
+def depthwise_plan(graph, **knobs):
+    builder = fe.EngineConfigBuilder().set_engine(engine_of(graph, "depthwise"))
+    for name, value in ({"block_columns": 2, "block_channels": 16, "ahead": 2, "splits": 1} | knobs).items():
+        builder.set_knob_choice(name, value)
+    return plan_of(builder.build())
+
+
+@pytest.mark.parametrize("name", DEPTHWISE)
+@pytest.mark.parametrize("wanted", "yxw")
+def test_depthwise_with_columns_side_by_side(handle, wanted, name):
+    graph, values, expected = convolution(handle, wanted, DEPTHWISE[name], torch.float16)
+    for desc, actual in run(depthwise_plan(graph, beside=3), values).items():
+        assert_matches(actual, expected[desc])
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float64], ids=str)
 def test_depthwise_with_a_prologue_and_a_reduction(handle, dtype):
     x, w = random([2, 8, 6, 5], dtype), random([8, 1, 3, 3], dtype)
@@ -75,12 +90,13 @@ def test_depthwise_with_a_prologue_and_a_reduction(handle, dtype):
     assert_matches(results[total].cpu(), exact.sum((0, 2, 3), keepdim=True))
 
 
+@pytest.mark.parametrize("beside", [1, 4])
 @pytest.mark.parametrize("wanted", "yw")
-def test_depthwise_keeps_an_infinity_to_its_own_results(handle, wanted):
+def test_depthwise_keeps_an_infinity_to_its_own_results(handle, wanted, beside):
     graph, values, expected = convolution(handle, wanted, DEPTHWISE["3x3"], torch.float32)
     x = next(value for desc, value in values.items() if desc.id == ord("x"))
     x[1, 3, -1, -1] = float("inf")
-    ((desc, actual),) = run(plan_of(engine_of(graph, "depthwise").engine_configs[0]), values).items()
+    ((desc, actual),) = run(depthwise_plan(graph, beside=beside), values).items()
     assert (~actual.isfinite()).sum() == 4
     assert_matches(actual.where(actual.isfinite(), 0), expected[desc].where(actual.isfinite(), 0))
 

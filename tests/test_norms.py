@@ -3,7 +3,19 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches, check, check_short, compute, graph_of, operation, random, tensor
+from support import (
+    assert_matches,
+    check,
+    check_short,
+    compute,
+    engine_of,
+    graph_of,
+    operation,
+    plan_of,
+    random,
+    short_graph,
+    tensor,
+)
 
 import tridnn.frontend as fe
 
@@ -81,6 +93,35 @@ def test_a_large_mean_does_not_swallow_the_variance(any_handle):
     x = 100 + 0.01 * torch.randn(2, 32768)
     inv_std, _ = compute(any_handle, lambda x: x.norm(fe.NormMode.LAYER_NORM, eps=0).inv_std.output(), x)
     torch.testing.assert_close(inv_std.double(), x.double().var(1, False, True).rsqrt(), rtol=1e-5, atol=0)
+
+
+def split_plan(graph):
+    return plan_of(engine_of(graph, "split_reduction").engine_configs[0])
+
+
+@pytest.mark.parametrize("first", [100.0, 1e4], ids=["plain", "an outlier"])
+@pytest.mark.parametrize("memory_format", [torch.channels_last, torch.contiguous_format], ids=str)
+def test_a_long_mean_and_variance_take_one_pass(handle, memory_format, first):
+    x = (100 + 0.01 * torch.randn(5, 6, 41, 43)).to(memory_format=memory_format)
+    x[0, :, 0, 0], x[3, 4, 7, 9] = first, float("inf")
+
+    def statistics(x):
+        mean = x.mean([0, 2, 3])
+        return mean.output(), ((centred := x - mean) * centred).mean([0, 2, 3]).output()
+
+    graph, data, (mean, variance) = short_graph(handle, statistics, x)
+    results, exact = (plan := split_plan(graph))(data), x.double().movedim(1, 0).flatten(1)
+    assert sum(next(iter(data)).id in {tensor.id for tensor in launch.reads} for launch in plan.launches) == 1
+    torch.testing.assert_close(results[mean].cpu().double().flatten(), exact.mean(1), rtol=1e-6, atol=0)
+    found = results[variance].cpu().double().flatten()
+    torch.testing.assert_close(found, exact.var(1, False), rtol=5e-5, atol=0, equal_nan=True)
+
+
+def test_squares_about_anything_but_the_mean_keep_their_own_pass(handle):
+    x = torch.randn(2, 20000) + 3
+    graph, data, y = short_graph(handle, lambda x: ((d := x - x.max(1)) * d).sum(1).output(), x)
+    exact = (x.double() - x.amax(1, True)).square().sum(1, True)
+    assert_matches(split_plan(graph)(data)[y].cpu(), exact)
 
 
 def test_batch_norm_in_pieces(any_handle):

@@ -35,7 +35,9 @@ from .kernels import Geometry, depthwise_filter_gradient_kernel, depthwise_kerne
 _MOST_TAPS = 81
 _MOST_REGISTERS = 220
 _LATENCY = 1300  # cycles
-_KEPT = 10
+_FIRST_VISIT = 6  # cycles to fetch an instruction
+_UNROLLINGS = ((1, 1), (2, 1), (4, 1), (2, 2), (2, 4))  # rows ahead, and columns beside
+_KEPT = 12
 
 
 class Config(NamedTuple):
@@ -124,12 +126,13 @@ def _candidate(group: Group, config: Config, device: Device, adjacent: bool) -> 
         programs, steps, extra = splits * tiles, rows + G.depth + G.ahead, 0.0
     elements, loads = config.block_columns * config.block_channels, G.phases * len(G.offsets) + G.beside
     run = size * (config.block_channels if adjacent else min(config.block_columns, G.w.outputs))
-    issuing = (elements * (G.beside * G.h.taps * G.w.taps + loads) + 32 * config.warps * (6 * loads + 10)) / 110
-    step = max(issuing, loads * elements * size / min(run, 96))
+    instructions = elements * (G.beside * G.h.taps * G.w.taps + loads) + 32 * config.warps * (6 * loads + 10)
+    step = max(instructions / 110, loads * elements * size / min(run, 96))
     cycles = steps * max(
         step * triton.cdiv(programs, device.multiprocessors), _LATENCY / G.ahead * triton.cdiv(programs, resident)
     )
-    busy, moving = cycles / CYCLES_PER_MICROSECOND, memory_microseconds(group.traffic, device)
+    cycles += _FIRST_VISIT * G.ahead * instructions / (32 * config.warps)
+    busy, moving = cycles / CYCLES_PER_MICROSECOND, memory_microseconds(group.traffic, device) * (1 + 4 / max(run, 32))
     microseconds = LAUNCH_MICROSECONDS + extra + max(busy, moving) + min(busy, moving) / 4
     return Candidate(config._replace(splits=splits), microseconds)
 
@@ -145,9 +148,10 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     if problem.N * columns.padded_size * rows.padded_size + 2**16 >= INT32_LIMIT:
         raise Declined("it numbers the pixels in 32 bits")
     adjacent, found = _has_channels_adjacent(group), {}
+    widths = (16, 32, 64) if isinstance(conv, ConvolutionBackwardFilter) else (16, 64, 256)  # wider makes more parts
     for elements in powers_of_two(1, 16 // conv.operand_type.size if adjacent else 2):
-        for width, ahead, beside in itertools.product((32, 64) if adjacent else (1, 4), (1, 2, 4), (1, 2, 4)):
-            channels = min(width, triton.next_power_of_2(problem.C))
+        for width, (ahead, beside) in itertools.product(widths if adjacent else (1, 4), _UNROLLINGS):
+            channels = min(width, 128 * elements, triton.next_power_of_2(problem.C))
             config = Config(128 * elements // channels, channels, 4, ahead, 1, min(beside, columns.outputs))
             if _registers(group, config) <= _MOST_REGISTERS:
                 found[config] = _candidate(group, config, device, adjacent)
@@ -189,7 +193,7 @@ _KNOBS = {
     "block_columns": powers_of_two(1, 1024),
     "block_channels": powers_of_two(1, 256),
     "warps": (1, 2, 4, 8),
-    "ahead": (1, 2, 3, 4),
+    "ahead": range(1, 9),
     "beside": range(1, 9),
     "splits": range(1, 4097),
 }

@@ -256,10 +256,11 @@ class Arrangement:
 
     @property
     def shares_buffer(self) -> bool:
-        """It leaves the ring more room."""
+        """It makes the consumers' epilogues wait for each other, and pays only where the ring is short of room."""
+        if self.config.consumers == 1 or len(self.returned) != 1 or self.recycles or self.input_plane:
+            return False
         steps = self.channel_steps * math.prod(axis.taps / axis.spread for axis in self.axes)
-        needs_one = len(self.returned) == 1 + self.takes_turns and not (self.recycles or self.input_plane)
-        return self.config.consumers == 2 and needs_one and steps >= _LONG_SUM
+        return steps >= _LONG_SUM and (self.computes_x or self.returned[0].data_type.size == 4)
 
     @property
     def x_vectors(self) -> Vectors:

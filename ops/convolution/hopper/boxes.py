@@ -113,6 +113,7 @@ def as_matrix(
 
 @gluon.jit
 def barriers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    """They must be used. Triton would give their memory to a buffer, which the GPU then overwrites with their state."""
     made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
         mbarrier.init(made.index(index), count=1)

@@ -9,6 +9,7 @@ import triton
 
 from ...engine import memory_microseconds
 from ...operation import Operation
+from ...pointwise.descriptor import PointwiseMode
 from ...pointwise.modes import Kind
 from ...pointwise.operation import Pointwise
 from ...tiles import CYCLES_PER_MICROSECOND
@@ -43,9 +44,9 @@ class Rates(NamedTuple):
     per_scattered_byte: float = 3.4
     per_run: float = 30
     per_plane_row: float = 500
-    per_element: float = 6
+    per_element: float = 10
     """That a thread of the prologue computes, like the next."""
-    per_prologue_operation: float = 2
+    per_prologue_operation: float = 3.5
     launch_microseconds: float = 0.9
     overlap: float = 0.38
     """The share of the shorter of computing and moving that the longer does not hide."""
@@ -100,7 +101,8 @@ def _step_cycles(plan: Arrangement) -> float:
     if plan.sums.group_channels % plan.block_c:
         loading += (rows * (not plan.x.lanes) + config.block_n) * RATES.ragged_row / plan.channel_steps
     if plan.computes_x:
-        operations = _operations(plan.group.prologue_of(plan.sums.x))
+        prologue = plan.group.prologue_of(plan.sums.x)  # whose ReLU is folded into its last rounding
+        operations = _operations(op for op in prologue if op.desc.mode is not PointwiseMode.RELU_FWD)
         loading = max(
             loading, rows * plan.block_c / 128 * (RATES.per_element + operations * RATES.per_prologue_operation)
         )
@@ -110,7 +112,7 @@ def _step_cycles(plan: Arrangement) -> float:
 def _lines(plan: Arrangement) -> float:
     """Of memory, in a row of an interleaved box. It is seldom aligned where there are several taps."""
     columns = plan.axes[-1]
-    return columns.box * plan.x_vectors.units / 8 + (0.6 if columns.taps > 1 or columns.size % 4 else 0)
+    return columns.box * plan.x_vectors.units / 8 + (0.5 if columns.taps > 1 or columns.size % 4 else 0)
 
 
 def _operations(operations: Iterable[Operation]) -> int:

@@ -30,7 +30,7 @@ from .schedule import balance, input_box, tile_taps
 KNOWN_TRITONS = ((3, 6), (3, 8), (3, 9))  # Gluon is experimental, and its names move between releases
 _OPERAND_TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.INT8, DataType.FLOAT)
 _MAX_STRIDE = 8  # TMA's limit on the step between the elements of a box
-_KEPT = 11
+_KEPT = 14
 
 # Pixels, filters, consumers, warps per consumer, and whether it is transposed. No thread holds more than 128 sums.
 _SHAPES = (
@@ -181,8 +181,8 @@ def _prologue_hooks(plan: Arrangement, args: Arguments) -> dict[str, Hook | None
 def _plane_hooks(plan: Arrangement, args: Arguments) -> dict[str, Hook | None]:
     source, result = plan.input_plane, plan.output_plane
     return {
-        "LOAD_PLANE": source and load_hook("load_plane", args, plan.space, source, source.data_type),
-        "STORE_PLANE": result and store_hook(args, plan.space, result, result.data_type),
+        "LOAD_PLANE": load_hook("load_plane", args, plan.space, source, source.data_type) if source else None,
+        "STORE_PLANE": store_hook(args, plan.space, result, result.data_type) if result else None,
     }
 
 

@@ -130,6 +130,7 @@ def consume_tiles(
             acc = hopper.warpgroup_mma_wait(0, deps=(running,))
             mbarrier.arrive(ring[3].index((end + G.ring.stages - 1) % G.ring.stages), pred=end > first)
 
+            mbarrier.wait(turns.index(4), 1)  # a branch, or ptxas may round the sums before the wait for them
             given = (acc,) + fetched
             for i in gl.static_range(len(inputs)):
                 mbarrier.wait(arrived[i], lap)
@@ -176,15 +177,16 @@ def hopper_conv_kernel(
 ) -> None:
     row = schedule + gl.program_id(0) * G.row_length
     work = (row + 1, gl.load(row), gl.load(row + 1))
+    filled = barriers(G.ring.stages)
     ring = (
         row_store(w.dtype, G.ring, G.block_c // G.ring.panels, G.x_vectors.lanes if G.x_vectors.lanes else G.block_c),
         gl.allocate_shared_memory(w.dtype, [G.ring.stages] + w.block_type.shape, w.layout),
+        filled,
         barriers(G.ring.stages),
-        barriers(G.ring.stages),
-        barriers(G.ring.x_stages if len(G.pieces) > 0 else 1),
-        barriers(G.ring.x_stages if len(G.pieces) > 0 else 1),
+        barriers(G.ring.x_stages) if len(G.pieces) > 0 else filled,
+        barriers(G.ring.x_stages) if len(G.pieces) > 0 else filled,
     )
-    turns = barriers(4)  # each consumer's, at the ring and then at a shared buffer
+    turns = barriers(5)  # each consumer's at the ring, each one's at a shared buffer, and one that is always open
     tensors = (args, inputs, outputs, (first_output_buffer(outputs, G),) if G.shares_buffer else (), turns)
     await_inputs(OVERLAP)
     # Each role but the first is given its warps and registers. No variable can hold the roles' constexprs.

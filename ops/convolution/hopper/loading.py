@@ -85,6 +85,17 @@ def within(index: gl.tensor, A: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def masked(values: gl.tensor, masks: gl.tuple, G: gl.constexpr) -> gl.tensor:
+    """With zeros outside x, since f(0) need not be 0. A `where` would take the packed values apart."""
+    inside = masks[0] & masks[1] & masks[2] & masks[3]
+    if G.C % G.block_c:
+        inside &= masks[4]
+    BITS: gl.constexpr = values.dtype.primitive_bitwidth
+    ones = gl.where(inside, -1, 0).to(gl.int16 if BITS == 16 else gl.int8)
+    return gl.inline_asm_elementwise("and.b32 $0, $1, $2;", "=r,r,r", [values, ones], values.dtype, True, 32 // BITS)
+
+
+@gluon.jit
 def compute_column(
     tensors: gl.tuple,
     ring: gl.tuple,
@@ -110,7 +121,7 @@ def compute_column(
                 coming = landing_rows(x, ring, stage, (piece + 1) * G.pieces[0], G.pieces[piece + 1], G).load(LAYOUT)
             at = lowered(corner, G.ring.loads[i].start)
             coords, masks = piece_coordinates(at, piece * G.pieces[0], G.pieces[piece], G, LAYOUT)
-            result = gl.broadcast(PROLOGUE(args, (given,) + fetched, coords, masks), given)[0]
+            result = masked(gl.broadcast(PROLOGUE(args, (given,) + fetched, coords, masks), given)[0], masks, G)
             thread_barrier()
             rows_of(x_stages, stage, piece * G.pieces[0], G.pieces[piece], x_stages.dtype, G.ring).store(result)
         hopper.fence_async_shared()
