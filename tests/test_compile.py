@@ -3,6 +3,7 @@
 None of this needs a GPU. It runs in a second process, because one that interprets cannot compile.
 """
 
+import contextlib
 import multiprocessing
 import os
 import re
@@ -32,11 +33,17 @@ needs_known_triton = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(scope="module")
-def compiler_process():
+@contextlib.contextmanager
+def new_process():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
             pool.submit(int).result()
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def compiler_process():
+    with new_process() as pool:
         yield pool
 
 
@@ -199,6 +206,13 @@ def test_hopper_waits_for_sums_that_it_only_rounds(compiled):
         assert "wgmma.mma_async" in binary.ptx
 
 
+@pytest.mark.parametrize("wanted", "yw")
+def test_depthwise_with_one_row_of_taps_and_one_column_a_thread(compiled, wanted):
+    graph, _, _ = convolution(fe.Handle(), wanted, ([3, 6, 4], [6, 1, 4], {}), torch.float16)
+    ((*_, binary),) = compiled(graph.ops, device.H100, "depthwise")
+    assert binary.cubin
+
+
 @pytest.mark.parametrize(
     ("engine", "dtype"),
     [
@@ -324,10 +338,12 @@ def test_a_single_element_rounded_to_int8(compiled):
     [(device.A100, torch.float8_e5m2), (device.A100, torch.bfloat16), (device.H100, torch.float8_e5m2)],
     ids=["sm_80-e5m2", "sm_80-bf16", "sm_90-e5m2"],
 )
-def test_a_narrow_result_that_is_used_again(compiled, gpu, dtype):
+def test_a_narrow_result_that_is_used_again(gpu, dtype):
+    """In a new process, since Triton keeps the FP8 conversions of the first GPU that it compiled one for."""
     x, narrow = tensor("x", [4096], torch.float16), tensor("n", [4096], dtype)
     operations = [pointwise("MUL", narrow, x, x), pointwise("ADD", tensor("y", [4096]), narrow, x)]
-    ((binary,),) = compiled(operations, gpu, "pointwise")
+    with new_process() as pool:
+        ((binary,),) = pool.submit(compile_graph, operations, gpu, "pointwise").result()
     assert (".reg .b16 a, b" in binary.ptx) == (gpu is device.H100 or dtype == torch.bfloat16)
 
 

@@ -108,6 +108,15 @@ def repeated(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def table_of(value: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    """Not `repeated` twice: Triton would take its call on a tuple of one for the call on that one."""
+    rows: tl.tuple = ()
+    for _ in tl.static_range(ROWS):
+        rows += (repeated(value, COLUMNS),)
+    return rows
+
+
+@triton.jit
 def slide(sums: tl.tuple, inputs: tl.tuple, weights: tl.tuple, G: tl.constexpr) -> tl.tuple:
     """The i-th sum is that of the output i rows above, so the last is complete."""
     STEP: tl.constexpr = G.h.stride * G.w.taps
@@ -141,7 +150,7 @@ def depthwise_kernel(
     weights: tl.tuple = ()
     for tap in tl.static_range(TAPS):  # as whole tiles, which gives them x's arrangement among the threads
         weights += (LOAD_W(args, (c + n * 0, TAPS - 1 - tap if G.flips else tap, 0), (c_ok, c_ok, c_ok)),)
-    sums = repeated(repeated(tl.zeros((G.block_columns, G.block_channels), ACCUMULATOR), G.depth), G.beside)
+    sums = table_of(tl.zeros((G.block_columns, G.block_channels), ACCUMULATOR), G.beside, G.depth)
     coming: tl.tuple = ()
     for i in tl.static_range(G.ahead):
         coming += (load_rows(args, tile, first + i, G, LOAD_X),)
@@ -233,7 +242,7 @@ def depthwise_filter_gradient_kernel(
     await_inputs(OVERLAP)
     for column_tile in range(split, G.column_tiles, G.splits):
         tile = place(column_tile, channel_tile, G)
-        gradients = repeated(repeated(zero, G.beside), G.depth)
+        gradients = table_of(zero, G.depth, G.beside)
         coming: tl.tuple = ()
         for i in tl.static_range(G.ahead):
             coming += (load_both(args, tile, i, G, LOAD_X, LOAD_DY),)
