@@ -1,6 +1,7 @@
 """The host's costs: planning with cold and warm caches, tuning, and one call."""
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import tempfile
@@ -40,8 +41,9 @@ def plan_seconds(tune: bool) -> dict[str, float]:
 
 def call_microseconds() -> dict[str, float]:
     graph, examples = _layer(1, 4)
-    data = {symbol: torch.zeros_like(example, device="cuda") for symbol, example in examples.items()}
-    plan, pack, (x, w, *_) = graph.plan(), fe.VariantPackBuilder().set_data_pointers(data).build(), data.values()
+    sets = [{symbol: torch.zeros_like(t, device="cuda") for symbol, t in examples.items()} for _ in range(_CALLS)]
+    packs = [fe.VariantPackBuilder().set_data_pointers(data).build() for data in sets]
+    plan, (x, w, *_), each = graph.plan(), sets[0].values(), itertools.cycle(packs)
 
     def best(call: Callable[[], object]) -> float:
         times = []
@@ -53,7 +55,11 @@ def call_microseconds() -> dict[str, float]:
             times.append(time.perf_counter() - start)
         return round(min(times) / _CALLS * 1e6, 1)
 
-    return {"plan.execute": best(lambda: plan.execute(pack)), "F.conv2d": best(lambda: F.conv2d(x, w, padding=1))}
+    return {
+        "plan.execute": best(lambda: plan.execute(packs[0])),
+        "plan.execute, new addresses": best(lambda: plan.execute(next(each))),
+        "F.conv2d": best(lambda: F.conv2d(x, w, padding=1)),
+    }
 
 
 def main() -> None:

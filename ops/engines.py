@@ -13,6 +13,7 @@ from .convolution.depthwise.engine import DEPTHWISE
 from .convolution.direct import DIRECT
 from .convolution.fft.engines import FFT, FFT_TILING
 from .convolution.filter_gradient import FILTER_GRADIENT
+from .convolution.gemm.exact import EXACT_GEMM
 from .convolution.gemm.explicit import EXPLICIT_GEMM
 from .convolution.gemm.implicit import IMPLICIT_GEMM
 from .convolution.gemm.precomputed import PRECOMPUTED_GEMM
@@ -73,6 +74,7 @@ ENGINES = (
     HOPPER_FILTER_GRADIENT,
     DEPTHWISE,
     *NARROW_ENGINES,
+    EXACT_GEMM,
 )
 """A position here is the engine's global index, so new engines go at the end. Estimated cost does the ranking."""
 

@@ -188,3 +188,11 @@ def test_widening_where_the_tiles_have_different_taps(handle):
     graph, data, y = short_graph(handle, lambda x, w: x.conv(w, padding=1).output(torch.float16), *operands)
     plan = plan_with(graph, "hopper_conv", UPRIGHT | {"halo": 1, "repack": 0})
     assert_matches(plan(data)[y].cpu(), F.conv2d(x, w, padding=1))
+
+
+@pytest.mark.parametrize("halo", [0, 1])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16], ids=str)
+def test_interleaved_maps(handle, dtype, halo):
+    shapes = [21, 96, 29, 31], [96, 96, 3, 3], {"pre": [1, 1]}
+    problem = convolution(handle, "y", shapes, dtype, "x32", alpha=2**-12, beta=1.0)
+    check_knobs(*problem, UPRIGHT | {"halo": halo, "width": 4, "repack": 0})

@@ -117,6 +117,12 @@ def test_a_long_mean_and_variance_take_one_pass(handle, memory_format, first):
     torch.testing.assert_close(found, exact.var(1, False), rtol=5e-5, atol=0, equal_nan=True)
 
 
+def test_squares_that_overflow_are_infinite(handle):
+    x = torch.randn(1, 9000) * 1e30
+    graph, data, y = short_graph(handle, lambda x: ((d := x - x.mean(1)) * d).sum(1).output(), x)
+    assert split_plan(graph)(data)[y].item() == float("inf")
+
+
 def test_squares_about_anything_but_the_mean_keep_their_own_pass(handle):
     x = torch.randn(2, 20000) + 3
     graph, data, y = short_graph(handle, lambda x: ((d := x - x.max(1)) * d).sum(1).output(), x)

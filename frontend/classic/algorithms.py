@@ -32,7 +32,7 @@ class ConvolutionFwdAlgo(enum.Enum):
 
 
 _ENGINE_NAMES = {
-    ConvolutionFwdAlgo.IMPLICIT_GEMM: ("implicit_gemm", "hopper_conv", "folded_pixels", "merged_groups"),
+    ConvolutionFwdAlgo.IMPLICIT_GEMM: ("implicit_gemm", "hopper_conv", "folded_pixels", "merged_groups", "exact_gemm"),
     ConvolutionFwdAlgo.IMPLICIT_PRECOMP_GEMM: ("precomputed_gemm",),
     ConvolutionFwdAlgo.GEMM: ("explicit_gemm",),
     ConvolutionFwdAlgo.DIRECT: ("direct", "depthwise"),

@@ -66,8 +66,8 @@ def moments_kernel(
         distances += distance
         squares += distance * distance
         count += tl.minimum(G.columns - chunk * G.block_columns, G.block_columns).to(count.dtype)
-    terms, off = count.to(first.dtype), tl.sum(distances, 1)[:, None]
-    spread = tl.maximum(tl.sum(squares, 1)[:, None] - off * divide(off, terms), 0, tl.PropagateNan.ALL)
+    terms, off, spread = count.to(first.dtype), tl.sum(distances, 1)[:, None], tl.sum(squares, 1)[:, None]
+    spread = tl.where(spread < INFINITY, tl.maximum(spread - off * divide(off, terms), 0), spread)
     results = (terms, tl.sum(total, 1)[:, None], pivot + divide(off, terms), spread)
     STORE(args, results, (row, share), (row < G.rows, share < G.shares))
 
@@ -99,7 +99,8 @@ def moments_in(group: Group) -> Moments | None:
 def lower(group: Group, moments: Moments, block_rows: int, device: Device, scratch: Scratch) -> list[Launch]:
     """Stores both folds' results."""
     (mean, squares), space, arguments = moments, rows.space_of(group), Arguments()
-    (count, columns), block_columns = space.extents, max(1, _TILE // block_rows)
+    (count, columns), block_rows = space.extents, min(block_rows, _TILE)
+    block_columns = _TILE // block_rows
     row_tiles, chunks = triton.cdiv(count, block_rows), triton.cdiv(columns, block_columns)
     shares = min(chunks, max(2, _RESIDENT * device.multiprocessors // row_tiles))
     wide = max(count + block_rows, columns + (4 * shares + 1) * block_columns) >= INT32_LIMIT

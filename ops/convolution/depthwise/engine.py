@@ -29,7 +29,7 @@ from ..correlation import Correlation
 from ..gather import filter_space
 from ..operands import channels_last
 from ..operations import Convolution, ConvolutionBackwardFilter
-from ..parts import add_parts, check_parts, parts_microseconds
+from ..parts import MOST_PARTS_BYTES, add_parts, check_parts, part_bytes, parts_microseconds
 from .kernels import Geometry, depthwise_filter_gradient_kernel, depthwise_kernel
 
 _MOST_TAPS = 81
@@ -66,6 +66,8 @@ def _geometry(group: Group, config: Config) -> Geometry:
     offsets, runs = sorted({*itertools.chain(*reads)}), triton.cdiv(w.outputs, config.beside)
     runs_on = _has_channels_adjacent(group) and not group.folds  # a fold's tile must hold each channel once
     period = config.block_channels // math.gcd(config.block_channels, channels) if runs_on else 1
+    if isinstance(group.anchor, ConvolutionBackwardFilter) and period * part_bytes(group) > MOST_PARTS_BYTES:
+        period = 1  # each column of a period has a part of its own
     return Geometry(
         h,
         w,
@@ -115,6 +117,7 @@ def _candidate(group: Group, config: Config, device: Device, adjacent: bool) -> 
     G, size = _geometry(group, config), _conv(group).operand_type.size
     resident = device.multiprocessors * min(16, 2048 // (_registers(group, config) * config.warps))
     if isinstance(group.anchor, ConvolutionBackwardFilter):
+        check_parts(group, G.period)
         turns = triton.cdiv(G.column_tiles, max(1, resident // G.channel_tiles))
         splits = triton.cdiv(G.column_tiles, turns)
         programs, steps = splits * G.channel_tiles, turns * (G.h.outputs + G.depth - 1) + 8

@@ -18,13 +18,11 @@ from ...hooks import INT32_LIMIT, Arguments, Space, load_hook
 from ...pointwise.engine import repack
 from ...program import Hook, Immediate, Launch, Leaf
 from ...runtime.language import TRITON_TYPES, await_inputs, multiply_add
-from ...tensor import Scratch, TensorReordering
+from ...tensor import Scratch, Tensor, TensorReordering
 from ...tiles import Tiles, tile_candidates
 from ..gather import Axis, filter_space, slowed_by_gathering
 from ..operands import channels_last
 from ..operations import ConvolutionForward
-
-_WORTH_A_COPY = 1024  # of the filter, in output pixels
 
 
 class Geometry(NamedTuple):
@@ -110,9 +108,11 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 
 class MainLoop:
-    """The parts of a launch that do not depend on the gather."""
+    """The parts of a launch that do not depend on the gather. It reads w from `copy`, if that is given."""
 
-    def __init__(self, group: Group, tiles: Tiles, device: Device, scratch: Scratch) -> None:
+    def __init__(
+        self, group: Group, tiles: Tiles, device: Device, scratch: Scratch, copy: Tensor | None = None
+    ) -> None:
         conv = group.anchor_as(ConvolutionForward)
         problem, operands = conv.problem, conv.operand_type
         self.tiles, self.arguments = tiles, Arguments()
@@ -138,15 +138,11 @@ class MainLoop:
         self.pixel_tiles = triton.cdiv(problem.pixels, tiles.block_m)
         self.column_tiles = problem.groups * self.geometry.filter_tiles
 
-        weights, self.before = conv.w, []
         # cuDNN's int8x32 order has runs of four bytes, too short for the asynchronous copies that feed the loop.
-        if weights.reorder_type is TensorReordering.INT8x32 and operands is DataType.INT8:
-            weights = channels_last(conv.w, [problem.filter_axes.stop], operands, scratch.new_id())
-        elif operands is DataType.FLOAT and not tiles.tf32 and problem.pixels >= _WORTH_A_COPY:
-            # Without the tensor cores, a tile's filters must be adjacent, or shared memory's banks conflict.
-            weights = channels_last(conv.w, problem.filter_axes, operands, scratch.new_id())
-        if weights is not conv.w:
-            self.before = repack(conv.w, weights, device, scratch, group.prologue_of(conv.w))
+        if conv.w.reorder_type is TensorReordering.INT8x32 and operands is DataType.INT8:
+            copy = channels_last(conv.w, [problem.filter_axes.stop], operands, scratch.new_id())
+        weights = copy or conv.w
+        self.before = repack(conv.w, copy, device, scratch, group.prologue_of(conv.w)) if copy else []
         load_w = load_hook(
             "load_w", self.arguments, filter_space(problem), weights, operands, group.prologue_of(weights)
         )

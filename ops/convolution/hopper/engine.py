@@ -22,9 +22,10 @@ from ...tensor import Scratch, Tensor
 from ..correlation import Correlation
 from ..operations import ConvolutionBackwardData, ConvolutionForward
 from . import cost
-from .arrangement import Arrangement, Config, has_pixels_adjacent
+from .arrangement import Arrangement
 from .geometry import Geometry
 from .maps import Boxable
+from .routes import Config, has_pixels_adjacent
 from .schedule import balance, input_box, tile_taps
 
 KNOWN_TRITONS = ((3, 6), (3, 8), (3, 9))  # Gluon is experimental, and its names move between releases

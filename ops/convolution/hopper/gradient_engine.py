@@ -17,11 +17,12 @@ from ..correlation import Correlation, Sweep
 from ..operands import channels_last, repack_microseconds
 from ..operations import ConvolutionBackwardFilter
 from ..parts import MOST_PARTS_BYTES, add_parts, check_parts, part_bytes, parts_microseconds
-from .arrangement import MAX_STAGES, MIN_STAGES, RESERVED_BYTES, Folding, folded_sweeps, foldings, is_ready
+from .arrangement import MAX_STAGES, MIN_STAGES, RESERVED_BYTES
 from .cost import instruction_cycles, with_memory
 from .engine import copy_operands, require_hopper, require_operands
 from .geometry import Axis, GradientGeometry, Ring
 from .maps import PANEL_BYTES, Boxable, boxable
+from .routes import Folding, folded_sweeps, foldings, is_ready
 from .schedule import choose_box, input_box, loads_of
 
 _SIZE = 2  # the tensor cores transpose 16-bit operands, and no others

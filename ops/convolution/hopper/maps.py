@@ -31,12 +31,12 @@ class Boxable(NamedTuple):
         The copy engine takes as long over a vector as over a whole line of memory. An interleaved map moves a row
         of neighbouring vectors line by line.
         """
-        units = self.lanes * self.tensor.data_type.size // INTERLEAVED_BYTES
-        are_neighbours = step == 1 and self.strides[-2] == self.lanes and width > 1
+        size = self.tensor.data_type.size
+        units = self.lanes * size // INTERLEAVED_BYTES
+        are_neighbours = step == 1 and width > 1 and self.strides[-2] == self.lanes
+        is_worth_it = size < 4 and self.lanes * size < PANEL_BYTES[-1]
         fits = width * units <= MAX_BOX_REACH and self.shape[-2] * units < INT32_LIMIT // 2
-        return Vectors(
-            self.lanes, units if are_neighbours and fits and self.lanes * self.tensor.data_type.size < 128 else 0
-        )
+        return Vectors(self.lanes, units if are_neighbours and is_worth_it and fits else 0)
 
     def tensor_map(
         self, box: Sequence[int], rows: int, channels: int, steps: Sequence[int] | None = None, written: bool = False
