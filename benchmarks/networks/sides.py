@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,7 +61,7 @@ class Side:
 
     def __init__(self, job: Job) -> None:
         torch.manual_seed(0)
-        self._job = job
+        self._job, self._timer = job, ThreadPoolExecutor(1)
         images = torch.randn(_CALIBRATION_IMAGES + job.batch, 3, job.size, job.size, device=job.device).half()
         images = images.contiguous(memory_format=torch.channels_last)
         self._samples, self._x = images[:_CALIBRATION_IMAGES], images[_CALIBRATION_IMAGES:].clone()
@@ -77,8 +78,12 @@ class Side:
         return self._checked()
 
     def time(self) -> float:
-        """Microseconds per call, replayed from a CUDA graph."""
-        return microseconds([lambda _: self._run(self._x)], self._x.device, _SAMPLES)[0]
+        """Microseconds per call, replayed from a CUDA graph.
+
+        torch keeps cudnn.benchmark's choices per thread. A new one makes them again, now that nothing else is running.
+        """
+        run = torch.no_grad()(lambda _: self._run(self._x))
+        return self._timer.submit(microseconds, [run], self._x.device, _SAMPLES).result()[0]
 
     def _built(self, tune: bool) -> Callable[[Tensor], Tensor]:
         if self._job.side in INT8_SIDES:
