@@ -54,7 +54,7 @@ def test_boxes_fit_the_copy_engine_and_the_schedule_holds_each_tile_once(exact, 
         axes = schedule.choose_box(sweeps, block_m, exact, rng.choice([1, 4]), halo)
         pixels = math.prod(axis.box for axis in axes)
         assert pixels == block_m if exact else pixels <= block_m
-        assert not halo or schedule.slab(axes) % 8 == 0
+        assert all(shift % 8 == 0 for load in schedule.loads_of(axes, halo) for shift in load.shifts)
         assert all((axis.box - 1) * axis.stride < 256 and axis.box * axis.tiles >= axis.outputs for axis in axes)
         taps = schedule.tile_taps(axes, 2)
         assert sorted(tile for row in schedule.balance(taps, 132) for tile in row) == list(range(len(taps)))
