@@ -31,7 +31,7 @@ class Rates(NamedTuple):
     """Per cycle, like `box_bytes`."""
     box_bytes: float = 200
     box_row: float = 1.7
-    """However short it is, so NCHW_VECT_C's 32-byte rows are dear."""
+    """However short it is, so NCHW_VECT_C's vectors are dear unless they are interleaved."""
     filter_row: float = 1.6
     ragged_row: float = 4.1
     """One that the tensor ends in the middle of."""
@@ -43,6 +43,7 @@ class Rates(NamedTuple):
     per_unstaged_tensor: float = 88
     per_scattered_byte: float = 3.4
     per_run: float = 30
+    """For each of a plane's runs that a thread moves. The next is shared among the pixels of a box's row."""
     per_plane_row: float = 500
     per_element: float = 10
     """That a thread of the prologue computes, like the next."""
