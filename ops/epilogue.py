@@ -64,10 +64,7 @@ def lower_epilogue(
             writer.store(tensor)
     result = tuple_code([writer.value(tensor).code for tensor in returned]) if returned else None
 
-    finishing = []
-    for folds in unfinished.values():
-        rest = Group(None, tuple(folds), tuple(fold.y for fold in folds), folds[0].x.shape)
-        finishing += rows.lower(rest, rows.candidates(rest, device)[0].config, device, scratch)
+    finishing = [launch for folds in unfinished.values() for launch in rows.finish(folds, device, scratch)]
     return Epilogue(writer.finish("epilogue", "args, given, coords, masks, slots", result), finishing)
 
 

@@ -98,6 +98,13 @@ def engine_of(graph, name):
     return fe.EngineBuilder().set_operation_graph(graph).set_global_engine_idx(index).build()
 
 
+def with_knobs(engine, **knobs):
+    builder = fe.EngineConfigBuilder().set_engine(engine)
+    for name, value in knobs.items():
+        builder.set_knob_choice(name, value)
+    return builder.build()
+
+
 def plan_of(config):
     return fe.ExecutionPlanBuilder().set_engine_config(config).build()
 

@@ -5,9 +5,8 @@ import torch
 import torch.nn.functional as F
 from directions import convolution
 from geometries import GEOMETRIES
-from support import assert_matches, engine_of, plan_of, run, short_graph
+from support import assert_matches, engine_of, plan_of, run, short_graph, with_knobs
 
-import tridnn.frontend as fe
 from tridnn.ops.convolution.hopper.engine import require_hopper
 from tridnn.ops.engine import Declined
 from tridnn.ops.runtime.compiler import TRITON_VERSION
@@ -40,10 +39,7 @@ def needs_hopper(handle):
 def plan_with(graph, engine, knobs):
     if knobs.get("halo") and TRITON_VERSION > (3, 6):
         pytest.skip("this Triton allows no halo")
-    builder = fe.EngineConfigBuilder().set_engine(engine_of(graph, engine))
-    for name, value in knobs.items():
-        builder.set_knob_choice(name, value)
-    return plan_of(builder.build())
+    return plan_of(with_knobs(engine_of(graph, engine), **knobs))
 
 
 def check_knobs(graph, values, expected, knobs, engine="hopper_conv"):

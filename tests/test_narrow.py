@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from directions import convolution
-from support import assert_matches, configs_of, engine_of, plan_of, random, run, short_graph
+from support import assert_matches, configs_of, engine_of, plan_of, random, run, short_graph, with_knobs
 
 import tridnn.frontend as fe
 from tridnn.ops import engines
@@ -61,10 +61,8 @@ def test_depthwise(handle, wanted, name):
 
 
 def depthwise_plan(graph, **knobs):
-    builder = fe.EngineConfigBuilder().set_engine(engine_of(graph, "depthwise"))
-    for name, value in ({"block_columns": 2, "block_channels": 16, "ahead": 2, "splits": 1} | knobs).items():
-        builder.set_knob_choice(name, value)
-    return plan_of(builder.build())
+    small = {"block_columns": 2, "block_channels": 16, "ahead": 2, "splits": 1}
+    return plan_of(with_knobs(engine_of(graph, "depthwise"), **small, **knobs))
 
 
 @pytest.mark.parametrize("name", DEPTHWISE)

@@ -5,7 +5,17 @@ import json
 import pytest
 import torch
 from searching import assert_right, make_the_last_fastest, on_the_evaluator, operands, sabotage, small_graph
-from support import assert_matches, configs_of, conv, engine_of, graph_of, plan_of, reference_conv, short_graph
+from support import (
+    assert_matches,
+    configs_of,
+    conv,
+    engine_of,
+    graph_of,
+    plan_of,
+    reference_conv,
+    short_graph,
+    with_knobs,
+)
 
 import tridnn.frontend as fe
 
@@ -22,13 +32,6 @@ def two_groups(handle):
     graph, data, y = short_graph(handle, lambda x, w: x.conv(w).softmax(-1).output(), images, weights)
     assert len(graph.groups) == 2
     return graph, data, y, reference_conv(images, weights).softmax(-1)
-
-
-def with_knobs(engine, **knobs):
-    builder = fe.EngineConfigBuilder().set_engine(engine)
-    for name, value in knobs.items():
-        builder.set_knob_choice(name, value)
-    return builder.build()
 
 
 def test_modes(graph):

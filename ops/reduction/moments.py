@@ -15,7 +15,7 @@ from ..formula import Formula
 from ..group import Group, sources
 from ..hooks import INT32_LIMIT, Arguments, HookWriter, Space, load_hook
 from ..pointwise.descriptor import PointwiseMode
-from ..pointwise.functions import divide
+from ..pointwise.functions import INFINITY, divide
 from ..pointwise.operation import Pointwise
 from ..program import Launch
 from ..runtime.language import await_inputs
@@ -25,7 +25,6 @@ from .fold import Fold, FoldKind
 
 _TILE, _WARPS = 2048, 4
 _RESIDENT = 4  # programs per multiprocessor
-INFINITY = tl.constexpr(float("inf"))
 
 
 class Moments(NamedTuple):
@@ -125,5 +124,4 @@ def lower(group: Group, moments: Moments, block_rows: int, device: Device, scrat
     formula.add(replace(mean, x=total.tensor))
     off = centre - mean.y
     formula.add(replace(squares, x=(spread + terms * off * off).tensor))
-    rest = Group(None, tuple(formula.operations), (mean.y, squares.y), parts[0].shape)  # type: ignore[arg-type]
-    return [main, *rows.lower(rest, rows.candidates(rest, device)[0].config, device, scratch)]
+    return [main, *rows.finish(formula.operations, device, scratch)]  # type: ignore[arg-type]

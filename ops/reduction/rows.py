@@ -18,6 +18,7 @@ from ..engine import LAUNCH_MICROSECONDS, Candidate, Declined, Engine, memory_mi
 from ..group import Group, sources
 from ..hooks import INT32_LIMIT, Arguments, HookWriter, Space, Value, tuple_code, type_code
 from ..operation import fits
+from ..pointwise.operation import Pointwise
 from ..program import Hook, Launch
 from ..runtime.language import await_inputs
 from ..tensor import Scratch, Tensor
@@ -132,10 +133,8 @@ def partials_of(fold: Fold, space: Space, slots: int, scratch: Scratch) -> tuple
     """
     shape = list(fold.y.shape)
     along = next(axis for axis, extent in enumerate(shape) if extent < space.shape[axis])
-    others, are_few = (
-        [axis for axis in fold.y.layout.order if axis != along],
-        math.prod(shape) <= min(slots, _FEW_RESULTS),
-    )
+    others = [axis for axis in fold.y.layout.order if axis != along]
+    are_few = math.prod(shape) <= min(slots, _FEW_RESULTS)
     shape[along] = slots
     partials = scratch.tensor(shape, fold.working_type, [*others, along] if are_few else [along, *others])
     return partials, partials.stride[along]
@@ -205,6 +204,13 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     return [
         Launch(rows_kernel, triton.cdiv(rows, config.block_rows), (arguments.collected(),), constants, config.warps)
     ]
+
+
+def finish(operations: Sequence[Pointwise | Fold], device: Device, scratch: Scratch) -> list[Launch]:
+    """Combine partial results, and store what each of the folds gives."""
+    folds = [operation for operation in operations if isinstance(operation, Fold)]
+    group = Group(None, tuple(operations), tuple(fold.y for fold in folds), folds[0].x.shape)
+    return lower(group, candidates(group, device)[0].config, device, scratch)
 
 
 def _stored_chunks(group: Group, chunks: int) -> int:

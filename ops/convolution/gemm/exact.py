@@ -13,8 +13,7 @@ from ...tensor import Scratch, Tensor
 from ...tiles import TILE_KNOBS, Tiles, check_tiles
 from ..operands import channels_last, repack_microseconds
 from ..operations import ConvolutionForward
-from . import kernel
-from .implicit import gather_by_arithmetic, image_hook
+from . import implicit, kernel
 
 _SHARE_OF_THE_TIME = 0.6
 _FEWEST_FILTERS = 16
@@ -35,8 +34,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list[Launch]:
     weights = _filters_last(group.anchor_as(ConvolutionForward), scratch.new_id())
-    loop = kernel.MainLoop(group, config, device, scratch, weights)
-    return [*loop.before, loop.launch(gather_by_arithmetic, image_hook(group, loop.arguments)), *loop.after]
+    return implicit.lower(group, config, device, scratch, weights)
 
 
 EXACT_GEMM = Engine("exact_gemm", (ConvolutionForward,), candidates, lower, TILE_KNOBS, check_tiles)

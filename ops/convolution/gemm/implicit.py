@@ -8,7 +8,7 @@ from ...engine import Engine
 from ...group import Group
 from ...hooks import Arguments, load_hook
 from ...program import Hook, Launch
-from ...tensor import Scratch
+from ...tensor import Scratch, Tensor
 from ...tiles import TILE_KNOBS, Tiles, check_tiles
 from ..gather import image_space, input_position
 from ..operations import ConvolutionForward
@@ -41,8 +41,8 @@ def image_hook(group: Group, arguments: Arguments) -> Hook:
     return load_hook("load_x", arguments, space, conv.x, conv.operand_type, group.prologue_of(conv.x))
 
 
-def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list[Launch]:
-    loop = MainLoop(group, config, device, scratch)
+def lower(group: Group, config: Tiles, device: Device, scratch: Scratch, copy: Tensor | None = None) -> list[Launch]:
+    loop = MainLoop(group, config, device, scratch, copy)
     return [*loop.before, loop.launch(gather_by_arithmetic, image_hook(group, loop.arguments)), *loop.after]
 
 

@@ -68,7 +68,7 @@ class Arrangement(Routes):
         sweeps = folded_sweeps(self.sums, self.folding[0])
         return choose_box(sweeps, config.block_m, exact, config.width, bool(config.halo))
 
-    @property
+    @cached_property
     def loads(self) -> tuple[Load, ...]:
         """The first is the largest."""
         return loads_of(self.axes, self.config.halo)

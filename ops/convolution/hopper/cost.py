@@ -78,7 +78,7 @@ def microseconds(plan: Arrangement) -> float:
     cycles = main + waves * ending
     if plan.config.consumers == 2:
         cycles = max(main, (cycles - ending) / 2) + ending
-    copies = repack_microseconds(sums.x, plan.x.tensor, device) * plan.copies_x
+    copies = repack_microseconds(plan.x_source, plan.x.tensor, device)
     if not isinstance(plan.group.anchor, ConvolutionForward):  # whose filter is often prepared
         copies += repack_microseconds(sums.w, plan.w.tensor, device)
     return copies + with_memory(cycles, memory_microseconds(plan.group.traffic, device))

@@ -203,8 +203,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     from .kernel import hopper_conv_kernel  # only a Triton that `candidates` knows is sure to import it
 
     plan = Arrangement(group, config, device, (scratch.new_id(), scratch.new_id()))
-    sums, copied = plan.sums, 1 + plan.copies_x
-    launches = copy_operands(group, (sums.w, sums.x)[:copied], (plan.w, plan.x)[:copied], device, scratch)
+    launches = copy_operands(group, (plan.sums.w, plan.x_source), (plan.w, plan.x), device, scratch)
 
     rows = balance(tile_taps(plan.walked_axes, plan.filter_tiles), device.multiprocessors)
     row_length = max(map(len, rows)) + 2
@@ -225,10 +224,8 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         "OVERLAP": device.overlaps_launches,
     }
     x, w, inputs, outputs = _tensor_maps(plan)
-    arguments, extra_warps = (
-        (x, w, args.collected(), inputs, outputs, schedule),
-        4 * (config.consumers + plan.computes_x),
-    )
+    arguments = (x, w, args.collected(), inputs, outputs, schedule)
+    extra_warps = 4 * (config.consumers + plan.computes_x)
     registers = 128 if plan.computes_x else 168  # the most that four warpgroups, or three, can start with
     main = Launch(hopper_conv_kernel, len(rows), arguments, constants, config.warps, 1, registers, extra_warps)
     return [*launches, main, *epilogue.finishing]

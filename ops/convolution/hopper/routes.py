@@ -152,6 +152,11 @@ class Routes:
         return self.x.tensor.id == self.scratch_ids[0]
 
     @property
+    def x_source(self) -> Tensor:
+        """What `x` is a copy of, or else its own tensor."""
+        return self.sums.x if self.copies_x else self.x.tensor
+
+    @property
     def computes_x(self) -> bool:
         return not (self.copies_x or is_ready(self.sums.x, self.group, self.sums))
 
