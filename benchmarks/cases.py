@@ -1,5 +1,7 @@
 """All the cases, by group."""
 
+from collections.abc import Sequence
+
 import torch
 
 from .case import Case
@@ -58,3 +60,8 @@ def jobs(groups: tuple[str, ...]) -> list[list[Case]]:
     found += [[Bare("narrow", layer, result)] for layer in _NARROW for result in "yxw"]
     found += [[Bare("other", layer, kind=kind)] for layer, kind in _OTHER]
     return [job for job in found if any(case.group in groups for case in job)]
+
+
+def cases_of(groups: Sequence[str]) -> list[Case]:
+    found = [case for job in jobs(tuple(groups)) for case in job]
+    return [case for group in groups for case in found if case.group == group]

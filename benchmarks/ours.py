@@ -6,6 +6,7 @@ import torch
 
 import tridnn.frontend as fe
 from tridnn import layouts
+from tridnn.frontend.commands.common import tf32
 from tridnn.frontend.search.options import Options
 from tridnn.frontend.search.tuning import shortlist
 from tridnn.ops.engines import program_for
@@ -36,6 +37,11 @@ class Ours:
         found = {name: layouts.to_vect_c(t, 32) if t.dtype == torch.int8 else t for name, t in tensors.items()}
         reorder = {"w": layouts.reorder_filter_int8x32, "bias": layouts.reorder_bias_int8x32}
         return found | {name: function(found[name]) for name, function in reorder.items()}
+
+    def default_config(self) -> fe.EngineConfig:
+        """The untuned one, with TF32 just where the case asks for it."""
+        with tf32(self.case.tf32):
+            return self.graph.config(allow=self.allow)
 
     def compile_candidates(self) -> None:
         """Do the part of tuning that needs no GPU."""

@@ -18,6 +18,7 @@ from .engine_config import EngineConfig
 from .handle import Handle
 from .plan import ExecutionPlan
 from .search import tuning
+from .search.fallback import plan_with_fallback
 from .search.options import Options, Reject
 from .storage.choices import decode_choices, parse_tag
 from .storage.files import dump_graph, parse_graph
@@ -77,14 +78,14 @@ class OperationGraph:
         """The plan with the best estimate or, with `tune`, the one that measures fastest among those that are right.
 
         Configs noted WINOGRAD or FFT are considered only if `allow` has that note. `reject` is asked about each fusion
-        group's configs. Tuning stops after `budget` seconds.
+        group's configs. Tuning stops after `budget` seconds. A config that fails to compile or to fit gives way to the
+        next.
 
         FLOAT products may use TF32 if `torch.backends.cudnn.allow_tf32` allows it now, and for a matmul, torch's own
         switch for those does too.
         """
-        return ExecutionPlan(
-            self.config(tune, allow=allow, reject=reject, workspace_limit=workspace_limit, budget=budget)
-        )
+        options = Options(self.handle, self.graph, self.groups, allow, reject, workspace_limit)
+        return plan_with_fallback(_best_config(options, tune, budget), options)
 
     def config(
         self,
@@ -95,9 +96,9 @@ class OperationGraph:
         workspace_limit: int | None = None,
         budget: float | None = None,
     ) -> EngineConfig:
-        """The config that `plan` would compile."""
+        """The config that `plan` tries first."""
         options = Options(self.handle, self.graph, self.groups, allow, reject, workspace_limit)
-        return tuning.tune(options, budget) if tune else options.config(choices[0] for choices in options.choices)
+        return _best_config(options, tune, budget)
 
     def config_from_tag(self, tag: str) -> EngineConfig:
         """The config that a plan's or a config's tag names."""
@@ -107,6 +108,10 @@ class OperationGraph:
 
     def describe(self) -> str:
         return "\n".join(item.describe() for item in (*self.graph.tensors.values(), *self.ops))  # type: ignore[attr-defined]
+
+
+def _best_config(options: Options, tune: bool, budget: float | None) -> EngineConfig:
+    return tuning.tune(options, budget) if tune else options.config(choices[0] for choices in options.choices)
 
 
 class OperationGraphBuilder(Builder):

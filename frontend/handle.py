@@ -9,7 +9,7 @@ import torch
 
 from ..layouts import fields
 from ..layouts.errors import BadParamError, NotSupportedError
-from ..ops.device import Backend, Device, describe_device
+from ..ops.device import TARGETS, Backend, Device, describe_device
 
 _thread = threading.local()
 
@@ -23,6 +23,8 @@ class Handle:
 
     device: torch.device
     stream: torch.cuda.Stream | None
+    target: str | None = None
+    """The name given to `for_target`. The device is then torch's "meta"."""
 
     def __init__(self, device: torch.device | str | int | None = None, stream: torch.cuda.Stream | None = None) -> None:
         if stream is not None:
@@ -33,7 +35,18 @@ class Handle:
         if stream is not None and stream.device != self.device:
             raise BadParamError(f"the handle's stream is on {stream.device}, expected its device {self.device}")
 
+    @classmethod
+    def for_target(cls, name: str) -> "Handle":
+        """A handle for a GPU that need not be present, such as "h100". Its plans compile and explain, and never run."""
+        if fields.instance(name, str, "the target") not in TARGETS:
+            raise BadParamError(f"the target is {name[:40]!r}, expected one of {', '.join(TARGETS)}")
+        handle = object.__new__(cls)
+        vars(handle).update(device=torch.device("meta"), stream=None, target=name)
+        return handle
+
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.target:
+            return type(self).for_target, (self.target,)
         return type(self), (self.device,)  # a stream means nothing in another process
 
     @classmethod
@@ -49,13 +62,28 @@ class Handle:
 
     @property
     def description(self) -> Device:
-        return describe_device(self.device)
+        return TARGETS[self.target] if self.target else describe_device(self.device)
+
+    @property
+    def place(self) -> str:
+        """The device, or else the target, as messages name it."""
+        return f"the target {self.target}" if self.target else str(self.device)
+
+    def require_device(self, purpose: str) -> None:
+        """Raise NotSupportedError if the handle only describes a GPU."""
+        if self.target:
+            raise NotSupportedError(
+                f"{purpose} needs a device, and the handle from for_target({self.target!r}) only describes one; "
+                "plan with Handle('cuda') where the GPU is"
+            )
 
     def on_stream(self) -> contextlib.AbstractContextManager[object]:
         """Makes the handle's stream, if it has one, torch's current one."""
         return contextlib.nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
 
     def describe(self) -> str:
+        if self.target:
+            return f"{self.description.name} (by its description)"
         return f"{self.description.name} ({self.device}), with {self.description.backend.value}"
 
 

@@ -13,7 +13,7 @@ from ..layouts.dtypes import scalar
 from ..layouts.errors import BadParamError
 from ..ops.engine import BehaviorNote, NumericalNote
 from ..ops.program import Launch
-from ..ops.runtime.executor import Executor, executor_for
+from ..ops.runtime.executor import CompileOnlyExecutor, Executor, executor_for
 from ..ops.tensor import tensor_name
 from .arrays import as_tensor
 from .binding import Binder, allocate, check_data, snapshot
@@ -61,7 +61,11 @@ class ExecutionPlan:
     def __post_init__(self) -> None:
         config, prepared = self.engine_config, self._prepared or _Prepared(frozenset(), {})
         _, program = config.program.hoist(prepared.ids)
-        object.__setattr__(self, "_executor", executor_for(program, self.handle.device, prepared.held))
+        if self.handle.target:
+            executor: Executor = CompileOnlyExecutor(program, self.handle.description)
+        else:
+            executor = executor_for(program, self.handle.device, prepared.held)
+        object.__setattr__(self, "_executor", executor)
         object.__setattr__(self, "_binder", Binder(config, prepared.ids, program.workspace_size))
         logger.debug("built %s", self.describe())
 
@@ -114,6 +118,7 @@ class ExecutionPlan:
         Every check comes first, so a refused call leaves the outputs as they were.
         """
         fields.instance(pack, VariantPack, "the variant pack")
+        self.handle.require_device("executing a plan")
         handle = self.handle if handle is None else _for_device(handle, self.handle)
         given = dict(zip(pack.uids, pack.data_pointers, strict=True))
         if handle.stream is None:  # even a context that does nothing costs a tenth of the call
@@ -123,6 +128,7 @@ class ExecutionPlan:
 
     def __call__(self, data: Mapping[Any, Data], workspace: torch.Tensor | Workspace | None = None) -> Results:
         """Run with data by symbol, descriptor or id, and return every output. Those not given are allocated."""
+        self.handle.require_device("executing a plan")
         given: dict[int, Any] = by_id(_items(data))
         graph = self.engine_config.graph
         with self.handle.on_stream():
@@ -144,6 +150,7 @@ class ExecutionPlan:
 
     def prepare(self, constants: Mapping[Any, Data]) -> "ExecutionPlan":
         """A new plan that holds its own copy of these inputs, packed for its kernels. They are then no longer bound."""
+        self.handle.require_device("preparing a plan")
         held = dict(self._executor.held)
         given = by_id(_items(constants))
         for uid, data in given.items():
@@ -168,7 +175,7 @@ class ExecutionPlan:
         return explain(self.engine_config, self._prepared.ids if self._prepared else (), source)
 
     def describe(self) -> str:
-        return f"plan {self.tag} on {self.handle.device}, workspace {self.workspace_size} bytes"
+        return f"plan {self.tag} on {self.handle.place}, workspace {self.workspace_size} bytes"
 
     def _run(self, given: Mapping[int, Data], workspace: Any) -> None:
         if isinstance(workspace, Workspace):
@@ -209,8 +216,8 @@ def _items(data: Mapping[Any, Data]) -> Any:
 
 def _for_device(handle: object, own: Handle) -> Handle:
     given = Handle.of(handle)
-    if given.device != own.device:
-        raise BadParamError(f"the plan's handle is for {given.device}, expected the graph's {own.device}")
+    if (given.device, given.target) != (own.device, own.target):
+        raise BadParamError(f"the plan's handle is for {given.place}, expected the graph's {own.place}")
     return given
 
 

@@ -28,7 +28,7 @@ def reorder_filter_and_bias_int8x32(
     """
     fields.instance(filter_desc, Tensor, "the filter descriptor")
     K, rest = _filter_dim(filter_desc, fields.instance(conv_desc, ConvDesc, "the convolution descriptor"))
-    device = None if handle is None else Handle.of(handle).device
+    device = None if handle is None or Handle.of(handle).target else handle.device
     writes = []
     if filter_data is not None:
         shape = (K, *rest, int8x32.LANES)

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
+
+from ..ops.runtime.torch_private import tensor_guard
 
 _MOST_REMEMBERED = 64
 
@@ -16,16 +17,18 @@ class Repeats:
         self._known: tuple[tuple[int, ...], Any, set[tuple[int, ...]]] = ((), None, set())
 
     def includes(self, given: Mapping[int, Any], workspace: torch.Tensor | None) -> bool:
-        (roles, distinct), (known_roles, guards, seen) = _roles(given, workspace), self._known
-        return roles == known_roles and guards.check(*distinct) and tuple(map(torch.Tensor.data_ptr, distinct)) in seen
+        (roles, distinct), (known_roles, guard, seen) = _roles(given, workspace), self._known
+        return roles == known_roles and guard(*distinct) and tuple(map(torch.Tensor.data_ptr, distinct)) in seen
 
     def add(self, given: Mapping[int, Any], workspace: torch.Tensor | None) -> None:
-        (roles, distinct), (known_roles, guards, seen) = _roles(given, workspace), self._known
+        (roles, distinct), (known_roles, guard, seen) = _roles(given, workspace), self._known
         if not all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in distinct):
             return
-        if roles != known_roles or not guards.check(*distinct):
-            guards, seen = TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None), set()
-            self._known = roles, guards, seen
+        if roles != known_roles or not guard(*distinct):
+            guard, seen = tensor_guard(distinct), set()
+            if guard is None:  # every call is then checked in full
+                return
+            self._known = roles, guard, seen
         if len(seen) == _MOST_REMEMBERED:
             seen.clear()
         seen.add(tuple(map(torch.Tensor.data_ptr, distinct)))

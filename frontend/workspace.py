@@ -5,6 +5,7 @@ import threading
 import torch
 
 from ..layouts import fields
+from ..ops.runtime.torch_private import current_raw_stream
 from .handle import Handle
 
 
@@ -24,7 +25,7 @@ class Workspace:
         if device.type == "cuda":
             if torch.cuda.is_current_stream_capturing():  # the CUDA graph must own what it will go on using
                 return torch.empty(size, dtype=torch.uint8, device=device)
-            stream = torch._C._cuda_getCurrentRawStream(device.index)
+            stream = current_raw_stream(device.index)
         buffers = vars(self._thread).setdefault("buffers", {})
         if (device, stream) not in buffers or buffers[device, stream].nbytes < size:
             buffers[device, stream] = torch.empty(size, dtype=torch.uint8, device=device)

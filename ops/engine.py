@@ -87,5 +87,5 @@ def require_triton(group: Group, device: Device) -> None:
 
 
 def memory_microseconds(traffic: int, device: Device) -> float:
-    """The time to move this many bytes. Bandwidth grows with the multiprocessors: 21 kB/us each on an H100."""
-    return traffic / (21_000 * device.multiprocessors)
+    """The time to move this many bytes."""
+    return traffic / device.bytes_per_microsecond

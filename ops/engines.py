@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..layouts import fields
 from ..layouts.errors import BadParamError, NotSupportedError
+from . import tritons
 from .convolution.data_gradient import DATA_GRADIENT
 from .convolution.depthwise.engine import DEPTHWISE
 from .convolution.direct import DIRECT
@@ -33,6 +34,7 @@ from .reduction.rows import ROWS
 from .reduction.split import SPLIT_REDUCTION
 from .resample.engine import RESAMPLE
 from .rng.engine import RNG
+from .runtime import store
 from .tensor import Scratch
 
 
@@ -123,6 +125,8 @@ def _rank(choice: Choice) -> float:
 @functools.lru_cache(maxsize=256)
 def survey(group: Group, device: Device) -> Survey:
     """Ask every engine that knows this kind of group. Raises NotSupportedError, with their reasons, if all decline."""
+    if warning := tritons.unknown_triton_warning():
+        store.warn_once(warning)
     choices, declined = [], {}
     for engine in ENGINES:
         if isinstance(group.anchor, engine.anchors):

@@ -40,6 +40,13 @@ class Group:
     def prologue_of(self, operand: Tensor) -> list[Pointwise]:
         return sources(self.prologue, [operand])
 
+    def prologue_inputs(self, operand: Tensor) -> list[Tensor]:
+        """The tensors in memory that an operand is computed from. Without a prologue, that is the operand."""
+        prologue = self.prologue_of(operand)
+        made = {operation.y.view_key for operation in prologue}
+        read = [tensor for operation in prologue for tensor in operation.operands_read] if prologue else [operand]
+        return [tensor for tensor in dict.fromkeys(read) if tensor.view_key not in made and not tensor.is_by_value]
+
     def behind_views(self, operand: Tensor) -> Tensor:
         """What is in memory, if the operand's prologue only renames that. Otherwise the operand."""
         copies = self.prologue_of(operand)

@@ -9,8 +9,9 @@ from ..layouts import DataType
 from .device import Device
 from .engine import LAUNCH_MICROSECONDS, Candidate, Declined, NumericalNote, memory_microseconds, powers_of_two
 from .group import Group
+from .tensor import Tensor
 
-CYCLES_PER_MICROSECOND = 1700
+_SHARE_OF_TENSOR_CORES = 1800 / 2048  # of their peak rate, which these kernels reach on an H100
 _CACHE_BYTES_PER_CYCLE = 44  # from L2 into one multiprocessor, with gathering loads
 _STEP_LATENCY = 250  # cycles, which only other programs on the multiprocessor can hide
 _SHAPES = ((128, 128), (256, 64), (128, 64), (64, 128), (64, 64), (128, 32), (64, 32), (32, 32), (64, 16), (16, 16))
@@ -57,6 +58,16 @@ def check_tiles(group: Group, config: Any, device: Device) -> None:
         raise Declined("its sums would take more than 128 registers of each thread")
 
 
+def prologue_bytes(group: Group, operand: Tensor) -> int:
+    """The bytes loaded for each element of an operand that a prologue computes, or else 0.
+
+    A vector, such as a scale for each channel, adds too little to a tile to count.
+    """
+    operand = group.behind_views(operand)
+    inputs = group.prologue_inputs(operand) if group.prologue_of(operand) else []
+    return sum(t.data_type.size for t in inputs if sum(extent > 1 for extent in t.shape) > 1)
+
+
 def tile_candidates(
     shape: tuple[int, int, int],
     batch: int,
@@ -65,16 +76,19 @@ def tile_candidates(
     device: Device,
     run: int = 0,
     repeats: int = 1,
+    loaded: tuple[int, int] = (0, 0),
 ) -> list[Candidate]:
     """The best few tiles for `batch` products of this (M, N, K). FLOAT gets both exact and TF32 ones.
 
-    `run` is a length that block_k should divide if it can. A tile sums over K `repeats` times.
+    `run` is a length that block_k should divide if it can. A tile sums over K `repeats` times. `loaded` has the
+    `prologue_bytes` of the left operand and of the right one.
     """
     found = []
     for tf32 in (0, 1) if operands is DataType.FLOAT else (0,):
         exact_float = operands is DataType.FLOAT and not tf32
         notes = frozenset() if exact_float else frozenset({NumericalNote.TENSOR_CORE})
-        options = {_fit(block, shape, operands, tf32, device, run, repeats) for block in _SHAPES}
+        options = {_fit(block, shape, operands, tf32, device, run, repeats, loaded) for block in _SHAPES}
+        options = {t for t in options if _shared_bytes(t, operands, loaded) <= device.shared_bytes} or options
         costs = sorted(
             (_microseconds(tiles, shape, batch, operands, traffic, device, repeats), tiles) for tiles in options
         )
@@ -94,6 +108,7 @@ def _fit(
     device: Device,
     run: int,
     repeats: int,
+    loaded: tuple[int, int],
 ) -> Tiles:
     block_m, block_n, longest = (
         max(16, min(most, triton.next_power_of_2(extent)))
@@ -105,9 +120,25 @@ def _fit(
         block_k //= 2
     if operands is DataType.DOUBLE:
         block_m, block_n = min(block_m, 64), min(block_n, 64)
-    stage_bytes = (block_m + block_n) * block_k * operands.size
-    stages = max(2, min(4, device.shared_bytes // 2 // stage_bytes, repeats * math.ceil(shape[2] / block_k) + 1))
-    return Tiles(block_m, block_n, block_k, 8 if block_m * block_n >= 128 * 128 else 4, stages, tf32)
+    tiles = Tiles(block_m, block_n, block_k, 8 if block_m * block_n >= 128 * 128 else 4, 2, tf32)
+    while tiles.block_k > shortest and _shared_bytes(tiles, operands, loaded) > device.shared_bytes:
+        tiles = tiles._replace(block_k=tiles.block_k // 2)
+    most_stages = min(4, repeats * math.ceil(shape[2] / tiles.block_k) + 1)
+    while tiles.stages < most_stages:
+        deeper = tiles._replace(stages=tiles.stages + 1)
+        if _shared_bytes(deeper, operands, loaded) > device.shared_bytes // 2:  # leave room for a second program
+            break
+        tiles = deeper
+    return tiles
+
+
+def _shared_bytes(tiles: Tiles, operands: DataType, loaded: tuple[int, int]) -> int:
+    """The most shared memory that Triton's pipeline takes. Each stage holds all that a step loads."""
+    total = 0
+    for rows, prologue in zip((tiles.block_m, tiles.block_n), loaded, strict=True):
+        per_element = tiles.stages * prologue + operands.size if prologue else tiles.stages * operands.size
+        total += rows * tiles.block_k * per_element
+    return total
 
 
 def _microseconds(
@@ -120,13 +151,15 @@ def _microseconds(
     repeats: int,
 ) -> float:
     M, N, K = shape
-    products_per_cycle = 3600 / operands.size if _on_tensor_cores(operands, tiles.tf32) else 90
+    products_per_cycle = 90.0
+    if _on_tensor_cores(operands, tiles.tf32):
+        products_per_cycle = _SHARE_OF_TENSOR_CORES * device.tensor_core_rate * 2 / operands.size
     multiplying = tiles.block_m * tiles.block_n * tiles.block_k / products_per_cycle
     loading = (tiles.block_m + tiles.block_n) * tiles.block_k * operands.size / _CACHE_BYTES_PER_CYCLE
     programs = batch * triton.cdiv(M, tiles.block_m) * triton.cdiv(N, tiles.block_n)
     waves = triton.cdiv(programs, device.multiprocessors)
     step = max(multiplying, loading) + min(multiplying, loading) / 4 + _STEP_LATENCY / min(waves, 3)
     tile = repeats * triton.cdiv(K, tiles.block_k) * step + tiles.block_m * tiles.block_n / 32
-    busy, moving = waves * tile / CYCLES_PER_MICROSECOND, memory_microseconds(traffic, device)
+    busy, moving = waves * tile / device.cycles_per_microsecond, memory_microseconds(traffic, device)
     exposed = 0.7 if operands.size == 1 else 0.25  # with bytes, the epilogue has much more work for what it moves
     return LAUNCH_MICROSECONDS + max(busy, moving) + exposed * min(busy, moving)

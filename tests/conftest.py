@@ -13,6 +13,7 @@ if not torch.cuda.is_available():
 os.environ.setdefault("TRIDNN_CACHE_DIR", str(Path(tempfile.gettempdir()) / f"tridnn-tests-{os.getuid()}"))
 
 import quick_interpreter
+from compiling import new_process
 
 import tridnn.frontend as fe
 from tridnn.frontend.classic import call
@@ -56,6 +57,12 @@ def winners_folder(tmp_path, monkeypatch):
     tuning._winner_slot.cache_clear()
     store.warn_once.cache_clear()
     return tmp_path / "tuning"
+
+
+@pytest.fixture(scope="module")
+def compiler_process():
+    with new_process() as pool:
+        yield pool
 
 
 @pytest.fixture

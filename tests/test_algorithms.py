@@ -86,6 +86,7 @@ def test_types_and_layouts(handle, engine, dtype, layout):
 
 @pytest.mark.parametrize("layout", ["nhwc", "x4", "x32"])
 @pytest.mark.parametrize("engine", EXACT)
+@pytest.mark.every_triton
 def test_int8_is_exact(handle, engine, layout):
     assert check_engine(engine, handle, ([2, 32, 5, 4], [32, 32, 2, 2], {"pre": [1, 0]}), torch.int8, layout)
 
@@ -103,6 +104,7 @@ def test_large_filters(handle, engine, taps):
 
 
 @pytest.mark.parametrize("engine", sorted(OTHER_ALGORITHMS - {"precomputed_gemm"}))
+@pytest.mark.every_triton
 def test_prologue_epilogue_and_reduction(handle, engine):
     x, shift, w = (random(shape, torch.float32) for shape in ([2, 6, 9, 11], [1, 6, 1, 1], [10, 6, 3, 3]))
     exact = F.conv2d((x + shift).double(), w.double(), padding=1).abs()

@@ -68,6 +68,16 @@ def test_find_as_json(tridnn):
     assert torch.backends.cudnn.allow_tf32 == before
 
 
+@pytest.mark.parametrize(("flag", "precision"), [("--tf32", "ieee"), ("", "tf32")])
+def test_the_tf32_flag_after_torchs_newer_switches(tridnn, request, flag, precision):
+    request.addfinalizer(lambda: setattr(torch.backends.cudnn, "allow_tf32", True))
+    torch.backends.cudnn.conv.fp32_precision = precision
+    torch.backends.cudnn.rnn.fp32_precision = "ieee" if precision == "tf32" else "tf32"
+    rows = json.loads(tridnn(f"find -x 1,32,16 -w 32,32,2 --dtype fp32 --workspace-limit 0 --json {flag}"))
+    assert any("tf32=1" in (row["config"] or "") for row in rows) == bool(flag)
+    assert torch.backends.cudnn.conv.fp32_precision == precision
+
+
 @on_the_evaluator
 def test_find_fails_if_nothing_ran(any_handle, tridnn):
     assert tridnn("find -x 1,4,5,5 -w 4,4,3,3 --device cpu", 1).count("need a CUDA device") == 8

@@ -3,48 +3,26 @@
 None of this needs a GPU. It runs in a second process, because one that interprets cannot compile.
 """
 
-import contextlib
-import multiprocessing
 import os
 import re
-import subprocess
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import triton
+from compiling import machine_code, new_process, parameter_sizes
 from directions import convolution
 from pointwise_references import REFERENCES
 from support import OTHER_ALGORITHMS, conv, conv_desc, operation, pointwise, tensor, virtual
 
 import tridnn.frontend as fe
-from tridnn.ops import device, engines
-from tridnn.ops.convolution.hopper.engine import KNOWN_TRITONS
+from tridnn.ops import device, engines, tritons
 from tridnn.ops.graph import Graph
 from tridnn.ops.partition import partition
 from tridnn.ops.program import Immediate, TensorMap
 from tridnn.ops.runtime import compiler
 
-needs_known_triton = pytest.mark.skipif(
-    compiler.TRITON_VERSION not in KNOWN_TRITONS, reason="the Hopper engine declines"
-)
-
-
-@contextlib.contextmanager
-def new_process():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
-            pool.submit(int).result()
-        yield pool
-
-
-@pytest.fixture(scope="module")
-def compiler_process():
-    with new_process() as pool:
-        yield pool
+needs_known_triton = pytest.mark.skipif(not tritons.installed(), reason="the Hopper engine declines")
 
 
 @pytest.fixture
@@ -68,16 +46,13 @@ def compile_graph(operations, gpu, engine, wanted=slice(1), tf32=False):
 def checked(launch, gpu):
     """The launcher lays out the parameters itself: a tensor map, then its extents and strides. Triton adds two."""
     binary = compiler.compile_launch(launch, gpu)
-    declared = re.findall(
-        r"\.param[^,]*?\.[bus](8|32|64)|\.param \.f(32|64)", binary.ptx.split(".entry")[1].split(")")[0]
-    )
     expected = []
     for leaf in launch.leaves:
         if isinstance(leaf, TensorMap):
-            expected += [8, *[32] * len(leaf.shape), *[64] * len(leaf.shape)]
+            expected += [128, *[4] * len(leaf.shape), *[8] * len(leaf.shape)]
         else:
-            expected.append(32 if isinstance(leaf, Immediate) else 64)
-    assert [int("".join(bits)) for bits in declared] == [*expected, 64, 64]
+            expected.append(4 if isinstance(leaf, Immediate) else 8)
+    assert parameter_sizes(binary.ptx) == [*expected, 8, 8]
     for products in (
         re.findall(r"wgmma\.fence(.*?)wgmma\.commit_group", binary.ptx, re.DOTALL) * launch.kernel.is_gluon()
     ):
@@ -90,11 +65,8 @@ def checked(launch, gpu):
 
 def early_reads(binary):
     """The machine instructions that touch a sum while the tensor cores may still be writing it."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(binary.cubin)
-        listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
     busy, found = set(), []
-    for instruction in re.findall(r"/\*[0-9a-f]{4,5}\*/\s+([^;]*);", listing):
+    for instruction in machine_code(binary):
         if product := re.search(r"GMMA\.64x(\d+)x\S+ R(\d+)", instruction):
             busy.update(range(int(product[2]), int(product[2]) + int(product[1]) // 2))
         elif "DEPBAR.LE gsb0, 0x0" in instruction:
@@ -167,6 +139,30 @@ def test_hopper_configs(compiled, dtype, layout):
         assert "cp.async.bulk.tensor.5d.global.shared" in binary.ptx  # the output leaves by TMA
 
 
+def halo_binaries(operations):
+    (group,) = partition(Graph.of(operations))
+    best = next(c for c in engines.survey(group, device.H100).choices if getattr(c.config, "halo", 0))
+    return [checked(launch, device.H100) for launch in engines.program_for([group], [best], device.H100).launches]
+
+
+@needs_known_triton
+@pytest.mark.every_triton
+@pytest.mark.parametrize(
+    "operations",
+    [
+        layer(torch.float16),
+        layer(torch.int8, "x32"),
+        layer(torch.int8, "nhwc", (128, 256, 28, 28), (256, 256, 3, 3), stride=[2, 2], pre=[1, 1]),
+    ],
+    ids=["fp16", "x32", "strided"],
+)
+def test_the_halo_has_no_fence_in_its_main_loop(compiler_process, operations):
+    *_, binary = compiler_process.submit(halo_binaries, operations).result()
+    loops = [block for block in re.split(r"^\$L__BB", binary.ptx, flags=re.MULTILINE) if "wgmma.mma_async" in block]
+    assert loops
+    assert not any("fence.proxy" in block for block in loops)
+
+
 @needs_known_triton
 @pytest.mark.parametrize(
     "operations",
@@ -188,6 +184,7 @@ def test_hopper_beyond_the_plain_case(compiled, operations):
 
 @needs_known_triton
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.every_triton
 def test_hopper_runs_a_prologue_in_its_own_launch(compiled, dtype):
     shape, half = [128, 256, 28, 28], torch.float16
     x, scale = tensor("x", shape, dtype, "nhwc"), tensor("s", [1, 256, 1, 1], half)
@@ -198,6 +195,7 @@ def test_hopper_runs_a_prologue_in_its_own_launch(compiled, dtype):
 
 
 @needs_known_triton
+@pytest.mark.every_triton
 def test_hopper_waits_for_sums_that_it_only_rounds(compiled):
     """`checked` reads the machine code."""
     x, y = (tensor(uid, [1, 16, 640, 361], torch.bfloat16) for uid in "xy")
@@ -221,6 +219,7 @@ def test_depthwise_with_one_row_of_taps_and_one_column_a_thread(compiled, wanted
     ],
     ids=str,
 )
+@pytest.mark.every_triton
 def test_every_pointwise_mode(compiled, engine, dtype):
     shape = [1, 16, 4, 4]
     x, b = tensor("x", shape, torch.float16, "nhwc"), tensor("b", [1, 16, 1, 1], torch.int8)
@@ -247,6 +246,7 @@ def test_every_pointwise_mode(compiled, engine, dtype):
     ],
     ids=["data gradient", "filter gradient", "folded", "merged"],
 )
+@pytest.mark.every_triton
 def test_hopper_gradients(compiled, engine, wanted, shapes):
     graph, *_ = convolution(fe.Handle("cpu"), wanted, shapes, torch.float16)
     (binaries,) = compiled(graph.ops, device.H100, engine)
@@ -262,6 +262,7 @@ def test_hopper_multiplies_floats_as_tf32_only(compiled):
 
 
 @pytest.mark.parametrize(("gpu", "wanted"), [(device.A100, "y"), (device.H100, "w"), (device.B200, "x")], ids=str)
+@pytest.mark.every_triton
 def test_depthwise(compiled, gpu, wanted):
     graph, *_ = convolution(fe.Handle("cpu"), wanted, ([4, 64, 14, 14], [64, 1, 3, 3], {"stride": [2, 2]}), torch.half)
     (binaries,) = compiled(graph.ops, gpu, "depthwise")
@@ -274,14 +275,6 @@ FAR_APART = conv(
     pre=[2**30],
     post=[0],
 )
-
-
-def test_hopper_declines_on_an_unknown_triton(monkeypatch):
-    monkeypatch.setattr("tridnn.ops.convolution.hopper.engine.TRITON_VERSION", (4, 0))
-    (group,) = partition(Graph.of(layer(torch.float16)))
-    found = engines.survey.__wrapped__(group, device.H100)
-    assert "it is written for Triton 3.6, 3.8" in found.declined["hopper_conv"]
-    assert found.choices[0].engine.name == "implicit_gemm"
 
 
 @pytest.mark.parametrize(
@@ -308,7 +301,11 @@ def test_the_hopper_engine_declines_with_a_reason(gpu, operations, reason):
 
 @pytest.mark.parametrize(
     ("gpu", "dtype", "layout"),
-    [(device.A100, torch.bfloat16, "nhwc"), (device.H100, torch.float32, "nchw"), (device.B200, torch.float16, "nhwc")],
+    [
+        (device.A100, torch.bfloat16, "nhwc"),
+        pytest.param(device.H100, torch.float32, "nchw", marks=pytest.mark.every_triton),
+        (device.B200, torch.float16, "nhwc"),
+    ],
     ids=["sm_80", "sm_90", "sm_100"],
 )
 @pytest.mark.parametrize("engine", sorted(OTHER_ALGORITHMS))
@@ -319,6 +316,7 @@ def test_the_other_algorithms(compiled, gpu, dtype, layout, engine):
 
 
 @pytest.mark.parametrize("gpu", [device.A100, device.H100], ids=["sm_80", "sm_90"])
+@pytest.mark.every_triton
 def test_narrow_operands_multiplied_as_doubles(compiled, gpu):
     x, w, y = tensor("x", [2, 16, 8], torch.half), tensor("w", [16, 16, 3], torch.half), tensor("y", [2, 16, 6])
     product = operation("CONVOLUTION_FORWARD", x_desc=x, w_desc=w, y_desc=y, c_desc=conv_desc(torch.float64))
@@ -326,6 +324,7 @@ def test_narrow_operands_multiplied_as_doubles(compiled, gpu):
     assert ".f64.f64" in binary.ptx
 
 
+@pytest.mark.every_triton
 def test_a_single_element_rounded_to_int8(compiled):
     ((binary,),) = compiled(
         [pointwise("NEG", tensor("y", [1], torch.int8), tensor("x", [1]))], device.H100, "pointwise"
@@ -421,7 +420,7 @@ def compile_engines(build, dtype, gpu):
     ("gpu", "dtype"),
     [
         (device.A100, torch.bfloat16),
-        (device.H100, torch.float16),
+        pytest.param(device.H100, torch.float16, marks=pytest.mark.every_triton),
         (device.H100, torch.float64),
         (device.B200, torch.float16),
     ],
@@ -448,6 +447,7 @@ def test_the_other_engines(compiler_process, gpu, dtype, build, names):
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 @pytest.mark.parametrize("build", [products, statistics])
+@pytest.mark.every_triton
 def test_products_of_bytes(compiler_process, build, dtype):
     ptx = compiler_process.submit(compile_engines, build, dtype, device.H100).result()
     assert on_tensor_cores(ptx["matmul" if build is products else "implicit_gemm"])

@@ -13,16 +13,14 @@ from searching import assert_right, small_graph
 
 import tridnn.frontend as fe
 from tridnn.frontend import cli
-from tridnn.frontend.commands.explain import _Described
 from tridnn.frontend.storage import files, winners
-from tridnn.ops import device
 from tridnn.ops.runtime import binaries, store
 
 SAMPLES = Path(__file__).parent / "golden" / "formats"
 (TUNING,) = (SAMPLES / "tuning").iterdir()
 KNOBS = {"block_m": 16, "block_n": 32, "block_k": 32, "warps": 8, "stages": 1, "tf32": 0}
 CASES = 300
-A100, H100 = _Described(device.A100), _Described(device.H100)
+A100, H100 = fe.Handle.for_target("a100"), fe.Handle.for_target("h100")
 
 
 def sample(name):

@@ -64,6 +64,7 @@ def test_int8_convolution_is_exact(any_handle, case, reordered):
 
 
 @pytest.mark.parametrize("key", [key for key in POINTWISE if key not in ("x", "b")])
+@pytest.mark.every_triton
 def test_pointwise_matches_cudnn(any_handle, key):
     mode, *settings = key.split(",")
     attributes = {name: float(value) for name, value in (setting.split("=") for setting in settings)}

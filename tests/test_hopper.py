@@ -9,7 +9,6 @@ from support import assert_matches, engine_of, plan_of, run, short_graph, with_k
 
 from tridnn.ops.convolution.hopper.engine import require_hopper
 from tridnn.ops.engine import Declined
-from tridnn.ops.runtime.compiler import TRITON_VERSION
 
 pytestmark = pytest.mark.gpu
 
@@ -37,8 +36,6 @@ def needs_hopper(handle):
 
 
 def plan_with(graph, engine, knobs):
-    if knobs.get("halo") and TRITON_VERSION > (3, 6):
-        pytest.skip("this Triton allows no halo")
     return plan_of(with_knobs(engine_of(graph, engine), **knobs))
 
 

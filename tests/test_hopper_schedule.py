@@ -44,8 +44,6 @@ def test_each_output_is_in_one_box_which_visits_the_taps_that_reach_it(backward)
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("halo", [False, True])
 def test_boxes_fit_the_copy_engine_and_the_schedule_holds_each_tile_once(exact, halo):
-    if halo and schedule.TRITON_VERSION > (3, 6):
-        pytest.skip("this Triton allows no halo")
     rng = random.Random(1)
     for _ in range(30):
         rows = Window(rng.randint(8, 70), rng.randint(2, 5)) if halo else random_window(rng)

@@ -13,14 +13,16 @@ import pytest
 
 import tridnn.frontend as fe
 from tridnn import layouts
+from tridnn.frontend import int8, pytorch
 
 PINNED = Path(__file__).with_name("public_names.txt")
-MODULES = {"fe": fe, "fe.classic": fe.classic, "layouts": layouts}
+MODULES = {"fe": fe, "fe.classic": fe.classic, "layouts": layouts, "pytorch": pytorch, "int8": int8}
 MADE_DIRECTLY = {"EngineConfigGenerator", "ExecutionPlanCache", "Handle", "Workspace"}  # like the builders
 OPERATORS = re.compile(r"__(call|len|[gl][te]|r?(add|sub|mul|truediv|pow)|matmul|and|or|neg|abs|invert)__")
 INTERNAL = re.compile(
     r"Operation\.(?!describe|inputs|outputs|output_tensor|ports|tag)|Tensor\.(scratch|view_key|unsqueeze)"
     r"|Symbol\.(of|operand|number|style)$|GraphBuilder\.(new_id|unsqueeze)|\.(choices|program|groups|description)$"
+    r"|Handle\.(place|require_device)|Placement\.of$"
 )
 
 
@@ -83,6 +85,7 @@ def test_everything_pinned_still_serves():
     now = interface()
     pinned = dict(re.fullmatch(r"([\w.]+)(.*)", line).groups() for line in PINNED.read_text().splitlines())
     assert {"fe.TensorBuilder.set_dim", "fe.classic.convolution_forward", "layouts.to_vect_c"} <= pinned.keys()
+    assert {"pytorch.conv", "pytorch.Report", "int8.quantize", "int8.Int8Model.save"} <= pinned.keys()
     assert [name for name in pinned if name not in now] == []
     assert {name: (old, now[name]) for name, old in pinned.items() if not serves(old, now[name])} == {}
 

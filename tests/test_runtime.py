@@ -94,6 +94,13 @@ def test_numpy_arrays_are_used_in_place(any_handle):
     assert (result == 9).all()
 
 
+class OnlyDlpack:
+    """An array with no flags or strides to look at."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
 @on_the_evaluator
 def test_arrays_that_cannot_be_shared(any_handle):
     values, frozen = np.ones(4, np.float32), np.zeros(4, np.float32)
@@ -102,6 +109,8 @@ def test_arrays_that_cannot_be_shared(any_handle):
     for data, message in [
         ({x: values[::-1]}, "expected none to be negative"),
         ({x: values, y: frozen}, "read-only"),
+        ({x: OnlyDlpack(values[::-1])}, "expected none to be negative"),
+        ({x: values, y: OnlyDlpack(frozen)}, "read-only"),
         ({x: values.astype(">f4")}, "torch cannot share"),
         ({x: values.astype(object)}, "torch cannot share"),
         ({x: values.astype(np.float64)}, "has dtype torch.float64"),
@@ -110,6 +119,7 @@ def test_arrays_that_cannot_be_shared(any_handle):
         with pytest.raises(fe.BadParamError, match=message):
             plan(data)
     assert not frozen.any()
+    assert not plan({x: OnlyDlpack(frozen)})[y].any()
 
 
 @pytest.mark.gpu

@@ -175,7 +175,10 @@ def errata(**rule):
         ({"knob": ["block_m=128", "warps=8"]}, False),
         ({"knob": ["block_m=12"]}, False),
         ({"input_shape": [-1, 16, 8, 6], "shape_format": "NCHW", "filter_shape": [32, -1, 3, 3]}, True),
+        ({"input_shape": [1, 8, 6, 16], "shape_format": "NHWC", "filter_shape": [32, 16, 3, 3]}, True),
         ({"input_shape": [1, 8, 6, 16], "shape_format": "NHWC", "filter_shape": [32, 3, 3, 16]}, True),
+        ({"input_shape": [1, 8, 6, 16], "shape_format": "NHWC", "filter_shape": [32, 16, 1, 1]}, False),
+        ({"input_shape": [1, 16, 8, 6], "shape_format": "NCHW", "filter_shape": [32, 3, 3, 16]}, False),
         ({"input_shape": [1, 8, 6, 16], "shape_format": "NCHW"}, False),
         ({"filter_shape": [-1, -1, 1, 1]}, False),
         ({"tridnn_version_start": fe.__version__, "tridnn_version_end": -1}, True),
@@ -196,16 +199,33 @@ def test_errata_steer_a_plan_and_judge_one(graph):
     assert graph.config(reject=rules).engine_names != plan.engine_config.engine_names
 
 
-def test_a_rule_for_cudnn_is_ignored_with_a_warning(caplog):
-    assert not errata(engine=57, knob=["k2=4"], cudnn_version_start=8000, cudnn_version_end=-1).rules
-    assert "only cuDNN's versions" in caplog.text
+def test_errata_read_a_filter_shape_as_kcrs_in_either_format():
+    shapes = {"input_shape": [-1] * 4, "filter_shape": [128, 64, 3, 3]}
+    (rule,) = errata(shape_format="NHWC", **shapes).rules
+    assert (rule,) == errata(shape_format="NCHW", **shapes).rules
+
+
+@pytest.mark.parametrize(
+    ("rule", "sign"),
+    [
+        (
+            {"engine": 57, "knob": ["k2=4"], "cudnn_version_start": 8000, "cudnn_version_end": -1},
+            "only cuDNN's versions",
+        ),
+        ({"engine": 1, "knob": ["k2=4", "k3=0"]}, "cuDNN's numbered knobs"),
+        ({"engine": 57}, "the engine 57, and tridnn's end at"),
+    ],
+)
+def test_a_rule_for_cudnn_is_ignored_with_a_warning(caplog, rule, sign):
+    assert not errata(**rule).rules
+    assert sign in caplog.text
 
 
 @pytest.mark.parametrize(
     ("rule", "message"),
     [
         ({"engine": "gemm"}, "engine is 'gemm', expected an index or one of implicit_gemm"),
-        ({"engine": 999}, "engine is 999"),
+        ({"engine": 999, "tridnn_version_start": "0.1.0"}, "engine is 999"),
         ({"knobs": []}, "unknown key 'knobs'"),
         ({"knob": "warps=4"}, "expected a JSON array"),
         ({"knob": ["warps = 4"]}, "expected a name and a value"),

@@ -2,13 +2,14 @@
 
 import enum
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...layouts.errors import BadParamError, Error, NotSupportedError, Status
 from ...ops.engine import NumericalNote
 from ...ops.engines import survey
 from ..engine_config import EngineConfig
 from ..graph import OperationGraph
+from ..plan import ExecutionPlan
 from ..search.timing import SamplingTechnique
 from ..search.trial import Outcome, deadline_after, try_choices
 
@@ -61,15 +62,22 @@ class AlgoTable(list[AlgoPerf]):
 
 
 def config_for(graph: OperationGraph, algo: ConvolutionFwdAlgo | None, tune: bool, limit: int | None) -> EngineConfig:
-    """For a graph of one convolution and its epilogue."""
+    return graph.config(tune, workspace_limit=limit, **_keeping_to(algo, graph))
+
+
+def plan_for(graph: OperationGraph, algo: ConvolutionFwdAlgo | None, tune: bool, limit: int | None) -> ExecutionPlan:
+    return graph.plan(tune, workspace_limit=limit, **_keeping_to(algo, graph))
+
+
+def _keeping_to(algo: ConvolutionFwdAlgo | None, graph: OperationGraph) -> dict[str, Any]:
+    """The arguments of `plan` that admit only this algorithm, for a graph of one convolution and its epilogue."""
     if algo is None:
-        return graph.config(tune, workspace_limit=limit)
+        return {}
     (group,) = graph.groups
     found, names = survey(group, graph.handle.description), algo.engine_names
     if not any(choice.engine.name in names for choice in found.choices):
         raise NotSupportedError(found.declined[names[0]])
-    allow = (NumericalNote.WINOGRAD, NumericalNote.FFT)
-    return graph.config(tune, allow=allow, reject=lambda c: c.engine_names[0] not in names, workspace_limit=limit)
+    return {"allow": (NumericalNote.WINOGRAD, NumericalNote.FFT), "reject": lambda c: c.engine_names[0] not in names}
 
 
 def compare(graph: OperationGraph, tune: bool, limit: int | None, technique: SamplingTechnique) -> AlgoTable:

@@ -39,7 +39,7 @@ def convolution_backward_data(
     call = _call(_data, inputs, out, {**geometry, "x_shape": (1, *shape[1:]) if is_empty else shape}, alpha, beta)
     if is_empty:
         return empty_result(call, out)
-    return run(call, inputs, out, (OperationGraph.config, (tune,)), alpha, beta, workspace)
+    return run(call, inputs, out, (OperationGraph.plan, (tune,)), alpha, beta, workspace)
 
 
 def convolution_backward_filter(
@@ -65,7 +65,7 @@ def convolution_backward_filter(
         convolution_forward_output_dim(images.shape, shape, **geometry)
         inputs = [tensor.new_zeros(1, *tensor.shape[1:]) for tensor in inputs]
     call = _call(_filter, inputs, out, {**geometry, "w_shape": shape}, alpha, beta)
-    return run(call, inputs, out, (OperationGraph.config, (tune,)), alpha, beta, workspace)
+    return run(call, inputs, out, (OperationGraph.plan, (tune,)), alpha, beta, workspace)
 
 
 def _data(dy: Symbol, w: Symbol, x_shape: Sequence[int], groups: int | None = None, **geometry: Any) -> Symbol:

@@ -12,7 +12,6 @@ from ...layouts.errors import BadParamError
 from ...ops.tensor import VECTOR_BYTES
 from ..arrays import Array, as_tensor
 from ..binding import allocate
-from ..engine_config import EngineConfig
 from ..graph import OperationGraph
 from ..handle import Handle, default_handle
 from ..plan import ExecutionPlan
@@ -82,14 +81,14 @@ class Call:
         return g.build(), tuple(symbol.id for symbol in symbols)
 
 
-Chooser = tuple[Callable[..., EngineConfig], tuple[Hashable, ...]]
-"""A function that picks a graph's config, and its further arguments."""
+Chooser = tuple[Callable[..., ExecutionPlan], tuple[Hashable, ...]]
+"""A function that plans a graph, and its further arguments."""
 
 
 @functools.lru_cache(maxsize=1024)
 def _planned(call: Call, chooser: Chooser, tf32: bool) -> tuple[ExecutionPlan, tuple[int, ...]]:
     (graph, uids), (choose, arguments) = call.built, chooser
-    return ExecutionPlan(choose(graph, *arguments)), uids
+    return choose(graph, *arguments), uids
 
 
 def workspace_size(call: Call, chooser: Chooser) -> int:
@@ -100,7 +99,7 @@ def run(
     call: Call,
     inputs: Sequence[torch.Tensor],
     output: torch.Tensor | None,
-    chooser: Chooser = (OperationGraph.config, ()),
+    chooser: Chooser = (OperationGraph.plan, ()),
     alpha: float = 1,
     beta: float = 0,
     workspace: Array | Workspace | None = None,

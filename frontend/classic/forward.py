@@ -16,7 +16,7 @@ from ..short.geometry import Padding, PerAxis
 from ..short.graph_builder import GraphBuilder
 from ..short.symbol import Symbol
 from ..workspace import Workspace
-from .algorithms import AlgoTable, ConvolutionFwdAlgo, compare, config_for
+from .algorithms import AlgoTable, ConvolutionFwdAlgo, compare, config_for, plan_for
 from .call import Call, Form, blending, frozen, run, shared, tensors_of, workspace_size
 
 
@@ -75,12 +75,12 @@ def convolution_forward(
     if inputs[0].shape[:1] == (0,):
         return empty_result(call, out)
     limit = None if workspace_limit is None else fields.integer(workspace_limit, "workspace_limit", least=0)
-    chooser = config_for, (_algo(algo), bool(tune), limit)
+    chooser = plan_for, (_algo(algo), bool(tune), limit)
     try:
         if workspace is not None and not isinstance(workspace, Workspace):
             workspace = shared(workspace, "the workspace", written=True)
             if workspace.nbytes < workspace_size(call, chooser):
-                chooser = config_for, (algo, bool(tune), workspace.nbytes)
+                chooser = plan_for, (algo, bool(tune), workspace.nbytes)
         return run(call, inputs, out, chooser, alpha, beta, workspace)
     except NotSupportedError as reason:
         raise _naming(algo, reason) from None

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -42,12 +43,14 @@ def integers(text: str) -> list[int]:
 
 @contextlib.contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """torch's switch, which plans follow."""
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, allowed
+    """torch's switch, which plans follow. Unlike `allow_tf32`, this one can be read whichever was used before."""
+    backends: Any = torch.backends
+    before = backends.cudnn.conv.fp32_precision
+    backends.cudnn.conv.fp32_precision = "tf32" if allowed else "ieee"
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = before
+        backends.cudnn.conv.fp32_precision = before
 
 
 def check_output(path: Path, force: bool) -> None:

@@ -1,6 +1,7 @@
 """Build, reorder, run and check an int8x32 convolution with bias and ReLU."""
 
 import argparse
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    return 0 if demo(fe.Handle(options.device)) else 1
+    handle = fe.Handle(options.device)
+    print(f"Running on {handle.describe()}.")
+    plan = build(handle).plan()
+    print(f"Built y = relu(conv(x, w) / {1 / ALPHA:.0f} + b) in int8x32: {N} images, {C} to {K} channels, 3x3 filters.")
+    return 0 if check(plan) else 1
 
 
 def _vectorised(uid: str, dim: list[int], data_type: fe.DataType) -> fe.TensorBuilder:
@@ -30,9 +35,7 @@ def _pointwise(mode: fe.PointwiseMode, x: fe.Tensor, y: fe.Tensor) -> fe.Operati
     return fe.OperationBuilder(fe.OperationType.POINTWISE).set_pw_desc(desc).set_x_desc(x).set_y_desc(y)
 
 
-def demo(handle: fe.Handle) -> bool:
-    """Print each step, and return whether the result is exact."""
-    print(f"Running on {handle.describe()}.")
+def build(handle: fe.Handle) -> fe.OperationGraph:
     int8, float32, reordered = fe.DataType.INT8, fe.DataType.FLOAT, fe.TensorReordering.INT8x32
     x = _vectorised("x", [N, C // 32, SIZE, SIZE], int8).build()
     w = _vectorised("w", [K, C // 32, 3, 3], int8).set_reorder_type(reordered).build()
@@ -47,11 +50,14 @@ def demo(handle: fe.Handle) -> bool:
         _pointwise(fe.PointwiseMode.ADD, summed, shifted).set_b_desc(b).build(),
         _pointwise(fe.PointwiseMode.RELU_FWD, shifted, y).build(),
     ]
-    graph = fe.OperationGraphBuilder().set_handle(handle).set_operation_graph(operations).build()
-    config = fe.EngineHeuristicsBuilder().set_operation_graph(graph).build().engine_configs[0]
-    plan = fe.ExecutionPlanBuilder().set_engine_config(config).build()
-    print(f"Built y = relu(conv(x, w) / {1 / ALPHA:.0f} + b) in int8x32: {N} images, {C} to {K} channels, 3x3 filters.")
+    return fe.OperationGraphBuilder().set_handle(handle).set_operation_graph(operations).build()
 
+
+def check(plan: fe.ExecutionPlan) -> bool:
+    """Run a plan of that graph, print each step, and return whether the result is exact."""
+    handle, graph = plan.handle, plan.engine_config.graph
+    convolution: Any = graph.operations[0]
+    x, w, conv_desc, (y,) = convolution.x, convolution.w, convolution.desc, graph.outputs
     generator = torch.Generator().manual_seed(0)
     images = torch.randint(-100, 100, x.shape, dtype=torch.int8, generator=generator)
     weights = torch.randint(-100, 100, w.shape, dtype=torch.int8, generator=generator)

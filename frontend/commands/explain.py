@@ -1,12 +1,13 @@
 """Show how a saved graph or plan would run: as text, with its generated source, or as a picture."""
 
 import argparse
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
 from ...layouts.errors import BadParamError, NotSupportedError
-from ...ops import device
+from ...ops.device import TARGETS
 from ..engine_config import EngineConfig
 from ..explain import explain
 from ..graph import OperationGraph
@@ -16,25 +17,7 @@ from ..storage import document
 from ..storage.files import parse_config, parse_graph
 from . import common
 
-_TARGETS = {"a100": device.A100, "h100": device.H100, "b200": device.B200}
 _PICTURE_FORMATS = (".dot", ".svg", ".png", ".pdf")
-
-
-class _Described(Handle):
-    """Plans for a GPU that need not be here. Nothing can run on it."""
-
-    _target: device.Device
-
-    def __init__(self, target: device.Device) -> None:
-        super().__init__("cpu")
-        object.__setattr__(self, "_target", target)
-
-    @property
-    def description(self) -> device.Device:
-        return self._target
-
-    def describe(self) -> str:
-        return f"{self._target.name} (by its description)"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,11 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_force(parser)
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--device", help="cuda, cuda:N or cpu")
-    where.add_argument("--target", choices=_TARGETS, help="a GPU that need not be here")
+    where.add_argument("--target", choices=TARGETS, help="a GPU that need not be here")
 
 
 def run(options: argparse.Namespace) -> int:
-    asked = Handle(options.device) if options.device else options.target and _Described(_TARGETS[options.target])
+    asked = Handle(options.device) if options.device else options.target and Handle.for_target(options.target)
     config = document.load(options.file, lambda text: _config(text, asked))
     if options.picture:
         common.check_output(options.picture, options.force)
@@ -66,9 +49,9 @@ def _config(text: bytes, asked: Handle | None) -> EngineConfig:
 
 def _likeliest(made_for: str) -> Handle:
     """The device that a plan names if it is known, or else the GPU that is here, or else an H100."""
-    here = Handle("cuda") if is_available() else _Described(device.H100)
-    known = (here, Handle("cpu"), *map(_Described, _TARGETS.values()))
-    return next((handle for handle in known if made_for.startswith(handle.description.name)), here)
+    here = Handle("cuda") if is_available() else Handle.for_target("h100")
+    known = (here, Handle("cpu"), *map(Handle.for_target, TARGETS))
+    return next((handle for handle in known if re.match(rf"{re.escape(handle.description.name)}\b", made_for)), here)
 
 
 def _rendered(dot: str, path: Path) -> bytes:

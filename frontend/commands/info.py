@@ -7,6 +7,7 @@ import torch
 import triton
 
 from ...layouts.errors import Error
+from ...ops import tritons
 from ...ops.convolution.hopper.engine import require_hopper
 from ...ops.engine import Declined
 from ...ops.engines import ENGINES
@@ -23,6 +24,8 @@ def run(options: argparse.Namespace) -> int:
     print(
         f"tridnn {VERSION}, torch {torch.__version__}, Triton {triton.__version__}, Python {platform.python_version()}"
     )
+    if warning := tritons.unknown_triton_warning():
+        print(f"warning  {warning}")
     print(f"cache    {store.cache_directory()}")
     print(f"engines  {', '.join(f'{index} {engine.name}' for index, engine in enumerate(ENGINES))}")
     print(f"cpu      {Handle('cpu').description.backend.value}")
@@ -40,6 +43,7 @@ def _gpu(index: int) -> str:
     except Error as error:
         return f"unusable: {error}"
     facts = f"{gpu.name}, compute capability {gpu.capability / 10}, {gpu.multiprocessors} multiprocessors"
+    facts += f" at {gpu.clock:.0f} MHz, {gpu.bandwidth:.0f} GB/s"
     try:
         require_hopper(gpu)
     except Declined as reason:

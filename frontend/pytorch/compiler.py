@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 
 from ...layouts import fields
 from ...layouts.errors import BadParamError, NotSupportedError
+from ...ops.runtime.torch_private import aot_autograd
 from . import reports
 from .concrete import concrete_graph
 from .cutting import cut
@@ -57,15 +58,12 @@ def backend(
     options: Mapping[str, object] | None = None,
 ) -> Callable[..., Any]:
     """What `backend="tridnn"` names. It can also be passed to `torch.compile` itself."""
-    from torch._decomp import get_decompositions  # these take seconds to import, and the operators do not need them
-    from torch._dynamo.backends.common import aot_autograd
-
     chosen = Options.of(mode, options)
     return aot_autograd(
         inference_compiler=lambda graph, _: _Inference(graph, chosen),
         fw_compiler=lambda graph, _: _Training(graph),
         bw_compiler=lambda graph, _: _Boxed(graph),
-        decompositions=get_decompositions([torch.ops.aten._fused_rms_norm]),
+        decomposed=[torch.ops.aten._fused_rms_norm],
     )(module, example_inputs)
 
 

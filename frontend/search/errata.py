@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...layouts import fields
@@ -30,15 +30,19 @@ class Rule:
     input_shape: tuple[int, ...] | None
     """In logical order, like `filter_shape`. -1 matches any extent."""
     filter_shape: tuple[int, ...] | None
+    filter_shape_as_nhwc: tuple[int, ...] | None = field(default=None, compare=False)
+    """The same numbers read as K, R, S, C, which is how files stored for tridnn 0.1.0 mean them with NHWC."""
 
     def matches(self, graph: Graph, choice: Choice) -> bool:
         knobs = {f"{name}={value}" for name, value in choice.config._asdict().items()}
         if (graph.tag.rstrip("_"), choice.engine.name) != (self.operation, self.engine) or not self.knobs <= knobs:
             return False
         convolutions = [operation for operation in graph.operations if isinstance(operation, Convolution)]
-        return (self.input_shape, self.filter_shape) == (None, None) or any(
-            _fits(conv.x.dim, self.input_shape) and _fits(conv.w.dim, self.filter_shape) for conv in convolutions
-        )
+        return (self.input_shape, self.filter_shape) == (None, None) or any(map(self._has_shapes, convolutions))
+
+    def _has_shapes(self, conv: Convolution) -> bool:
+        filter_shapes = self.filter_shape, self.filter_shape_as_nhwc or self.filter_shape
+        return _fits(conv.x.dim, self.input_shape) and any(_fits(conv.w.dim, shape) for shape in filter_shapes)
 
 
 @dataclass(frozen=True)
@@ -68,27 +72,42 @@ def load_errata(path: str | os.PathLike[str] | None = None) -> Errata:
 def _rule(value: object, what: str) -> Rule | None:
     """None if it is for other versions, or for cuDNN."""
     given = document.record(value, what, ["operation", "engine"], (*_KEYS, *_OWN_VERSIONS, *_CUDNN_VERSIONS))
-    is_ours = isinstance(given["engine"], str) or given.keys() & _OWN_VERSIONS
-    if given.keys() & _CUDNN_VERSIONS and not is_ours:
-        store.warn_once(f"ignoring {what}: it has only cuDNN's versions, so its engine index is taken to be cuDNN's")
+    knobs = frozenset(_knob(knob, f"{what}: a knob") for knob in document.array(given.get("knob", []), f"{what}: knob"))
+    if sign := _sign_of_cudnn(given, knobs):
+        store.warn_once(f"ignoring {what}: it has {sign}, so its engine index is taken to be cuDNN's")
         return None
-    knobs = document.array(given.get("knob", []), f"{what}: knob")
-    shape, order = _shape(given, "input_shape", what), given.get("shape_format")
-    if shape and order not in ("NCHW", "NHWC"):
+    input_shape, filter_shape = _shape(given, "input_shape", what), _shape(given, "filter_shape", what)
+    order = given.get("shape_format")
+    if input_shape and order not in ("NCHW", "NHWC"):
         raise BadParamError(f"{what}: shape_format is {order!r}, expected 'NCHW' or 'NHWC' with input_shape")
-    shapes = [
-        (found[0], found[-1], *found[1:-1]) if found and order == "NHWC" else found
-        for found in (shape, _shape(given, "filter_shape", what))
-    ]
     rule = Rule(
         fields.instance(given["operation"], str, f"{what}: operation").rstrip("_"),
         _engine_name(given["engine"], f"{what}: engine"),
-        frozenset(_knob(knob, f"{what}: a knob") for knob in knobs),
-        *shapes,
+        knobs,
+        _channels_first(input_shape) if order == "NHWC" else input_shape,
+        filter_shape,
+        _channels_first(filter_shape) if order == "NHWC" else None,
     )
     start, end = (_version(given.get(key), f"{what}: {key}") for key in _OWN_VERSIONS)
     own = _version(VERSION, "the version")
     return rule if start <= own and (not end or own < end) else None
+
+
+def _sign_of_cudnn(given: dict[str, Any], knobs: frozenset[str]) -> str | None:
+    """What shows that a rule is about one of cuDNN's engines. An engine's name or tridnn's versions rule that out."""
+    if type(given["engine"]) is not int or given.keys() & _OWN_VERSIONS:
+        return None
+    if given.keys() & _CUDNN_VERSIONS:
+        return "only cuDNN's versions"
+    if any(re.match(r"k\d+=", knob) for knob in knobs):
+        return "cuDNN's numbered knobs"
+    if given["engine"] >= len(ENGINES):
+        return f"the engine {given['engine']}, and tridnn's end at {len(ENGINES) - 1}"
+    return None
+
+
+def _channels_first(shape: tuple[int, ...] | None) -> tuple[int, ...] | None:
+    return (shape[0], shape[-1], *shape[1:-1]) if shape else shape
 
 
 def _engine_name(value: object, what: str) -> str:

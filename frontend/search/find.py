@@ -56,7 +56,7 @@ def time_sorted_plan(
         c.engine_config if isinstance(c, ExecutionPlan) else fields.instance(c, EngineConfig, "a candidate")
         for c in given
     ]
-    if len({(config.graph, config.handle.device) for config in configs}) > 1:
+    if len({(config.graph, config.handle.place) for config in configs}) > 1:
         raise BadParamError("the candidates are for several graphs or devices, expected one")
     times = dict.fromkeys(configs, 0.0)
     for index, group in enumerate(configs[0].groups if configs else ()):

@@ -98,9 +98,6 @@ def predicate(reject: Reject | None) -> Reject:
 def torch_allows_tf32(group: Group | None = None) -> bool:
     """For convolutions, unless the group is a matmul's."""
     backends: Any = torch.backends
-    try:
-        allowed = backends.cudnn.allow_tf32
-    except RuntimeError:  # torch refuses to answer once its newer, per-operator switch has been used
-        allowed = backends.cudnn.conv.fp32_precision == "tf32"
+    allowed = backends.cudnn.conv.fp32_precision == "tf32"  # `allow_tf32` sets it, and may refuse to be read
     is_matmul = group is not None and isinstance(group.anchor, MatMul)
-    return bool(allowed) and (not is_matmul or backends.cuda.matmul.fp32_precision == "tf32")
+    return allowed and (not is_matmul or backends.cuda.matmul.fp32_precision == "tf32")

@@ -40,7 +40,7 @@ class ExecutionPlanCache:
     def add_plan_to_cache(self, graph: OperationGraph, plan: ExecutionPlan) -> None:
         """As in cuDNN, a plan that is there already stays."""
         key, config = _key(graph), fields.instance(plan, ExecutionPlan, "the plan").engine_config
-        if (config.graph, config.handle.device) != (graph.graph, graph.handle.device):
+        if (config.graph, config.handle.place) != (graph.graph, graph.handle.place):
             raise BadParamError(f"the {plan.describe()} was made for another graph or device than the one given")
         with self._lock:
             entry = self._entry(key)

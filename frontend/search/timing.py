@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from ...ops.runtime.torch_private import keep_gpu_busy
+
 _MOST_SAMPLES = 100
 _STABLE_GAIN = 0.05
 _LONG_SAMPLE = 5000  # microseconds, past which more calls to a sample add nothing
@@ -91,7 +93,7 @@ def _queue_sampler(run: Run, calls: int) -> Callable[[], float]:
         nonlocal hold
         while True:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            torch.cuda._sleep(hold)
+            keep_gpu_busy(hold)
             start.record()
             for call in range(calls):
                 run(call)

@@ -21,7 +21,7 @@ from ...layouts.errors import BadParamError, Error, NotSupportedError, Status
 from ...ops.engines import Choice, program_for
 from ...ops.group import Group
 from ...ops.program import Program
-from ...ops.runtime.compiler import compiling
+from ...ops.runtime.compiler import CompileFailed, compiling
 from ...ops.runtime.executor import Executor, executor_for
 from ..handle import Handle
 from .judge import Judge
@@ -72,6 +72,7 @@ def try_choices(
 ) -> Outcome:
     """Choices are taken in order. Past the deadline, they are taken only until one is right."""
     fields.instance(sampling, SamplingTechnique, "the sampling technique")
+    handle.require_device("timing candidates")
     if handle.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise NotSupportedError("candidates cannot be timed while a CUDA graph is being captured; tune beforehand")
     with ONE_AT_A_TIME, torch.no_grad(), torch.autocast(handle.device.type, enabled=False):
@@ -124,9 +125,11 @@ class _Trial:
             executor = executor_for(program, self.handle.device)
             self.wrong[choice] = judge.share_wrong(executor, choice)
             self.executors[choice] = executor
+        except CompileFailed as reason:
+            self.drop(choice, Status.EXECUTION_FAILED, str(reason))
         except NotSupportedError as reason:
             self.drop(choice, Status.NOT_SUPPORTED, str(reason))
-        except TritonError as error:
+        except TritonError as error:  # from the interpreter
             self.drop(choice, Status.EXECUTION_FAILED, f"Triton failed on it: {error}")
         except torch.OutOfMemoryError:
             self.drop_for_memory(choice, program)

@@ -19,7 +19,7 @@ from ..hooks import INT32_LIMIT, Arguments, load_hook
 from ..program import Launch, Table
 from ..runtime.language import TRITON_TYPES, await_inputs, multiply_add
 from ..tensor import Scratch
-from ..tiles import TILE_KNOBS, Tiles, check_tiles, tile_candidates
+from ..tiles import TILE_KNOBS, Tiles, check_tiles, prologue_bytes, tile_candidates
 from .descriptor import Window
 from .gather import filter_space, image_space, slowed_by_gathering
 from .operations import ConvolutionBackwardData
@@ -181,7 +181,8 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     pixels = problem.N * math.prod(axis.positions for axis in axes)
     shape, taps = (pixels, problem.group_channels, problem.group_filters), triton.cdiv(problem.taps, phase_count)
     batch = problem.groups * phase_count
-    found = tile_candidates(shape, batch, conv.operand_type, group.traffic, device, problem.group_filters, taps)
+    loaded = prologue_bytes(group, conv.y), prologue_bytes(group, conv.w)
+    found = tile_candidates(shape, batch, conv.operand_type, group.traffic, device, problem.group_filters, taps, loaded)
     return slowed_by_gathering(found, group, conv.y, problem.group_filters)
 
 

@@ -25,7 +25,6 @@ from ..hooks import INT32_LIMIT, Arguments, Space, load_hook
 from ..program import Launch
 from ..runtime.language import TRITON_TYPES, await_inputs
 from ..tensor import Scratch
-from ..tiles import CYCLES_PER_MICROSECOND
 from .gather import Axis, filter_space, image_space, input_position
 from .operations import ConvolutionForward
 
@@ -69,7 +68,7 @@ def direct_kernel(
     k = (filter_tile * G.block_filters + tl.arange(0, G.block_filters))[None, :]
     pixel_ok, k_ok = pixel < G.pixels, k < G.K
     if G.filters % G.block_filters == 0:  # the tile lies in one group, so its filters share each input
-        first_channel, channel_ok = filter_tile * G.block_filters // G.filters * G.channels, filter_tile >= 0
+        first_channel, channel_ok = filter_tile * G.block_filters // G.filters * G.channels, tl.full((), True, tl.int1)
     else:
         first_channel, channel_ok = k // G.filters * G.channels, k_ok
     row = pixel // G.w.outputs
@@ -114,7 +113,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
                 config.block_pixels * width / per_cycle, 300 / min(8, triton.cdiv(programs, device.multiprocessors))
             )
             cycles = triton.cdiv(programs, device.multiprocessors) * problem.taps * problem.group_channels * step
-            busy = max(cycles / CYCLES_PER_MICROSECOND, memory_microseconds(group.traffic, device))
+            busy = max(cycles / device.cycles_per_microsecond, memory_microseconds(group.traffic, device))
             found[config] = Candidate(config, LAUNCH_MICROSECONDS + 1.2 * busy)
     return list(found.values())
 

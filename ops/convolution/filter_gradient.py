@@ -18,7 +18,7 @@ from ..hooks import INT32_LIMIT, Arguments, Space, load_hook
 from ..program import Launch, Pointer
 from ..runtime.language import TRITON_TYPES, await_inputs, multiply_add
 from ..tensor import Scratch
-from ..tiles import TILE_KNOBS, check_tiles, tile_candidates
+from ..tiles import TILE_KNOBS, check_tiles, prologue_bytes, tile_candidates
 from .gather import Axis, filter_space, image_space, input_position, slowed_by_gathering
 from .operations import ConvolutionBackwardFilter
 from .parts import MOST_PARTS_BYTES, add_parts, check_parts, part_bytes, parts_microseconds
@@ -107,11 +107,12 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     rows, columns = problem.group_filters, problem.taps * problem.group_channels
     large_tiles = problem.groups * triton.cdiv(rows, 128) * triton.cdiv(columns, 128)
     most = max(1, min(1024, problem.pixels // (64 * _LEAST_STEPS), MOST_PARTS_BYTES // part_bytes(group)))
+    loaded = prologue_bytes(group, conv.y), prologue_bytes(group, conv.x)
     found = []
     for splits in {min(most, max(1, waves * device.multiprocessors // large_tiles)) for waves in (1, 2)}:
         shape = (rows, columns, triton.cdiv(problem.pixels, splits))
         extra = parts_microseconds(group, splits, device) if splits > 1 else 0
-        for tiles in tile_candidates(shape, problem.groups * splits, operands, group.traffic, device):
+        for tiles in tile_candidates(shape, problem.groups * splits, operands, group.traffic, device, loaded=loaded):
             found.append(Candidate(Config._make([*tiles.config, splits]), tiles.microseconds + extra, tiles.notes))
     return slowed_by_gathering(found, group, conv.x, problem.group_channels)
 

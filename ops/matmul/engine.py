@@ -14,7 +14,7 @@ from ..hooks import INT32_LIMIT, Arguments, Space, load_hook
 from ..program import Hook, Launch
 from ..runtime.language import TRITON_TYPES, await_inputs, multiply_add
 from ..tensor import Scratch, Tensor
-from ..tiles import TILE_KNOBS, Tiles, check_tiles, tile_candidates
+from ..tiles import TILE_KNOBS, Tiles, check_tiles, prologue_bytes, tile_candidates
 from .operation import MatMul
 
 STRIPE = tl.constexpr(8)  # row tiles that run side by side, so that a wave's operands stay in the cache
@@ -69,7 +69,8 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     require_triton(group, device)
     product = group.anchor_as(MatMul)
     *batch, M, N = product.c.shape
-    return tile_candidates((M, N, product.a.shape[-1]), math.prod(batch), product.operand_type, group.traffic, device)
+    shape, loaded = (M, N, product.a.shape[-1]), (prologue_bytes(group, product.a), prologue_bytes(group, product.b))
+    return tile_candidates(shape, math.prod(batch), product.operand_type, group.traffic, device, loaded=loaded)
 
 
 def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list[Launch]:

@@ -6,7 +6,7 @@ import linecache
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -14,8 +14,10 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.errors import TritonError
 
 from ...layouts.errors import ExecutionError, NotSupportedError
+from .. import tritons
 from ..device import INTERPRETING, Backend, Device
 from ..pointwise import functions as pointwise_functions
 from ..program import Argument, Hook, Immediate, Launch, Leaf, Pointer, Scalar, Table, TensorMap
@@ -25,7 +27,13 @@ from . import binaries, store
 from .binaries import Binary
 from .language import TRITON_TYPES
 
-TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
+
+class KernelTooLarge(NotSupportedError):
+    """A kernel compiled, and needs more shared memory than the device has."""
+
+
+class CompileFailed(NotSupportedError):
+    """Triton failed on a kernel."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -56,17 +64,17 @@ def constexpr(value: Any) -> Any:
 
 
 def compile_launch(launch: Launch, device: Device) -> Binary:
-    """Raises NotSupportedError if the kernel does not fit the device."""
+    """Raises KernelTooLarge or CompileFailed where another config might serve."""
     binary = _compile(
         launch.kernel,
         tuple(map(_type_of, launch.arguments)),
         tuple(_aligned_paths(launch.arguments)),
         tuple(launch.constants.items()),
         (("num_warps", launch.warps), ("num_stages", launch.stages), ("maxnreg", launch.registers)),
-        device.capability,
+        device,
     )
     if binary.shared_bytes > device.shared_bytes:
-        raise NotSupportedError(
+        raise KernelTooLarge(
             f"{binary.name} needs {binary.shared_bytes} bytes of shared memory, "
             f"and {device.name} has {device.shared_bytes}"
         )
@@ -88,7 +96,7 @@ def compiling(device: Device) -> Iterator[Callable[[Iterable[Launch]], list[Futu
         return started[key]
 
     try:
-        yield lambda launches: list(map(start, launches)) if device.backend is Backend.CUDA else []
+        yield lambda launches: list(map(start, launches)) if device.backend is Backend.CUDA and not INTERPRETING else []
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
@@ -98,6 +106,12 @@ def precompile(launches: Iterable[Launch], device: Device) -> None:
         wait(start(launches))
 
 
+def compile_launches(launches: Sequence[Launch], device: Device) -> list[Binary]:
+    if len(launches) > 1:
+        precompile(launches, device)
+    return [compile_launch(launch, device) for launch in launches]
+
+
 @functools.lru_cache(maxsize=512)
 def _compile(
     kernel: Any,
@@ -105,13 +119,14 @@ def _compile(
     aligned: tuple[tuple[int, ...], ...],
     constants: tuple[tuple[str, object], ...],
     options: tuple[tuple[str, int | None], ...],
-    capability: int,
+    device: Device,
 ) -> Binary:
     """Looking in Triton's own cache takes most of a second the first time, so binaries are kept on disk here too."""
     named = tuple((name, getattr(value, "__qualname__", value)) for name, value in constants)
-    key = repr((kernel.__module__, kernel.__name__, types, aligned, named, options, capability))
+    key = repr((kernel.__module__, kernel.__name__, types, aligned, named, options, device.capability))
     if binary := binaries.load(key):
         return binary
+    tritons.require_architecture(device.name, device.capability)
     signature = dict(zip(kernel.arg_names, types, strict=False)) | {name: "constexpr" for name, _ in constants}
     source_type = ASTSource
     if kernel.is_gluon():
@@ -122,13 +137,26 @@ def _compile(
         {name: constexpr(value) for name, value in constants},
         {path: [["tt.divisibility", VECTOR_BYTES]] for path in aligned},
     )
-    compiled = _run_compiler(source, GPUTarget("cuda", capability, 32), {"enable_fp_fusion": True, **dict(options)})
+    target = GPUTarget("cuda", device.capability, 32)
+    try:
+        compiled = _run_compiler(source, target, {"enable_fp_fusion": True, **dict(options)})
+    except (TritonError, RuntimeError) as error:  # its passes raise the latter
+        raise CompileFailed(
+            f"Triton {triton.__version__} failed on {kernel.__name__} for {device.name}: {_root_cause(error)}"
+        ) from error
     metadata = compiled.metadata
     if metadata.global_scratch_size or metadata.profile_scratch_size:
         raise NotSupportedError(f"Triton gave {metadata.name} scratch memory, as its profiler does; turn that off")
     binary = Binary(metadata.name, compiled.asm["cubin"], compiled.asm["ptx"], 32 * metadata.num_warps, metadata.shared)
     binaries.save(key, binary)
     return binary
+
+
+def _root_cause(error: BaseException) -> str:
+    """Triton wraps an error once for each call that it passes through, each time with an excerpt of the source."""
+    while error.__cause__:
+        error = error.__cause__
+    return (getattr(error, "error_message", None) or str(error)).strip()[:500]
 
 
 def _run_compiler(source: ASTSource, target: GPUTarget, options: dict[str, object]) -> Any:

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from ...layouts.dtypes import convert
-from ..device import Backend, describe_device
+from ..device import INTERPRETING, Backend, Device, describe_device
 from ..evaluator import evaluate
 from ..program import Argument, Immediate, Launch, Pointer, Program, Scalar, Table, Transform
 from . import compiler, driver
 from .language import interpreted_value
+from .torch_private import current_raw_stream
 
 Bindings = Mapping[int, Any]
 """Per tensor id: a torch tensor that starts at the first element, or the number for a by-value tensor."""
@@ -53,15 +54,21 @@ class Executor:
             step.run(*(self._storage(tensor.id, bindings, workspace) for tensor in (step.source, step.destination)))
 
 
+class CompileOnlyExecutor(Executor):
+    """For a GPU that is only described. It shows that the kernels compile and fit, and cannot run."""
+
+    def __init__(self, program: Program, description: Device) -> None:
+        super().__init__(program, torch.device("meta"), {})
+        if not INTERPRETING:  # where kernels are not of a kind that compiles
+            compiler.compile_launches(program.launches, description)
+
+
 class CudaExecutor(Executor):
     """Compiles and loads when it is made. Running binds addresses and launches on torch's current stream."""
 
     def __init__(self, program: Program, device: torch.device, held: Bindings) -> None:
         super().__init__(program, device, held)
-        description = describe_device(device)
-        if len(program.launches) > 1:
-            compiler.precompile(program.launches, description)
-        binaries = [compiler.compile_launch(launch, description) for launch in program.launches]
+        binaries = compiler.compile_launches(program.launches, describe_device(device))
         leaves = (leaf for launch in program.launches for leaf in launch.leaves)
         tables = {leaf: _table_on(leaf, device) for leaf in leaves if isinstance(leaf, Table)}
         addresses = {table: tensor.data_ptr() for table, tensor in tables.items()}
@@ -84,7 +91,7 @@ class CudaExecutor(Executor):
             base = workspace.data_ptr()
             for uid, offset in self.program.offsets.items():
                 values[uid] = base + offset
-        stream = torch._C._cuda_getCurrentRawStream(self._index)  # a tenth of the cost of making a Stream
+        stream = current_raw_stream(self._index)
         if stream not in self._streams_seen:
             self._streams_seen.add(stream)
             for tensor in self._owned:  # or torch could reuse them, once the plan is dropped, under a running kernel

@@ -24,7 +24,6 @@ from ...pointwise.engine import repack
 from ...program import Launch, Pointer
 from ...runtime.language import TRITON_TYPES
 from ...tensor import Scratch
-from ...tiles import CYCLES_PER_MICROSECOND
 from ..correlation import Correlation
 from ..gather import filter_space
 from ..operands import channels_last
@@ -135,7 +134,10 @@ def _candidate(group: Group, config: Config, device: Device, adjacent: bool) -> 
         step * triton.cdiv(programs, device.multiprocessors), _LATENCY / G.ahead * triton.cdiv(programs, resident)
     )
     cycles += _FIRST_VISIT * G.ahead * instructions / (32 * config.warps)
-    busy, moving = cycles / CYCLES_PER_MICROSECOND, memory_microseconds(group.traffic, device) * (1 + 4 / max(run, 32))
+    busy, moving = (
+        cycles / device.cycles_per_microsecond,
+        memory_microseconds(group.traffic, device) * (1 + 4 / max(run, 32)),
+    )
     microseconds = LAUNCH_MICROSECONDS + extra + max(busy, moving) + min(busy, moving) / 4
     return Candidate(config._replace(splits=splits), microseconds)
 

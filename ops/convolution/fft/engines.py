@@ -22,7 +22,6 @@ from ...group import Group
 from ...hooks import INT32_LIMIT, Arguments, Space, load_hook, store_hook
 from ...program import Launch, Pointer, Step, Transform
 from ...tensor import Scratch, Tensor
-from ...tiles import CYCLES_PER_MICROSECOND
 from ..descriptor import Window
 from ..gather import image_space
 from ..operations import ConvolutionForward
@@ -70,7 +69,7 @@ def _candidate(group: Group, config: WholeConfig | TiledConfig, device: Device) 
         raise Declined("it numbers the points of its blocks in 32 bits")
     moving = memory_microseconds(8 * planes * points * conv.operand_type.register_type.size, device)
     products = 2 * blocks * problem.K * problem.group_channels * points
-    cost = 10 * LAUNCH_MICROSECONDS + moving + products / (30 * device.multiprocessors * CYCLES_PER_MICROSECOND)
+    cost = 10 * LAUNCH_MICROSECONDS + moving + products / (30 * device.multiprocessors * device.cycles_per_microsecond)
     return Candidate(config, cost, frozenset({NumericalNote.FFT}))
 
 

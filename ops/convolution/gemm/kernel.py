@@ -19,7 +19,7 @@ from ...pointwise.engine import repack
 from ...program import Hook, Immediate, Launch, Leaf
 from ...runtime.language import TRITON_TYPES, await_inputs, multiply_add
 from ...tensor import Scratch, Tensor, TensorReordering
-from ...tiles import Tiles, tile_candidates
+from ...tiles import Tiles, prologue_bytes, tile_candidates
 from ..gather import Axis, filter_space, slowed_by_gathering
 from ..operands import channels_last
 from ..operations import ConvolutionForward
@@ -103,7 +103,10 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     conv = group.anchor_as(ConvolutionForward)
     problem = conv.problem
     shape = (problem.pixels, problem.group_filters, problem.taps * problem.group_channels)
-    found = tile_candidates(shape, problem.groups, conv.operand_type, group.traffic, device, problem.group_channels)
+    loaded = prologue_bytes(group, conv.x), prologue_bytes(group, conv.w)
+    found = tile_candidates(
+        shape, problem.groups, conv.operand_type, group.traffic, device, problem.group_channels, loaded=loaded
+    )
     return slowed_by_gathering(found, group, conv.x, problem.group_channels)
 
 

@@ -4,10 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from .renamed import reinterpret
-from .schedule import SLAB_MULTIPLE
-
-UNIT = gl.constexpr(SLAB_MULTIPLE)
+from .compat import allocate_overlapping, overlapping_view, reinterpret, swizzled, untracked
 
 
 @gluon.jit
@@ -53,26 +50,22 @@ def box_pixels(index: gl.tensor, G: gl.constexpr) -> gl.tuple:
     return n, index // G.w.box % G.d.box, index // (G.w.box * G.d.box * G.n.box), index % G.w.box
 
 
-@gluon.constexpr_function
-def swizzled(dtype: gl.dtype, columns: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(min(128, columns * dtype.primitive_bitwidth // 8), dtype.primitive_bitwidth)
-
-
 @gluon.jit
 def row_store(DTYPE: gl.constexpr, R: gl.constexpr, COLUMNS: gl.constexpr, PANEL: gl.constexpr) -> gl.base_value:
-    """Room for a ring's stages of x. With a halo it is cut into small units, so that a view can start at any."""
-    ROWS: gl.constexpr = UNIT if R.column > 1 else R.x_rows
-    SHAPE: gl.constexpr = [R.x_stages * R.panels * R.x_rows // ROWS, ROWS, COLUMNS]
-    return gl.allocate_shared_memory(DTYPE, SHAPE, swizzled(DTYPE, PANEL))
+    """Room for a ring's stages of x."""
+    if R.column > 1:
+        store = allocate_overlapping(DTYPE, R.x_stages * R.panels * R.x_rows, COLUMNS)
+    else:
+        store = gl.allocate_shared_memory(DTYPE, [R.x_stages, R.x_rows, COLUMNS], swizzled(DTYPE, PANEL))
+    return untracked(store)
 
 
 @gluon.jit
 def rows_from(
-    store: gl.shared_memory_descriptor, stage: gl.tensor, shift: gl.tensor, R: gl.constexpr
+    store: gl.shared_memory_descriptor, stage: gl.tensor, FIRST: gl.constexpr, ROWS: gl.constexpr, R: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    """Where a stage starts, or with a halo the place this many rows further on."""
-    first = stage * (R.panels * R.x_rows // UNIT) + shift // UNIT
-    return store.index(first if R.column > 1 else stage)
+    """A stage of x or, with a halo, these rows of it."""
+    return overlapping_view(store, stage, R.panels * R.x_rows, FIRST, ROWS) if R.column > 1 else store.index(stage)
 
 
 @gluon.jit
@@ -87,7 +80,7 @@ def rows_of(
     """Some rows of a stage. It holds more of them in a narrower type than its own."""
     GROWTH: gl.constexpr = store.dtype.primitive_bitwidth // DTYPE.primitive_bitwidth
     COLUMNS: gl.constexpr = store.shape[2]
-    start = rows_from(store, stage, FIRST // GROWTH, R)
+    start = rows_from(store, stage, FIRST // GROWTH, ROWS // GROWTH, R)
     if R.column > 1:
         rows = reinterpret(start, DTYPE, [ROWS, COLUMNS], swizzled(DTYPE, COLUMNS))
     else:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import triton
 
+from ...device import Device
 from ...engine import memory_microseconds
 from ...operation import Operation
 from ...pointwise.descriptor import PointwiseMode
 from ...pointwise.modes import Kind
 from ...pointwise.operation import Pointwise
-from ...tiles import CYCLES_PER_MICROSECOND
 from ..operands import repack_microseconds
 from ..operations import ConvolutionForward
 from .arrangement import Arrangement
@@ -65,9 +65,9 @@ def instruction_cycles(rows: int, columns: int, depth_bytes: int, size: int, wri
     return _longer(volume / RATES.product_bytes, (volume * (1 / 64 + 1 / width) + written) / RATES.shared_bytes)
 
 
-def with_memory(cycles: float, moving: float) -> float:
-    """Microseconds for a launch that computes this long, and moves its tensors for this many microseconds."""
-    busy = cycles / CYCLES_PER_MICROSECOND
+def with_memory(cycles: float, traffic: int, device: Device) -> float:
+    """Microseconds for a launch that computes for this many cycles, and moves this many bytes."""
+    busy, moving = cycles / device.cycles_per_microsecond, memory_microseconds(traffic, device)
     return RATES.launch_microseconds + max(busy, moving) + RATES.overlap * min(busy, moving)
 
 
@@ -81,7 +81,7 @@ def microseconds(plan: Arrangement) -> float:
     copies = repack_microseconds(plan.x_source, plan.x.tensor, device)
     if not isinstance(plan.group.anchor, ConvolutionForward):  # whose filter is often prepared
         copies += repack_microseconds(sums.w, plan.w.tensor, device)
-    return copies + with_memory(cycles, memory_microseconds(plan.group.traffic, device))
+    return copies + with_memory(cycles, plan.group.traffic, device)
 
 
 def _longer(a: float, b: float) -> float:

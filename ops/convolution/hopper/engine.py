@@ -8,6 +8,7 @@ from dataclasses import replace
 import triton
 
 from ....layouts import DataType
+from ... import tritons
 from ...device import Backend, Device
 from ...engine import Candidate, Declined, Engine, NumericalNote
 from ...epilogue import Band, lower_epilogue
@@ -16,7 +17,6 @@ from ...hooks import INT32_LIMIT, Arguments, fetch_hook, load_hook, operand_hook
 from ...matmul.operation import MatMul
 from ...pointwise.engine import repack
 from ...program import Argument, Hook, Launch, Table
-from ...runtime.compiler import TRITON_VERSION
 from ...runtime.language import TRITON_TYPES
 from ...tensor import Scratch, Tensor
 from ..correlation import Correlation
@@ -28,7 +28,6 @@ from .maps import Boxable
 from .routes import Config, has_pixels_adjacent
 from .schedule import balance, input_box, tile_taps
 
-KNOWN_TRITONS = ((3, 6), (3, 8), (3, 9))  # Gluon is experimental, and its names move between releases
 _OPERAND_TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.INT8, DataType.FLOAT)
 _MAX_STRIDE = 8  # TMA's limit on the step between the elements of a box
 _KEPT = 14
@@ -60,9 +59,8 @@ def require_hopper(device: Device) -> None:
         raise Declined("Gluon kernels run only compiled, on a CUDA device")
     if device.capability != 90:
         raise Declined(f"it needs compute capability 9.0, and {device.name} has {device.capability / 10}")
-    if TRITON_VERSION not in KNOWN_TRITONS:
-        known = ", ".join(f"{major}.{minor}" for major, minor in KNOWN_TRITONS)
-        raise Declined(f"it is written for Triton {known}, and not for {triton.__version__}")
+    if not tritons.installed():
+        raise Declined(f"it is written for Triton {', '.join(tritons.KNOWN)}, and not for {triton.__version__}")
 
 
 def require_operands(sums: Correlation, types: tuple[DataType, ...]) -> None:

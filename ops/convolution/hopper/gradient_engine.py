@@ -9,7 +9,7 @@ import triton
 
 from ....layouts import DataType
 from ...device import Device
-from ...engine import Candidate, Declined, Engine, NumericalNote, memory_microseconds
+from ...engine import Candidate, Declined, Engine, NumericalNote
 from ...group import Group
 from ...program import Launch, Pointer
 from ...tensor import Scratch, Tensor
@@ -155,11 +155,10 @@ class Arrangement:
         product = instruction_cycles(G.block_m, G.block_n, G.block_pixels * _SIZE, _SIZE, loaded / G.ring.column)
         part = triton.cdiv(G.boxes, G.splits) * max(G.ring.column * product, loaded / 48) + 3000
         cycles = triton.cdiv(self.tiles * G.splits, device.multiprocessors) * part
-        moving = memory_microseconds(self.group.traffic, device)
         pairs = zip(self.sources, self.operands[1], strict=True)
         others = sum(repack_microseconds(source, operand.tensor, device) for source, operand in pairs)
         others += parts_microseconds(self.group, G.splits, device)
-        return others + with_memory(cycles, moving)
+        return others + with_memory(cycles, self.group.traffic, device)
 
 
 def candidates(group: Group, device: Device) -> list[Candidate]:

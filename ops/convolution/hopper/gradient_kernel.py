@@ -24,7 +24,7 @@ from .boxes import (
     row_store,
     rows_from,
 )
-from .renamed import load_box
+from .compat import fence_untracked, load_box, untracked
 
 
 @gluon.jit
@@ -33,6 +33,7 @@ def load_boxes(
 ) -> None:
     x_stages, dy_stages, filled, drained = ring
     first, end, k, c, t, r, s = work
+    fence_untracked()
     BYTES: gl.constexpr = (G.block_pixels * G.block_m + G.ring.x_rows * G.block_n) * dy.dtype.primitive_bitwidth // 8
     channel = k // G.group_filters * G.group_channels + c
     stage = 0
@@ -44,7 +45,7 @@ def load_boxes(
         mbarrier.wait(drained.index(stage), phase)
         mbarrier.expect(arrived, BYTES)
         load_box(dy, map_coordinates((n, o, p, q, k)), arrived, dy_stages.index(stage))
-        pixels = as_block(rows_from(x_stages, stage, 0, G.ring), x)
+        pixels = as_block(rows_from(x_stages, stage, 0, G.block_pixels, G.ring), x)
         load_box(x, map_coordinates(corner), arrived, pixels)
         stage, phase = advance(stage, phase, G.ring.stages)
 
@@ -60,6 +61,7 @@ def finished(running: gl.tuple, LEFT: gl.constexpr) -> gl.tuple:
 def sum_boxes(part: gl.tensor, work: gl.tuple, ring: gl.tuple, G: gl.constexpr) -> None:
     x_stages, dy_stages, filled, drained = ring
     first, end, k, c, t, r, s = work
+    fence_untracked()
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [G.warps, 1], [16, G.block_n, 16])
     running: gl.tuple = ()
     for _ in gl.static_range(G.ring.column):
@@ -72,7 +74,7 @@ def sum_boxes(part: gl.tensor, work: gl.tuple, ring: gl.tuple, G: gl.constexpr) 
         gradients = as_matrix(dy_stages.index(stage), G.block_pixels, G.block_m, True)
         started: gl.tuple = ()
         for below in gl.static_range(G.ring.column):
-            pixels = rows_from(x_stages, stage, G.ring.loads[0].shifts[below], G.ring)
+            pixels = rows_from(x_stages, stage, G.ring.loads[0].shifts[below], G.block_pixels, G.ring)
             inputs = as_matrix(pixels, G.block_pixels, G.block_n, False)
             started += (hopper.warpgroup_mma(gradients, inputs, running[below], is_async=True),)
         running = [hopper.warpgroup_mma_init(sums) for sums in finished(started, G.ring.column)]
@@ -109,7 +111,7 @@ def hopper_filter_gradient_kernel(
     )
     ring = (
         row_store(x.dtype, G.ring, G.block_n, G.block_n),
-        gl.allocate_shared_memory(dy.dtype, [G.ring.stages] + dy.block_type.shape, dy.layout),
+        untracked(gl.allocate_shared_memory(dy.dtype, [G.ring.stages] + dy.block_type.shape, dy.layout)),
         barriers(G.ring.stages),
         barriers(G.ring.stages),
     )

@@ -23,8 +23,8 @@ from .boxes import (
     row_store,
     rows_from,
 )
+from .compat import fence_untracked, thread_barrier, untracked
 from .loading import supply_tiles
-from .renamed import thread_barrier
 from .staging import (
     buffer_for,
     first_output_buffer,
@@ -68,7 +68,9 @@ def multiply(ring: gl.tuple, first: gl.tensor, end: gl.tensor, acc: gl.tensor, G
                 if len(G.pieces) > 0 and j == 0:
                     mbarrier.wait(computed.index(x_stage), x_phase)
                 for panel in gl.static_range(G.ring.panels):
-                    pixels = rows_from(x_stages, x_stage, panel * LOADS[i].pixels + LOADS[i].shifts[j], G.ring)
+                    pixels = rows_from(
+                        x_stages, x_stage, panel * LOADS[i].pixels + LOADS[i].shifts[j], G.block_m, G.ring
+                    )
                     a, b = operands(pixels, w_stages.index(stage), panel, G)
                     running = hopper.warpgroup_mma(a, b, running, is_async=True)
                 running = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(G.ring.panels, deps=(running,)))
@@ -108,6 +110,7 @@ def consume_tiles(
     input_buffers = [buffer_for(tensor_map) for tensor_map in inputs]
     output_buffers = output_buffers_for(outputs, shared, input_buffers, G)
 
+    fence_untracked()
     first = 0
     for turn in range(count):
         origin = tile_origin(tile, G)
@@ -180,7 +183,7 @@ def hopper_conv_kernel(
     filled = barriers(G.ring.stages)
     ring = (
         row_store(w.dtype, G.ring, G.block_c // G.ring.panels, G.x_vectors.lanes if G.x_vectors.lanes else G.block_c),
-        gl.allocate_shared_memory(w.dtype, [G.ring.stages] + w.block_type.shape, w.layout),
+        untracked(gl.allocate_shared_memory(w.dtype, [G.ring.stages] + w.block_type.shape, w.layout)),
         filled,
         barriers(G.ring.stages),
         barriers(G.ring.x_stages) if len(G.pieces) > 0 else filled,

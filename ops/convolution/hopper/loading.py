@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from .boxes import advance, as_block, box_pixels, indices_along, input_origin, map_coordinates, rows_from, rows_of
-from .renamed import load_box, thread_barrier
+from .compat import fence_untracked, load_box, thread_barrier
 from .steps import live_taps, tile_origin
 
 
@@ -60,7 +60,8 @@ def load_column(
                 pixels = as_block(landing_rows(x[i], ring, x_stage, 0, G.block_m, G), x[i])
                 load_box(x[i], at, landed.index(x_stage), pixels)
             elif j == 0:
-                load_box(x[i], at, arrived, as_block(rows_from(x_stages, x_stage, 0, G.ring), x[i]))
+                pixels = as_block(rows_from(x_stages, x_stage, 0, G.ring.panels * G.block_m, G.ring), x[i])
+                load_box(x[i], at, arrived, pixels)
             tap = taps[0] + LOADS[i].taps[j] * G.w.taps
             load_box(w, filter_coordinates(tap, taps[1], taps[2], G), arrived, w_stages.index(stage))
             stage, phase = advance(stage, phase, G.ring.stages)
@@ -142,6 +143,7 @@ def supply_tiles(
 ) -> None:
     """Without a prologue this loads x and w. With one it takes x and the hooks' arguments, and computes."""
     tiles, count, tile = work
+    fence_untracked()
     places = (gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0))  # a stage and its phase, and x's
     for turn in range(count):
         # A prologue may use the tile only for the bounds of the loops below, and Triton would then not carry it.

@@ -104,10 +104,7 @@ class Routes:
     @cached_property
     def _prologue_inputs(self) -> list[Tensor]:
         """What x is computed or widened from."""
-        prologue = self.group.prologue_of(self.sums.x)
-        made = {operation.y.view_key for operation in prologue}
-        read = [tensor for operation in prologue for tensor in operation.operands_read] if prologue else [self.sums.x]
-        return [tensor for tensor in dict.fromkeys(read) if tensor.view_key not in made and not tensor.is_by_value]
+        return self.group.prologue_inputs(self.sums.x)
 
     @property
     def prologue_fetched(self) -> list[Tensor]:

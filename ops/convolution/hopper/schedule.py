@@ -14,7 +14,6 @@ from collections.abc import Iterator, Sequence
 import triton
 
 from ...engine import Declined
-from ...runtime.compiler import TRITON_VERSION
 from ..correlation import Sweep
 from .geometry import Axis, Load
 
@@ -90,8 +89,6 @@ def choose_box(sweeps: tuple[Sweep, ...], block_m: int, exact: bool, width: int,
     Thin boxes skip more padding and wide ones read longer runs, so `width` asks for at least that many columns.
     """
     rows = sweeps[2]
-    if halo and TRITON_VERSION > (3, 6):
-        raise Declined("a halo needs views of shared memory that overlap, which Triton refuses after 3.6")
     if halo and (rows.spread > 1 or not 1 < rows.taps <= _MOST_HALO_TAPS or not halo_rows(rows)):
         raise Declined(f"a halo needs up to {_MOST_HALO_TAPS} rows of taps, some of which read the same rows of x")
 

@@ -9,8 +9,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from .boxes import as_matrix, map_coordinates, swizzled
-from .renamed import load_box, store_box, thread_barrier
+from .boxes import as_matrix, map_coordinates
+from .compat import load_box, store_box, swizzled, thread_barrier
 from .steps import tile_coordinates
 
 

@@ -1,0 +1,68 @@
+"""What users stored with a release loads, and gives the results that it gave then."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import tridnn.frontend as fe
+from tridnn.frontend import cli, int8
+
+FILES = Path(__file__).parent / "golden" / "released"
+EXPECTED = torch.load(FILES / "expected.pt")
+
+on_the_evaluator = pytest.mark.parametrize("any_handle", ["evaluator"], indirect=True)
+
+
+def assert_gives_its_output(plan):
+    results = plan({uid: values.to(plan.handle.device) for uid, values in EXPECTED["inputs"].items()})
+    torch.testing.assert_close({uid: values.cpu() for uid, values in results.items()}, EXPECTED["output"])
+
+
+def plan_from(name, handle):
+    return fe.ExecutionPlanBuilder().set_handle(handle).load_from_json((FILES / name).read_bytes())
+
+
+@pytest.mark.parametrize("name", ["graph.json", "plan.json", "plan-h100.json"])
+def test_json_as_a_graph(any_handle, name):
+    graph = fe.OperationGraphBuilder().set_handle(any_handle).load_from_json((FILES / name).read_bytes())
+    assert_gives_its_output(graph.plan())
+
+
+@on_the_evaluator
+def test_a_plan_for_the_cpu(any_handle):
+    assert_gives_its_output(plan_from("plan.json", any_handle))
+
+
+@on_the_evaluator
+def test_pickles(any_handle):
+    graph, plan = (pickle.loads((FILES / f"{name}.pickle").read_bytes()) for name in ("graph", "plan"))
+    assert_gives_its_output(graph.plan())
+    assert_gives_its_output(plan)
+    assert plan == plan_from("plan.json", any_handle)
+    assert graph.json_representation == (FILES / "graph.json").read_text()
+
+
+@pytest.mark.every_triton
+def test_a_plan_for_an_h100_is_read_anywhere(capsys):
+    assert cli.main(["explain", str(FILES / "plan-h100.json")]) == 0
+    assert "hopper_conv(block_m=64, block_n=16, consumers=1, warps=4, transposed=0, halo=1," in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_a_plan_for_an_h100_runs(handle):
+    if handle.description.capability != 90:
+        pytest.skip("needs a Hopper GPU")
+    assert_gives_its_output(plan_from("plan-h100.json", handle))
+
+
+@pytest.mark.parametrize("layout", ["x32", "nhwc"])
+def test_int8_models(any_handle, layout):
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3, groups=8)),
+        *(nn.Hardswish(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5)),
+    )
+    packed = int8.load(FILES / f"int8-{layout}.safetensors", model, device=any_handle.device)
+    torch.testing.assert_close(packed(EXPECTED["images"].to(any_handle.device)).cpu(), EXPECTED[layout])
