@@ -33,12 +33,20 @@ class Capabilities(NamedTuple):
     tma_store: str = "async_copy_shared_to_global"
     tracks_shared_bytes: bool = False
     """Whether the compiler lists the bytes of each view of shared memory, which is slow for large ones."""
+    splits_stored_bytes: bool = False
+    """Whether a store to shared memory takes packed bytes apart, only for ptxas to pack them again."""
 
 
 KNOWN = {
     "3.6": Capabilities(("2.10", "2.11"), OverlappingViews.REINTERPRET, thread_barrier="thread_barrier"),
-    "3.7": Capabilities(("2.12", "2.13"), OverlappingViews.REINTERPRET),
-    "3.8": Capabilities(("2.14",), OverlappingViews.BROADCAST_LAYOUT, tma_load="async_load", tma_store="async_store"),
+    "3.7": Capabilities(("2.12", "2.13"), OverlappingViews.REINTERPRET, splits_stored_bytes=True),
+    "3.8": Capabilities(
+        ("2.14",),
+        OverlappingViews.BROADCAST_LAYOUT,
+        tma_load="async_load",
+        tma_store="async_store",
+        splits_stored_bytes=True,
+    ),
     "3.9": Capabilities(
         ("2.15", "2.16"),
         OverlappingViews.STATIC_SLICE,

@@ -26,6 +26,7 @@ LARGEST_VIEW_BYTES = gl.constexpr(32 * 1024)
 
 _BROADCASTS = gl.constexpr(_TRITON.overlapping_views is OverlappingViews.BROADCAST_LAYOUT)
 _TRACKS_BYTES = gl.constexpr(_TRITON.tracks_shared_bytes)
+_SPLITS_BYTES = gl.constexpr(_TRITON.splits_stored_bytes)
 _SLICES = gl.constexpr(_TRITON.overlapping_views is OverlappingViews.STATIC_SLICE)
 
 
@@ -113,3 +114,18 @@ def fence_untracked() -> None:
     """Call this before a loop over `untracked` buffers, or Triton puts the fence that it thinks they need inside."""
     if _TRACKS_BYTES:
         hopper.fence_async_shared()
+
+
+@gluon.jit
+def store_row_major(matrix: gl.shared_memory_descriptor, tile: gl.tensor) -> None:
+    """`matrix.store(tile)`, for a tile in the accumulator's layout.
+
+    A Triton that splits bytes is given pairs of them as 16-bit words, which saves three instructions for each pair.
+    """
+    if _SPLITS_BYTES and tile.dtype.primitive_bitwidth == 8:
+        SHAPE: gl.constexpr = [tile.shape[0], tile.shape[1] // 2]
+        low, high = gl.split(tile.to(gl.uint8, bitcast=True).reshape([SHAPE[0], SHAPE[1], 2]))
+        LAYOUT: gl.constexpr = gl.NVMMASharedLayout(matrix.layout.swizzle_byte_width, 16)
+        reinterpret(matrix, gl.uint16, SHAPE, LAYOUT).store(low.to(gl.uint16) | high.to(gl.uint16) << 8)
+    else:
+        matrix.store(tile)

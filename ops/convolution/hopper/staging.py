@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from .boxes import as_matrix, map_coordinates
-from .compat import load_box, store_box, swizzled, thread_barrier
+from .compat import load_box, store_box, store_row_major, swizzled, thread_barrier
 from .steps import tile_coordinates
 
 
@@ -58,7 +58,11 @@ def send_outputs(
         if G.takes_turns and i > 0:
             tma.store_wait(0)
             thread_barrier()
-        as_matrix(buffers[i], G.block_m, G.block_n, G.transposed).store(gl.broadcast(results[i], like)[0])
+        matrix, tile = as_matrix(buffers[i], G.block_m, G.block_n, G.transposed), gl.broadcast(results[i], like)[0]
+        if G.transposed:
+            matrix.store(tile)
+        else:
+            store_row_major(matrix, tile)
         hopper.fence_async_shared()
         thread_barrier()
         store_box(outputs[i], map_coordinates(origin, G.output_vectors[i]), buffers[i])
