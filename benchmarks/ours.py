@@ -9,8 +9,8 @@ from tridnn import layouts
 from tridnn.frontend.commands.common import tf32
 from tridnn.frontend.search.options import Options
 from tridnn.frontend.search.tuning import shortlist
-from tridnn.ops.engines import program_for
 from tridnn.ops.runtime.compiler import precompile
+from tridnn.ops.selection import program_for
 
 from .case import BUFFER_SETS, Case, Data, Run, Tensors
 

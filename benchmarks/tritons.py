@@ -27,7 +27,7 @@ import triton
 import tridnn.frontend as fe
 from tridnn.frontend.commands import demo
 from tridnn.frontend.search.timing import microseconds
-from tridnn.ops.program import Launch
+from tridnn.ops.program.launch import Launch
 from tridnn.ops.runtime import compiler, store
 from tridnn.ops.runtime.binaries import Binary
 

@@ -3,19 +3,20 @@
 from ..layouts import DataType, DLDataType
 from ..layouts.errors import BadParamError, Error, ExecutionError, NotSupportedError, Status
 from ..ops.convolution.descriptor import ConvDesc, ConvolutionMode
-from ..ops.engine import BehaviorNote, NumericalNote
+from ..ops.engine.notes import BehaviorNote, NumericalNote
+from ..ops.ir.operation import Operation, OperationType
+from ..ops.ir.pointwise_descriptor import NanPropagation, PointwiseDesc
+from ..ops.ir.pointwise_modes import PointwiseMode
+from ..ops.ir.tensor import Tensor, TensorReordering
 from ..ops.matmul.operation import MatMulDesc
 from ..ops.norm.axes import NormMode
 from ..ops.norm.operations import NormFwdPhase
 from ..ops.norm.statistics import BNFinalizeMode, GenStatsMode
-from ..ops.operation import Operation, OperationType
-from ..ops.pointwise.descriptor import NanPropagation, PointwiseDesc, PointwiseMode
 from ..ops.reduction.operation import ReductionDesc, ReductionMode
 from ..ops.reduction.softmax import SoftmaxDesc
 from ..ops.resample.descriptor import PaddingMode, ResampleDesc, ResampleMode
-from ..ops.reshape import ReshapeMode
 from ..ops.rng.operation import RngDesc, RngDistribution
-from ..ops.tensor import Tensor, TensorReordering
+from ..ops.shape.reshape import ReshapeMode
 from . import classic
 from .builders.descriptors import (
     ConvDescBuilder,
@@ -29,10 +30,17 @@ from .builders.descriptors import (
 from .builders.operation import OperationBuilder
 from .builders.tensor import TensorBuilder
 from .classic import ConvolutionFwdAlgo
-from .engine_config import EngineConfig
-from .graph import OperationGraph, OperationGraphBuilder
-from .handle import Handle, default_handle, is_available, set_default_handle
-from .heuristics import (
+from .compat import install_old_names
+from .core.handle import Handle, default_handle, is_available, set_default_handle
+from .core.version import VERSION
+from .core.workspace import Workspace
+from .execution.engine_config import EngineConfig
+from .execution.plan import ExecutionPlan, ExecutionPlanBuilder
+from .execution.reorder import reorder_filter_and_bias_int8x32
+from .execution.variant_pack import VariantPack, VariantPackBuilder
+from .planning.find import EngineConfigGenerator, get_heuristics_list, time_sorted_plan
+from .planning.graph import OperationGraph, OperationGraphBuilder
+from .planning.heuristics import (
     Engine,
     EngineBuilder,
     EngineConfigBuilder,
@@ -43,20 +51,16 @@ from .heuristics import (
     HeurMode,
     Knob,
 )
-from .plan import ExecutionPlan, ExecutionPlanBuilder
-from .reorder import reorder_filter_and_bias_int8x32
+from .planning.plan_cache import ExecutionPlanCache
 from .search.errata import Errata, load_errata
 from .search.filters import exceeds_workspace, filter_configs, has_behavior_note, has_numerical_note
-from .search.find import EngineConfigGenerator, get_heuristics_list, time_sorted_plan
-from .search.plan_cache import ExecutionPlanCache
 from .search.timing import SamplingTechnique
-from .short.graph_builder import GraphBuilder
-from .short.symbol import Symbol
-from .variant_pack import VariantPack, VariantPackBuilder
-from .version import VERSION
-from .workspace import Workspace
+from .symbolic.graph_builder import GraphBuilder
+from .symbolic.symbol import Symbol
 
 __version__ = VERSION
+
+install_old_names()
 
 # The names that the C++ headers give their classes.
 Tensor_v8 = Tensor

@@ -12,14 +12,14 @@ if not torch.cuda.is_available():
 
 os.environ.setdefault("TRIDNN_CACHE_DIR", str(Path(tempfile.gettempdir()) / f"tridnn-tests-{os.getuid()}"))
 
-import quick_interpreter
-from compiling import new_process
+from support import quick_interpreter
+from support.compiling import new_process
 
 import tridnn.frontend as fe
 from tridnn.frontend.classic import call
 from tridnn.frontend.search import tuning
-from tridnn.frontend.storage import winners
-from tridnn.ops import device
+from tridnn.frontend.storage import tuning_cache
+from tridnn.ops.program import device
 from tridnn.ops.runtime import store
 
 
@@ -51,9 +51,9 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture(autouse=True)
-def winners_folder(tmp_path, monkeypatch):
+def tuning_folder(tmp_path, monkeypatch):
     """Each test starts with nothing tuned. Compiled kernels are shared."""
-    monkeypatch.setattr(winners, "folder", lambda: tmp_path / "tuning")
+    monkeypatch.setattr(tuning_cache, "folder", lambda: tmp_path / "tuning")
     tuning._winner_slot.cache_clear()
     store.warn_once.cache_clear()
     return tmp_path / "tuning"

@@ -13,8 +13,8 @@ import tridnn.frontend as fe
 from tridnn.frontend import int8, pytorch
 from tridnn.frontend.search.timing import microseconds
 from tridnn.frontend.search.tuning import shortlist
-from tridnn.ops.engines import program_for, survey
 from tridnn.ops.runtime.compiler import precompile
+from tridnn.ops.selection import program_for, survey
 
 OURS, PEER = "tridnn", "inductor"
 INT8_SIDES = {"int8 x32": "x32", "int8 nhwc": "nhwc"}

@@ -10,8 +10,9 @@ import torch
 from ...layouts import DataType, fields
 from ...layouts.errors import BadParamError, NotSupportedError
 from ...ops.convolution.descriptor import ConvDesc, ConvolutionMode
+from ...ops.ir.pointwise_descriptor import NanPropagation, PointwiseDesc
+from ...ops.ir.pointwise_modes import PointwiseMode
 from ...ops.matmul.operation import MatMulDesc
-from ...ops.pointwise.descriptor import NanPropagation, PointwiseDesc, PointwiseMode
 from ...ops.reduction.operation import ReductionDesc, ReductionMode
 from ...ops.reduction.softmax import SoftmaxDesc
 from ...ops.resample.descriptor import PaddingMode, ResampleDesc, ResampleMode

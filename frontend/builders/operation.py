@@ -10,20 +10,20 @@ from ...layouts import DataType, fields
 from ...layouts.errors import BadParamError, NotSupportedError
 from ...ops.convolution.descriptor import ConvDesc
 from ...ops.convolution.operations import ConvolutionBackwardData, ConvolutionBackwardFilter, ConvolutionForward
+from ...ops.ir.operation import Operation, OperationType
+from ...ops.ir.pointwise import Pointwise
+from ...ops.ir.pointwise_descriptor import PointwiseDesc
+from ...ops.ir.tensor import Tensor
 from ...ops.matmul.operation import MatMul, MatMulDesc
 from ...ops.norm.axes import NormMode
 from ...ops.norm.operations import NormBackward, NormForward, NormFwdPhase
 from ...ops.norm.statistics import BNBackwardWeights, BNFinalize, BNFinalizeMode, GenStats, GenStatsMode
-from ...ops.operation import Operation, OperationType
-from ...ops.pointwise.descriptor import PointwiseDesc
-from ...ops.pointwise.operation import Pointwise
 from ...ops.reduction.operation import Reduction, ReductionDesc
 from ...ops.reduction.softmax import SoftmaxBackward, SoftmaxDesc, SoftmaxForward
 from ...ops.resample.descriptor import ResampleDesc
 from ...ops.resample.operations import ResampleBackward, ResampleForward
-from ...ops.reshape import Reshape, ReshapeMode
 from ...ops.rng.operation import Rng, RngDesc
-from ...ops.tensor import Tensor
+from ...ops.shape.reshape import Reshape, ReshapeMode
 from .base import Builder
 
 

@@ -9,7 +9,7 @@ from ...layouts import DataType, fields
 from ...layouts.algebra import packed_strides
 from ...layouts.dtypes import scalar
 from ...layouts.errors import NotSupportedError
-from ...ops.tensor import Tensor, TensorReordering, check_rank, tensor_id, tensor_name
+from ...ops.ir.tensor import Tensor, TensorReordering, check_rank, tensor_id, tensor_name
 from .base import Builder
 
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ...layouts.errors import BadParamError, Error, NotSupportedError, Status
-from ...ops.engine import NumericalNote
-from ...ops.engines import survey
-from ..engine_config import EngineConfig
-from ..graph import OperationGraph
-from ..plan import ExecutionPlan
+from ...ops.engine.notes import NumericalNote
+from ...ops.selection import survey
+from ..execution.engine_config import EngineConfig
+from ..execution.plan import ExecutionPlan
+from ..planning.graph import OperationGraph
 from ..search.timing import SamplingTechnique
 from ..search.trial import Outcome, deadline_after, try_choices
 

@@ -8,12 +8,12 @@ import torch
 from ...layouts import fields
 from ...layouts.errors import BadParamError, NotSupportedError
 from ...ops.convolution.descriptor import Window
-from ..arrays import Array
-from ..graph import OperationGraph
-from ..short.geometry import paddings, per_axis
-from ..short.symbol import Symbol
-from ..workspace import Workspace
-from .call import Call, Form, blending, frozen, run, shared, tensors_of
+from ..core.arrays import Array
+from ..core.workspace import Workspace
+from ..planning.graph import OperationGraph
+from ..symbolic.geometry import paddings, per_axis
+from ..symbolic.symbol import Symbol
+from .call import Call, TensorSpec, blending, frozen, run, shared, tensors_of
 from .forward import Geometry, check_keywords, convolution_forward_output_dim, empty_result
 
 
@@ -81,7 +81,10 @@ def _filter(x: Symbol, dy: Symbol, w_shape: Sequence[int], groups: int | None = 
 def _call(
     function: Any, inputs: list[torch.Tensor], out: torch.Tensor | None, options: Any, alpha: float, beta: float
 ) -> Call:
-    forms, output = tuple(Form.of(t, "an input") for t in inputs), None if out is None else Form.of(out, "the output")
+    forms, output = (
+        tuple(TensorSpec.of(t, "an input") for t in inputs),
+        None if out is None else TensorSpec.of(out, "the output"),
+    )
     return Call(function, inputs[0].device, forms, frozen(options), output, *blending(alpha, beta, out, "an output"))
 
 

@@ -9,20 +9,20 @@ import torch
 
 from ...layouts import DataType, fields
 from ...layouts.errors import BadParamError
-from ...ops.tensor import VECTOR_BYTES
-from ..arrays import Array, as_tensor
-from ..binding import allocate
-from ..graph import OperationGraph
-from ..handle import Handle, default_handle
-from ..plan import ExecutionPlan
+from ...ops.ir.tensor import VECTOR_BYTES
+from ..core.arrays import Array, as_tensor
+from ..core.handle import Handle, default_handle
+from ..core.workspace import Workspace
+from ..execution.binding import allocate
+from ..execution.plan import ExecutionPlan
+from ..execution.variant_pack import VariantPack
+from ..planning.graph import OperationGraph
 from ..search.options import torch_allows_tf32
-from ..short.graph_builder import GraphBuilder
-from ..short.symbol import Symbol
-from ..variant_pack import VariantPack
-from ..workspace import Workspace
+from ..symbolic.graph_builder import GraphBuilder
+from ..symbolic.symbol import Symbol
 
 
-class Form(NamedTuple):
+class TensorSpec(NamedTuple):
     """All that a plan needs to know of a tensor."""
 
     shape: tuple[int, ...]
@@ -33,7 +33,7 @@ class Form(NamedTuple):
     reordered: bool = False
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, what: str, vectorized: bool = False, reordered: bool = False) -> "Form":
+    def of(cls, tensor: torch.Tensor, what: str, vectorized: bool = False, reordered: bool = False) -> "TensorSpec":
         if tensor.layout != torch.strided or tensor.is_nested:
             raise BadParamError(f"{what} is sparse or nested, expected a strided tensor")
         is_aligned = tensor.data_ptr() % VECTOR_BYTES == 0
@@ -51,9 +51,9 @@ class Call:
 
     function: Callable[..., Symbol]
     device: torch.device
-    inputs: tuple[Form, ...]
+    inputs: tuple[TensorSpec, ...]
     options: tuple[tuple[str, Any], ...]
-    output: Form | None = None
+    output: TensorSpec | None = None
     scales: bool = False
     blends: bool = False
 

@@ -9,15 +9,15 @@ import torch
 from ...layouts import fields
 from ...layouts.errors import BadParamError, NotSupportedError
 from ...ops.convolution.descriptor import ConvolutionMode
-from ..arrays import Array
-from ..handle import Handle
+from ..core.arrays import Array
+from ..core.handle import Handle
+from ..core.workspace import Workspace
 from ..search.timing import SamplingTechnique
-from ..short.geometry import Padding, PerAxis
-from ..short.graph_builder import GraphBuilder
-from ..short.symbol import Symbol
-from ..workspace import Workspace
+from ..symbolic.geometry import Padding, PerAxis
+from ..symbolic.graph_builder import GraphBuilder
+from ..symbolic.symbol import Symbol
 from .algorithms import AlgoTable, ConvolutionFwdAlgo, compare, config_for, plan_for
-from .call import Call, Form, blending, frozen, run, shared, tensors_of, workspace_size
+from .call import Call, TensorSpec, blending, frozen, run, shared, tensors_of, workspace_size
 
 
 class Geometry(TypedDict, total=False):
@@ -132,7 +132,7 @@ def empty_result(call: Call, out: torch.Tensor | None) -> torch.Tensor:
 
 
 def _with_a_batch(call: Call) -> Call:
-    def filled(form: Form) -> Form:
+    def filled(form: TensorSpec) -> TensorSpec:
         return form._replace(shape=(1, *form.shape[1:])) if form.shape[:1] == (0,) else form
 
     return replace(call, inputs=(filled(call.inputs[0]), *call.inputs[1:]), output=call.output and filled(call.output))
@@ -146,8 +146,8 @@ def _call(
     reordered = fields.instance(geometry.pop("reordered", False), bool, "reordered")
     vectorized = fields.instance(geometry.pop("vectorized", False), bool, "vectorized") or reordered
     inputs = tensors_of(x=x, w=w, **({} if out is None else {"y": out}))[:2]
-    forms = Form.of(inputs[0], "x", vectorized), Form.of(inputs[1], "w", vectorized, reordered)
-    output = None if out is None else Form.of(out, "y", vectorized and out.ndim == inputs[0].ndim)
+    forms = TensorSpec.of(inputs[0], "x", vectorized), TensorSpec.of(inputs[1], "w", vectorized, reordered)
+    output = None if out is None else TensorSpec.of(out, "y", vectorized and out.ndim == inputs[0].ndim)
     return Call(Symbol.conv, inputs[0].device, forms, frozen(geometry), output), inputs, out
 
 

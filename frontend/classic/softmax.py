@@ -6,9 +6,9 @@ import torch
 
 from ...layouts import fields
 from ...layouts.errors import BadParamError
-from ..arrays import Array
-from ..short.symbol import Symbol
-from .call import Call, Form, run, tensors_of
+from ..core.arrays import Array
+from ..symbolic.symbol import Symbol
+from .call import Call, TensorSpec, run, tensors_of
 
 
 def softmax_forward(x: Array, axis: int = -1, log: bool = False) -> torch.Tensor:
@@ -28,5 +28,5 @@ def _along(function: Callable[..., Symbol], axis: int, log: bool, **arrays: Arra
     options = ("axis", fields.integer(axis, "the axis", -rank, rank - 1)), ("log", fields.instance(log, bool, "log"))
     if not first.numel():
         return torch.empty_like(first)
-    forms = tuple(map(Form.of, inputs, arrays))
+    forms = tuple(map(TensorSpec.of, inputs, arrays))
     return run(Call(function, first.device, forms, options), inputs, None).view(first.shape)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...layouts.errors import BadParamError, Error
 from ...ops.runtime import binaries, store
-from ..storage import document, winners
+from ..storage import document, tuning_cache
 
 _OWN_NAME = re.compile(r"[0-9a-f]{64}\.(json|bin)|\..*\.partial")
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     print(store.cache_directory())
-    folders = {"tuning": winners.folder(), "kernels": binaries.folder()} if options.action != "path" else {}
+    folders = {"tuning": tuning_cache.folder(), "kernels": binaries.folder()} if options.action != "path" else {}
     for name, folder in folders.items():
         if options.only in (None, name):
             try:
@@ -46,7 +46,7 @@ def _size(path: Path) -> int:
 
 def _summary(path: Path) -> str:
     try:
-        content = document.load(path, winners.read)
+        content = document.load(path, tuning_cache.read)
         key, engines = content["key"], ", ".join(choice["engine"] for choice in content["choices"])
         versions = f"tridnn {key['tridnn']}, Triton {key['triton']}"
         return f"{content['graph_tag'][:60]} on {key['device']} ({versions}): {engines}"

@@ -7,14 +7,14 @@ import subprocess
 from pathlib import Path
 
 from ...layouts.errors import BadParamError, NotSupportedError
-from ...ops.device import TARGETS
-from ..engine_config import EngineConfig
-from ..explain import explain
-from ..graph import OperationGraph
-from ..handle import Handle, is_available
-from ..picture import picture
+from ...ops.program.device import TARGETS
+from ..core.handle import Handle, is_available
+from ..execution.engine_config import EngineConfig, parse_config
+from ..execution.explain import explain
+from ..execution.picture import picture
+from ..planning.graph import OperationGraph
 from ..storage import document
-from ..storage.files import parse_config, parse_graph
+from ..storage.files import parse_graph
 from . import common
 
 _PICTURE_FORMATS = (".dot", ".svg", ".png", ".pdf")

@@ -8,10 +8,10 @@ from ...layouts.algebra import packed_strides
 from ...layouts.errors import BadParamError
 from ...ops.convolution.descriptor import ConvolutionMode
 from ..classic.algorithms import compare
-from ..handle import Handle
+from ..core.handle import Handle
 from ..search.timing import SamplingTechnique
-from ..short.graph_builder import GraphBuilder
-from ..short.symbol import Symbol
+from ..symbolic.graph_builder import GraphBuilder
+from ..symbolic.symbol import Symbol
 from . import common
 
 _TYPES = {

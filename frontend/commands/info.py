@@ -7,13 +7,13 @@ import torch
 import triton
 
 from ...layouts.errors import Error
-from ...ops import tritons
-from ...ops.convolution.hopper.engine import require_hopper
-from ...ops.engine import Declined
-from ...ops.engines import ENGINES
+from ...ops.engine.protocol import Declined
+from ...ops.hopper.support import require_hopper
+from ...ops.program import tritons
+from ...ops.registry import ENGINES
 from ...ops.runtime import store
-from ..handle import Handle
-from ..version import VERSION
+from ..core.handle import Handle
+from ..core.version import VERSION
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from ...ops.engine import NumericalNote
-from ..graph import OperationGraphBuilder
-from ..handle import Handle
+from ...ops.engine.notes import NumericalNote
+from ..core.handle import Handle
+from ..planning.find import time_sorted_plan
+from ..planning.graph import OperationGraphBuilder
 from ..search.errata import load_errata
-from ..search.find import time_sorted_plan
 from ..storage import document
 from . import common
 

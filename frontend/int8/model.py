@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ...layouts import fields
 from ...layouts.errors import BadParamError, Error, NotSupportedError
-from ..classic.call import Form
-from ..handle import Handle
-from ..plan import ExecutionPlan
+from ..classic.call import TensorSpec
+from ..core.handle import Handle
+from ..execution.plan import ExecutionPlan
 from ..pytorch.weights import refuse_to_plan_in_capture
 from . import file
 from .calibration import Calibration, Observer, calibrate, samples
@@ -122,7 +122,7 @@ class Int8Model(torch.nn.Module):
         super().__init__()
         self._architecture, self._packing, self._steps = architecture, packing, list(steps)
         self._weights, self._tune = dict(weights), fields.instance(tune, bool, "tune")
-        self._plans: dict[tuple[Form, torch.device], NetworkPlan] = {}
+        self._plans: dict[tuple[TensorSpec, torch.device], NetworkPlan] = {}
         self.eval()
 
     @property
@@ -180,7 +180,7 @@ class Int8Model(torch.nn.Module):
         return view, scheme, images
 
     def _planned(self, scheme: Scheme, images: Tensor) -> NetworkPlan:
-        key = Form.of(images, "the input"), images.device
+        key = TensorSpec.of(images, "the input"), images.device
         if key not in self._plans:
             refuse_to_plan_in_capture(images.device)
             self._plans[key] = NetworkPlan(scheme, self._weights, key[0], Handle(images.device), self._tune)

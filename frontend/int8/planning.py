@@ -8,16 +8,17 @@ import torch
 
 from ...layouts import DataType
 from ...layouts.algebra import packed_strides
-from ...ops.pointwise.descriptor import PointwiseDesc, PointwiseMode
-from ...ops.pointwise.operation import Pointwise
-from ...ops.tensor import Tensor
+from ...ops.ir.pointwise import Pointwise
+from ...ops.ir.pointwise_descriptor import PointwiseDesc
+from ...ops.ir.pointwise_modes import PointwiseMode
+from ...ops.ir.tensor import Tensor
 from ..builders.tensor import TensorBuilder
-from ..classic.call import Form
-from ..handle import Handle
+from ..classic.call import TensorSpec
+from ..core.handle import Handle
 from ..pytorch.functions import POINTWISE, WINDOWED
 from ..pytorch.values import copied
-from ..short.graph_builder import GraphBuilder
-from ..short.symbol import Symbol
+from ..symbolic.graph_builder import GraphBuilder
+from ..symbolic.symbol import Symbol
 from .network import Kind, Layer
 from .packing import Packing, Scheme
 
@@ -34,7 +35,7 @@ class NetworkPlan:
     """For inputs of one form, whose channels are padded already."""
 
     def __init__(
-        self, scheme: Scheme, weights: Mapping[str, torch.Tensor], form: Form, handle: Handle, tune: bool
+        self, scheme: Scheme, weights: Mapping[str, torch.Tensor], form: TensorSpec, handle: Handle, tune: bool
     ) -> None:
         graph = _Graph(scheme, weights, handle)
         self._input = graph.input(form).id
@@ -57,7 +58,7 @@ class _Graph:
         self._wide: dict[Layer, Symbol] = {}  # results in float32, times their gain
         self._int8: dict[Layer, Symbol] = {}
 
-    def input(self, form: Form) -> Symbol:
+    def input(self, form: TensorSpec) -> Symbol:
         layer, x = self._scheme.network.layers[0], form.declare(self.builder)
         self._wide[layer] = x * self._scheme.gains[layer]
         # As an output it gets a pass of its own. Fused, the first convolution would round each value once per tap.

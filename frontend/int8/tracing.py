@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from ...layouts.errors import BadParamError, Error, NotSupportedError
-from ..handle import Handle
+from ..core.handle import Handle
 from ..pytorch.functions import POINTWISE, WINDOWED
 from ..pytorch.fusion import Geometry
 from ..pytorch.nodes import constants_of, evaluate, layer_name, operator_name
-from ..pytorch.rewriting import norm_scale, scaled_filter, shift
-from ..short.graph_builder import GraphBuilder
+from ..pytorch.rewrite import norm_scale, scaled_filter, shift
+from ..symbolic.graph_builder import GraphBuilder
 from .network import Kind, Layer, Network
 
 aten = torch.ops.aten

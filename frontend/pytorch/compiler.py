@@ -19,10 +19,10 @@ from ...layouts.errors import BadParamError, NotSupportedError
 from ...ops.runtime.torch_private import aot_autograd
 from . import reports
 from .concrete import concrete_graph
-from .cutting import cut
 from .nodes import constants_of, is_operator
+from .partition import cut
 from .reports import Placement
-from .rewriting import RUNNING_NORM, drop_idle_restriding, fold_batch_norms, keep_first_results
+from .rewrite import RUNNING_NORM, drop_idle_restriding, fold_batch_norms, keep_first_results
 from .weights import WeightSets
 
 _TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...layouts.errors import NotSupportedError
-from ..short.symbol import Symbol
+from ..symbolic.symbol import Symbol
 from .fusion import each_axis
 
 aten = torch.ops.aten

@@ -7,10 +7,10 @@ import torch
 
 from ...layouts import fields
 from ...layouts.errors import BadParamError
-from ...ops.pointwise.descriptor import PointwiseMode
-from ..classic.call import Call, Form, run, tensors_of
-from ..short.geometry import PerAxis
-from ..short.symbol import Symbol
+from ...ops.ir.pointwise_modes import PointwiseMode
+from ..classic.call import Call, TensorSpec, run, tensors_of
+from ..symbolic.geometry import PerAxis
+from ..symbolic.symbol import Symbol
 
 
 class Activation(NamedTuple):
@@ -127,10 +127,10 @@ def run_fused(
     """Compute `fused` into y. `vectorized` names the NCHW_VECT_C tensors, and `reordered` is said of w."""
     given = {name: tensor for name, tensor in operands.items() if tensor is not None}
     inputs = tensors_of(**given)
-    forms = tuple(Form.of(t, name, name in vectorized, reordered and name == "w") for name, t in given.items())
+    forms = tuple(TensorSpec.of(t, name, name in vectorized, reordered and name == "w") for name, t in given.items())
     steps = (fields.integers(values, "the geometry") for values in geometry[:3])
     options = ("names", tuple(given)), ("geometry", Geometry(*steps, geometry.groups)), ("activation", activation)  # type: ignore[call-arg, arg-type]
-    call = Call(_by_position, y.device, forms, options, Form.of(y, "y", "y" in vectorized))
+    call = Call(_by_position, y.device, forms, options, TensorSpec.of(y, "y", "y" in vectorized))
     return run(call, inputs, y) if len(y) else y
 
 

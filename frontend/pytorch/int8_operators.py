@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...layouts.errors import BadParamError
-from ..classic.call import Call, Form, run, tensors_of
-from ..short.symbol import Symbol
+from ..classic.call import Call, TensorSpec, run, tensors_of
+from ..symbolic.symbol import Symbol
 from .fusion import Geometry, activation_named, empty_image, run_fused
 
 
@@ -151,7 +151,7 @@ def _rescale(x: Tensor, factor: float, out: Tensor) -> Tensor:
     """Whichever of the two has one axis more is NCHW_VECT_C."""
     if not out.numel():
         return out
-    forms = Form.of(x, "x", x.ndim > out.ndim), Form.of(out, "the output", out.ndim > x.ndim)
+    forms = TensorSpec.of(x, "x", x.ndim > out.ndim), TensorSpec.of(out, "the output", out.ndim > x.ndim)
     call = Call(_itself, x.device, forms[:1], (), forms[1], scales=True)
     return run(call, tensors_of(x=x), out, alpha=factor)
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...layouts.errors import BadParamError
 from ..classic import convolution_backward_data, convolution_backward_filter, softmax_backward, softmax_forward
-from ..classic.call import Call, Form, run, tensors_of
-from ..short.symbol import Symbol
+from ..classic.call import Call, TensorSpec, run, tensors_of
+from ..symbolic.symbol import Symbol
 from .fusion import ACTIVATIONS, Geometry, activation_named, empty_image, run_fused
 
 _library = torch.library.Library("tridnn", "FRAGMENT")
@@ -175,8 +175,8 @@ def _into(out: Tensor, function: Any, tensors: dict[str, Tensor], **options: obj
     if not out.numel():
         return out
     inputs = tensors_of(**tensors)
-    forms = tuple(map(Form.of, inputs, tensors))
-    return run(Call(function, out.device, forms, tuple(options.items()), Form.of(out, "the output")), inputs, out)
+    forms = tuple(map(TensorSpec.of, inputs, tensors))
+    return run(Call(function, out.device, forms, tuple(options.items()), TensorSpec.of(out, "the output")), inputs, out)
 
 
 @torch.library.custom_op("tridnn::softmax", mutates_args=())

@@ -8,9 +8,9 @@ import torch
 from torch.fx import Node, map_arg
 
 from ...layouts.errors import Error, NotSupportedError
-from ..classic.call import Form
-from ..handle import Handle
-from ..plan import ExecutionPlan
+from ..classic.call import TensorSpec
+from ..core.handle import Handle
+from ..execution.plan import ExecutionPlan
 from ..search.options import torch_allows_tf32
 from . import reports
 from .nodes import evaluate
@@ -47,17 +47,17 @@ def refusal(node: Node) -> str | None:
 
 class _Output(NamedTuple):
     id: int
-    form: Form
+    form: TensorSpec
     """As torch gets it."""
-    stored: Form
+    stored: TensorSpec
     """The same memory as the plan writes it."""
 
 
 class _Lowered(NamedTuple):
     plan: ExecutionPlan
-    inputs: tuple[tuple[int, int, Form | None], ...]
+    inputs: tuple[tuple[int, int, TensorSpec | None], ...]
     """Each one's id, its position among the region's inputs, and its form if it is another view of that input."""
-    constants: Mapping[int, tuple[Node, Form]]
+    constants: Mapping[int, tuple[Node, TensorSpec]]
     outputs: tuple[_Output, ...]
 
 
@@ -85,7 +85,7 @@ class Region:
         self._lowered: dict[object, _Lowered] = {}
 
     def __call__(self, held: WeightSet, weights: Sequence[torch.Tensor], *inputs: torch.Tensor) -> list[torch.Tensor]:
-        forms = tuple(Form.of(tensor, "an input") for tensor in inputs)
+        forms = tuple(TensorSpec.of(tensor, "an input") for tensor in inputs)
         key = forms, torch_allows_tf32()
         if key not in self._lowered:
             refuse_to_plan_in_capture(self._device)
@@ -100,7 +100,7 @@ class Region:
         plan(data)
         return results
 
-    def _lower(self, forms: Sequence[Form]) -> _Lowered:
+    def _lower(self, forms: Sequence[TensorSpec]) -> _Lowered:
         builder, given = ViewBuilder(Handle(self._device)), dict(zip(self.inputs, forms, strict=True))
         values: dict[Node, Value] = {}
 
@@ -126,7 +126,7 @@ class Region:
     def _prepare(self, lowered: _Lowered, weights: Sequence[torch.Tensor]) -> ExecutionPlan:
         known: dict[Node, Any] = dict(zip(self.weights, weights, strict=True))
 
-        def data(node: Node, form: Form) -> torch.Tensor:
+        def data(node: Node, form: TensorSpec) -> torch.Tensor:
             value, traced = evaluate(node, known, self._module), _traced_form(node)
             if value.stride() != traced.stride:
                 value = value.new_empty_strided(traced.shape, traced.stride).copy_(value)
@@ -146,19 +146,19 @@ def _ancestors(nodes: Iterable[Node], is_included: Callable[[Node], bool]) -> di
     return dict.fromkeys(sorted(found))
 
 
-def _form(example: torch.Tensor) -> Form:
-    return Form(tuple(example.shape), example.stride(), example.dtype, is_aligned=True)
+def _form(example: torch.Tensor) -> TensorSpec:
+    return TensorSpec(tuple(example.shape), example.stride(), example.dtype, is_aligned=True)
 
 
-def _traced_form(node: Node) -> Form:
+def _traced_form(node: Node) -> TensorSpec:
     return _form(node.meta["example"])
 
 
-def _in_form(tensor: torch.Tensor, form: Form | None) -> torch.Tensor:
+def _in_form(tensor: torch.Tensor, form: TensorSpec | None) -> torch.Tensor:
     return tensor if form is None else tensor.as_strided(form.shape, form.stride)
 
 
-def _declared(builder: ViewBuilder, node: Node, form: Form) -> Value:
+def _declared(builder: ViewBuilder, node: Node, form: TensorSpec) -> Value:
     view = torch.empty_strided(form.shape, form.stride, dtype=form.dtype, device="meta")
     return Value(builder.declare(node, form), view)
 

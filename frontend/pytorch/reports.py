@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from ...layouts.errors import BadParamError
-from ..plan import ExecutionPlan
+from ..execution.plan import ExecutionPlan
 from .nodes import layer_name, operator_name
 
 _LAYERS_SHOWN = 4

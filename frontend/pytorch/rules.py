@@ -13,8 +13,8 @@ import torch
 from ...layouts import Layout
 from ...layouts.algebra import packed_strides
 from ...layouts.errors import NotSupportedError
-from ..short.symbol import Symbol
-from . import operators, rewriting  # noqa: F401 (the first registers torch.ops.tridnn)
+from ..symbolic.symbol import Symbol
+from . import operators, rewrite  # noqa: F401 (the first registers torch.ops.tridnn)
 from .functions import POINTWISE, WINDOWED, adaptive_max_pool
 from .fusion import Geometry, activation_named, each_axis
 from .values import Value, pointwise
@@ -174,8 +174,8 @@ RULES: dict[Any, Rule] = {
     aten._softmax.default: functools.partial(_softmax, log=False),
     aten._log_softmax.default: functools.partial(_softmax, log=True),
     aten._to_copy.default: _converted,
-    rewriting.batch_norm: _per_channel,
-    rewriting.adaptive_max_pool: _on_symbol(adaptive_max_pool),
+    rewrite.batch_norm: _per_channel,
+    rewrite.adaptive_max_pool: _on_symbol(adaptive_max_pool),
     torch.ops.tridnn.conv.default: _own_convolution,
     torch.ops.tridnn.softmax.default: lambda x, axis, log: _softmax(x, axis, log=log),
 }

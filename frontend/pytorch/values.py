@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from ...layouts import DataType, Layout
-from ...ops.operation import Operation
-from ...ops.pointwise.operation import Pointwise
-from ...ops.reshape import Reshape
-from ...ops.tensor import Tensor
-from ..classic.call import Form
-from ..handle import Handle
-from ..short.graph_builder import GraphBuilder
-from ..short.symbol import Symbol
+from ...ops.ir.operation import Operation
+from ...ops.ir.pointwise import Pointwise
+from ...ops.ir.tensor import Tensor
+from ...ops.shape.reshape import Reshape
+from ..classic.call import TensorSpec
+from ..core.handle import Handle
+from ..symbolic.graph_builder import GraphBuilder
+from ..symbolic.symbol import Symbol
 
 
 class ViewBuilder(GraphBuilder):
@@ -26,7 +26,7 @@ class ViewBuilder(GraphBuilder):
 
     def __init__(self, handle: Handle) -> None:
         super().__init__(handle)
-        self.sources: dict[int, tuple[Any, Form]] = {}
+        self.sources: dict[int, tuple[Any, TensorSpec]] = {}
         self.depths: dict[int, int] = {}
         """For each result, the most operations on a path to it that are not pointwise."""
 
@@ -35,7 +35,7 @@ class ViewBuilder(GraphBuilder):
         depth = max((self.depths.get(tensor.id, 0) for tensor in operation.inputs), default=0)
         self.depths |= {tensor.id: depth + (not isinstance(operation, Pointwise)) for tensor in operation.outputs}
 
-    def declare(self, source: object, form: Form) -> Symbol:
+    def declare(self, source: object, form: TensorSpec) -> Symbol:
         symbol = form.declare(self)
         self.sources[symbol.id] = source, form
         return symbol

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...layouts import Layout
 from ...layouts.errors import NotSupportedError
-from ..plan import ExecutionPlan
+from ..execution.plan import ExecutionPlan
 
 _captured: dict[int, ExecutionPlan] = {}
 """A CUDA graph goes on reading the memory of the plans that it captured, and does not say when it is gone."""

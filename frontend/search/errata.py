@@ -9,13 +9,14 @@ from typing import Any
 from ...layouts import fields
 from ...layouts.errors import BadParamError
 from ...ops.convolution.operations import Convolution
-from ...ops.engines import ENGINES, Choice
-from ...ops.graph import Graph
+from ...ops.ir.graph import Graph
+from ...ops.registry import ENGINES
 from ...ops.runtime import store
-from ..engine_config import EngineConfig
-from ..plan import ExecutionPlan
+from ...ops.selection import Choice
+from ..core.version import VERSION
+from ..execution.engine_config import EngineConfig
+from ..execution.plan import ExecutionPlan
 from ..storage import document
-from ..version import VERSION
 
 _KEYS = ("rule_id", "operation", "engine", "knob", "input_shape", "shape_format", "filter_shape")
 _OWN_VERSIONS = ("tridnn_version_start", "tridnn_version_end")

@@ -4,13 +4,13 @@ import logging
 from collections.abc import Sequence
 
 from ...layouts.errors import NotSupportedError
-from ...ops.device import Device
-from ...ops.engines import Choice, program_for
-from ...ops.group import Group
+from ...ops.passes.group import Group
+from ...ops.program.device import Device
 from ...ops.runtime import compiler
 from ...ops.runtime.compiler import CompileFailed, KernelTooLarge
-from ..engine_config import EngineConfig
-from ..plan import ExecutionPlan
+from ...ops.selection import Choice, program_for
+from ..execution.engine_config import EngineConfig
+from ..execution.plan import ExecutionPlan
 from .options import Options
 
 logger = logging.getLogger("tridnn")

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from ...layouts import fields
-from ...ops.engine import BehaviorNote, NumericalNote
-from ..engine_config import EngineConfig
-from ..plan import ExecutionPlan
+from ...ops.engine.notes import BehaviorNote, NumericalNote
+from ..execution.engine_config import EngineConfig
+from ..execution.plan import ExecutionPlan
 
 Candidate = TypeVar("Candidate", EngineConfig, ExecutionPlan)
 Predicate = Callable[[EngineConfig | ExecutionPlan], bool]

@@ -7,15 +7,15 @@ import torch
 
 from ...layouts import fields
 from ...layouts.errors import BadParamError, NotSupportedError
-from ...ops.engine import NumericalNote
-from ...ops.engines import Choice, survey
-from ...ops.graph import Graph
-from ...ops.group import Group
+from ...ops.engine.notes import NumericalNote
+from ...ops.ir.graph import Graph
 from ...ops.matmul.operation import MatMul
-from ...ops.program import Evaluation, Program
+from ...ops.passes.group import Group
+from ...ops.program.program import Evaluation, Program
 from ...ops.runtime import store
-from ..engine_config import EngineConfig
-from ..handle import Handle
+from ...ops.selection import Choice, survey
+from ..core.handle import Handle
+from ..execution.engine_config import EngineConfig
 
 Reject = Callable[[EngineConfig], bool]
 """As in cuDNN, true means that a config is not wanted."""

@@ -18,13 +18,13 @@ from triton.errors import TritonError
 
 from ...layouts import fields
 from ...layouts.errors import BadParamError, Error, NotSupportedError, Status
-from ...ops.engines import Choice, program_for
-from ...ops.group import Group
-from ...ops.program import Program
+from ...ops.passes.group import Group
+from ...ops.program.program import Program
 from ...ops.runtime.compiler import CompileFailed, compiling
 from ...ops.runtime.executor import Executor, executor_for
-from ..handle import Handle
-from .judge import Judge
+from ...ops.selection import Choice, program_for
+from ..core.handle import Handle
+from .reference_check import ReferenceCheck
 from .timing import SamplingTechnique, microseconds
 
 logger = logging.getLogger("tridnn")
@@ -95,9 +95,9 @@ class _Trial:
         self.is_only_thread = threading.active_count() == 1
 
     @functools.cached_property
-    def judge(self) -> Judge:
+    def judge(self) -> ReferenceCheck:
         try:
-            return Judge(self.group, self.handle.device)
+            return ReferenceCheck(self.group, self.handle.device)
         except torch.OutOfMemoryError:
             raise NotSupportedError(
                 f"timing {self.group.describe()} needs scratch copies of its {self.group.traffic} bytes of tensors, "

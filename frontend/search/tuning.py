@@ -7,11 +7,11 @@ import time
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from ...ops.engines import Choice
-from ...ops.group import Group
-from ..engine_config import EngineConfig
-from ..handle import Handle
-from ..storage import winners
+from ...ops.passes.group import Group
+from ...ops.selection import Choice
+from ..core.handle import Handle
+from ..execution.engine_config import EngineConfig
+from ..storage import tuning_cache
 from .options import Options
 from .timing import SamplingTechnique
 from .trial import ONE_AT_A_TIME, deadline_after, try_choices
@@ -26,14 +26,14 @@ def tune(options: Options, budget: float | None) -> EngineConfig:
     deadline = deadline_after(budget)
     if all(len(choices) == 1 for choices in options.choices):
         return options.config(choice for (choice,) in options.choices)
-    key = winners.key_for(options.handle, options.graph, options.key)
-    if known := winners.load(key, options.groups, options.handle.description, options.admits):
+    key = tuning_cache.key_for(options.handle, options.graph, options.key)
+    if known := tuning_cache.load(key, options.groups, options.handle.description, options.admits):
         return options.config(known)
     pairs = zip(options.groups, options.choices, strict=True)
     found = [_fastest(group, choices, options.handle, deadline) for group, choices in pairs]
     config = options.config(choice for choice, _ in found)
     if all(is_final for _, is_final in found):
-        winners.save(key, config)
+        tuning_cache.save(key, config.graph, config.choices)
     return config
 
 

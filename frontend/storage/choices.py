@@ -6,9 +6,10 @@ from typing import Any
 
 from ...layouts import fields
 from ...layouts.errors import BadParamError, NotSupportedError
-from ...ops.device import Device
-from ...ops.engines import ENGINES, Choice, choice_with
-from ...ops.group import Group
+from ...ops.passes.group import Group
+from ...ops.program.device import Device
+from ...ops.registry import ENGINES
+from ...ops.selection import Choice, choice_with
 from . import document
 
 _ENGINES = {engine.name: engine for engine in ENGINES}

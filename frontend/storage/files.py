@@ -1,10 +1,13 @@
 """The graph format and the plan format. A plan is its graph, with a choice for each fusion group."""
 
+from collections.abc import Sequence
+
 from ...layouts.errors import Error
-from ...ops.graph import Graph
-from ...ops.partition import partition
-from ..engine_config import EngineConfig
-from ..handle import Handle
+from ...ops.ir.graph import Graph
+from ...ops.passes.group import Group
+from ...ops.passes.partition import partition
+from ...ops.program.device import Device
+from ...ops.selection import Choice
 from . import document
 from .choices import decode_choices, encode_choices
 from .graphs import decode_graph, encode_graph
@@ -23,18 +26,17 @@ def parse_graph(text: str | bytes) -> Graph:
     return decode_graph(document.record(content, "the graph", _GRAPH_KEYS, _PLAN_KEYS))
 
 
-def dump_config(config: EngineConfig) -> str:
-    device = config.handle.description.name
-    return document.dump("plan", device=device, choices=encode_choices(config.choices), **encode_graph(config.graph))
+def dump_plan(graph: Graph, choices: Sequence[Choice], device: Device) -> str:
+    return document.dump("plan", device=device.name, choices=encode_choices(choices), **encode_graph(graph))
 
 
-def parse_config(text: str | bytes, handle: Handle) -> EngineConfig:
-    """It serves on any device where its engines do."""
+def parse_plan(text: str | bytes, device: Device) -> tuple[Graph, tuple[Choice, ...], tuple[Group, ...]]:
+    """The graph, the choices and the fusion groups that they are for. It serves on any device where its engines do."""
     content = document.content_of(document.parse(text, "the plan"), "the plan", "plan")
     graph = decode_graph(document.record(content, "the plan", (*_GRAPH_KEYS, *_PLAN_KEYS)))
     groups = partition(graph)
     try:
-        return EngineConfig(handle, graph, decode_choices(content["choices"], groups, handle.description), groups)
+        return graph, decode_choices(content["choices"], groups, device), groups
     except Error as error:
         raise type(error)(
             f"the plan, made for {str(content['device'])[:60]!r}, cannot be used: {error}. "

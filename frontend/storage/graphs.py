@@ -16,9 +16,9 @@ from typing import Any
 
 from ...layouts import fields
 from ...layouts.errors import BadParamError, Error, NotSupportedError
-from ...ops.graph import Graph, check_size
-from ...ops.operation import Operation, OperationType
-from ...ops.tensor import Tensor
+from ...ops.ir.graph import Graph, check_size
+from ...ops.ir.operation import Operation, OperationType
+from ...ops.ir.tensor import Tensor
 from ..builders import descriptors
 from ..builders.operation import operation_class
 from ..builders.tensor import TensorBuilder

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...layouts import DataType
 from ...layouts.errors import BadParamError
+from ..gemm.problem import ConvAxis
 
 
 class ConvolutionMode(enum.Enum):
@@ -35,6 +36,15 @@ class Window(NamedTuple):
     @property
     def outputs(self) -> int:
         return (self.padded_size - self.reach) // self.stride + 1
+
+    def forward_axis(self) -> ConvAxis:
+        """The axis as an fprop or a wgrad kernel sees it."""
+        return ConvAxis(self.size, self.outputs, self.taps, self.stride, self.dilation, self.pre_padding)
+
+    def backward_axis(self) -> ConvAxis:
+        """The axis as a dgrad kernel sees it, with dy as its input."""
+        padding = self.reach - 1 - self.pre_padding
+        return ConvAxis(self.outputs, self.size, self.taps, 1, self.dilation, padding, input_dilation=self.stride)
 
 
 @dataclass(frozen=True)

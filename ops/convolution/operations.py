@@ -5,7 +5,7 @@ All three relate the same x, w and y, and differ in which one they write. So dx 
 
 import abc
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,16 +14,18 @@ import torch.nn.functional as F
 from torch.nn import grad
 
 from ...layouts import DataType
-from ..operation import Operation, OperationType, Reader
-from ..pointwise.operation import Pointwise
-from ..products import host_operands, host_sums, operand_type
-from ..tensor import Tensor
-from .descriptor import ConvDesc
+from ..gemm.operand_types import host_operands, host_sums, operand_type
+from ..gemm.problem import ChannelProduct, ConvAxis, ImplicitGemmProblem, Product
+from ..ir.operation import OperationType, Reader
+from ..ir.pointwise import Pointwise
+from ..ir.tensor import Tensor
+from ..passes.group import Group
+from .descriptor import ConvDesc, Window
 from .problem import Problem
 
 
 @dataclass(frozen=True)
-class Convolution(Operation):
+class Convolution(Product):
     """output = alpha * result + beta * output."""
 
     desc: ConvDesc
@@ -61,6 +63,21 @@ class Convolution(Operation):
     def bands(self) -> Sequence[Sequence[int]]:
         return [0, *self.problem.spatial_axes], self.problem.channel_axes
 
+    def gemm_problem(self, group: Group) -> ImplicitGemmProblem:
+        problem = self.problem
+        return ImplicitGemmProblem(
+            group.behind_views(self.x),
+            group.behind_views(self.w),
+            self.blend,
+            self.operand_type,
+            x_axes=[[0], *problem.axes_3d, problem.channel_axes],
+            w_axes=[problem.spatial_axes, problem.filter_axes, [problem.filter_axes.stop]],
+            conv_axes=(ConvAxis.identity(problem.N), *map(Window.forward_axis, problem.windows_3d)),
+            groups=problem.groups,
+            flips=self.desc.flips,
+            w_is_weights=True,
+        )
+
     def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
         total = self._in_torch(*host_operands(self.operand_type, *map(read, self.inputs)))
         total = host_sums(total, self.operand_type).reshape(self.output_tensor.shape)
@@ -92,10 +109,11 @@ class Convolution(Operation):
         return {"stride": strides, "dilation": dilations, "groups": self.problem.groups}
 
 
-class ConvolutionForward(Convolution):
+class ConvolutionForward(Convolution, ChannelProduct):
     type = OperationType.CONVOLUTION_FORWARD
     written = ("y",)
     prologue_ports = ("x",)
+    label = "fprop"
 
     @property
     def tag(self) -> str:
@@ -106,16 +124,31 @@ class ConvolutionForward(Convolution):
         return convolve(self._padded(self._image(x)), self._filter(w), **self._options)
 
 
-class ConvolutionBackwardData(Convolution):
+class ConvolutionBackwardData(Convolution, ChannelProduct):
     """Several sizes of x fit one strided y, so x's descriptor decides. What no tap reaches is zero."""
 
     type = OperationType.CONVOLUTION_BACKWARD_DATA
     written = ("x",)
     prologue_ports = ("y",)
+    label = "dgrad"
 
     @property
     def tag(self) -> str:
         return "ConvBwdData"
+
+    def gemm_problem(self, group: Group) -> ImplicitGemmProblem:
+        """dy takes the place of x, the filter is flipped, and its filters and channels change places."""
+        forward = super().gemm_problem(group)
+        taps, filters, channels = forward.w_axes
+        return replace(
+            forward,
+            x=group.behind_views(self.y),
+            w_axes=[taps, channels, filters],
+            conv_axes=(forward.conv_axes[0], *map(Window.backward_axis, self.problem.windows_3d)),
+            flips=not forward.flips,
+            backward=True,
+            w_is_weights=False,
+        )
 
     def _in_torch(self, w: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
         problem = self.problem
@@ -128,6 +161,7 @@ class ConvolutionBackwardFilter(Convolution):
     type = OperationType.CONVOLUTION_BACKWARD_FILTER
     written = ("w",)
     prologue_ports = ("x", "y")
+    label = "wgrad"
 
     @property
     def tag(self) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...layouts.errors import BadParamError, NotSupportedError
-from ..tensor import Tensor
+from ..ir.tensor import Tensor
 from .descriptor import ConvDesc, Window
 
 MAX_PADDED_SIZE = 2**31 - 2**16  # kernels hold a position along one axis in 32 bits, with room for a tile

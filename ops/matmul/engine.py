@@ -6,15 +6,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..device import Device
-from ..engine import Candidate, Engine, require_triton
-from ..epilogue import Band, lower_epilogue
-from ..group import Group
-from ..hooks import INT32_LIMIT, Arguments, Space, load_hook
-from ..program import Hook, Launch
-from ..runtime.language import TRITON_TYPES, await_inputs, multiply_add
-from ..tensor import Scratch, Tensor
-from ..tiles import TILE_KNOBS, Tiles, check_tiles, prologue_bytes, tile_candidates
+from ..codegen.hooks import INT32_LIMIT, Arguments, Space, load_hook
+from ..codegen.language import TRITON_TYPES, multiply_add, pdl_wait
+from ..engine.protocol import Candidate, Engine, require_triton
+from ..engine.tiles import TILE_KNOBS, Tiles, check_tiles, prologue_bytes, tile_candidates
+from ..fusion.epilogue import Band, lower_epilogue
+from ..ir.tensor import Scratch, Tensor
+from ..passes.group import Group
+from ..program.device import Device
+from ..program.launch import Hook, Launch
 from .operation import MatMul
 
 STRIPE = tl.constexpr(8)  # row tiles that run side by side, so that a wave's operands stay in the cache
@@ -42,7 +42,7 @@ def matmul_kernel(
     LOAD_A: tl.constexpr,
     LOAD_B: tl.constexpr,
     EPILOGUE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     batch = tl.program_id(0) // (G.row_tiles * G.column_tiles)
     tile = tl.program_id(0) % (G.row_tiles * G.column_tiles)
@@ -55,7 +55,7 @@ def matmul_kernel(
     n = (column_tile.to(INDEX) * G.block_n + tl.arange(0, G.block_n))[None, :]
     batch_ok, m_ok, n_ok = tl.full((), True, tl.int1), m < G.M, n < G.N
 
-    await_inputs(OVERLAP)
+    pdl_wait(USE_PDL)
     acc = tl.zeros((G.block_m, G.block_n), ACCUMULATOR)
     for step in range(G.steps):
         k = tl.cast(step, INDEX) * G.block_k + tl.arange(0, G.block_k)
@@ -110,7 +110,7 @@ def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list
         "LOAD_A": load_a,
         "LOAD_B": load_b,
         "EPILOGUE": epilogue.hook,
-        "OVERLAP": device.overlaps_launches,
+        "USE_PDL": device.has_pdl,
     }
     programs = math.prod(band.slots for band in bands)
     main = Launch(matmul_kernel, programs, (arguments.collected(),), constants, config.warps, config.stages)

@@ -1,5 +1,6 @@
 """The matrix product: its checks and its meaning."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,10 +9,13 @@ import torch
 
 from ...layouts import DataType
 from ...layouts.errors import BadParamError
-from ..operation import Operation, OperationType, Reader
-from ..pointwise.operation import Pointwise, broadcast_shape
-from ..products import host_operands, host_sums, operand_type
-from ..tensor import Tensor
+from ..engine.protocol import Declined
+from ..gemm.operand_types import host_operands, host_sums, operand_type
+from ..gemm.problem import ChannelProduct, ConvAxis, ImplicitGemmProblem
+from ..ir.operation import OperationType, Reader
+from ..ir.pointwise import Pointwise, broadcast_shape
+from ..ir.tensor import Tensor
+from ..passes.group import Group
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,13 @@ def product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class MatMul(Operation):
+class MatMul(ChannelProduct):
     """c = a @ b. Batch axes of size 1 broadcast, and a transpose is a matter of strides."""
 
     type = OperationType.MATMUL
     written = ("c",)
     prologue_ports = ("a", "b")
+    label = "matmul"
 
     desc: MatMulDesc
     a: Tensor
@@ -69,6 +74,21 @@ class MatMul(Operation):
     def bands(self) -> Sequence[Sequence[int]]:
         rank = len(self.c.shape)
         return range(rank - 2), [rank - 2], [rank - 1]
+
+    def gemm_problem(self, group: Group) -> ImplicitGemmProblem:
+        batch, rows, columns = self.bands
+        if math.prod(self.b.shape[:-2]) > 1:
+            raise Declined(f"it takes one b for the whole batch, and {self.b.name} has several")
+        images, pixels = ConvAxis.identity(math.prod(self.a.shape[:-2])), ConvAxis.identity(self.a.shape[-2])
+        return ImplicitGemmProblem(
+            group.behind_views(self.a),
+            group.behind_views(self.b),
+            self.blend,
+            self.operand_type,
+            x_axes=[batch, [], [], rows, columns],
+            w_axes=[batch, columns, rows],
+            conv_axes=(images, ConvAxis(), ConvAxis(), pixels),
+        )
 
     def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
         a, b = host_operands(self.operand_type, read(self.a), read(self.b))

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ...layouts.errors import BadParamError
-from ..formula import Formula
-from ..tensor import MAX_RANK, Tensor, TensorReordering
+from ..ir.formula import Formula
+from ..ir.tensor import MAX_RANK, Tensor, TensorReordering
 
 
 class NormMode(enum.Enum):

@@ -8,9 +8,9 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..formula import Formula, Term
-from ..operation import OperationType
-from ..tensor import Tensor
+from ..ir.formula import Formula, Term
+from ..ir.operation import OperationType
+from ..ir.tensor import Tensor
 from .axes import Grouping, NormMode, statistics_shape
 from .statistics import RunningStatistics, Statistical, inverse_deviation
 
@@ -175,7 +175,7 @@ class NormBackward(_Norm):
         for terms, output in ((dy * normal, self.d_scale), (dy, self.d_bias)):
             if output:
                 with views.output(output) as view:
-                    terms.fold_into(view)
+                    terms.reduce_into(view)
         scaled = dy * views.input(self.scale) if self.scale else dy
         residual = scaled - normal * (scaled * normal).mean(shape)
         _store(views, (residual - scaled.mean(shape) if self.has_mean else residual) * inverse, self.dx)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from ...layouts import DataType
 from ...layouts.dtypes import promote
-from ..formula import Formula, Operand, Term
-from ..operation import Operation, OperationType
-from ..pointwise.descriptor import PointwiseMode
-from ..tensor import Tensor
+from ..ir.formula import Composite, Formula, Operand, Term
+from ..ir.operation import OperationType
+from ..ir.pointwise_modes import PointwiseMode
+from ..ir.tensor import Tensor
 from .axes import per_channel
 
 DEFAULT_EPSILON = 1e-5
@@ -25,7 +25,7 @@ class BNFinalizeMode(enum.Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Statistical(Operation):
+class Statistical(Composite):
     """Works in FLOAT, or in DOUBLE if the compute type or the data is."""
 
     compute_type: DataType = DataType.FLOAT
@@ -103,9 +103,9 @@ class GenStats(Statistical):
     def expand(self, formula: Formula) -> None:
         x = self.term(formula, self.x)
         if self.sum:
-            x.fold_into(self.sum)
+            x.reduce_into(self.sum)
         if self.sq_sum:
-            (x * x).fold_into(self.sq_sum)
+            (x * x).reduce_into(self.sq_sum)
 
 
 @dataclass(frozen=True)
@@ -195,8 +195,8 @@ class BNBackwardWeights(Statistical):
         x, channels = self.term(formula, self.x), per_channel(self.x.shape)
         dy, inverse = x.like(self.dy), x.like(self.saved_inv_var)
         count = math.prod(x.shape) // math.prod(channels)
-        d_bias = dy.fold(channels)
-        d_scale = (dy * (x - self.saved_mean)).fold(channels) * inverse
+        d_bias = dy.reduce(channels)
+        d_scale = (dy * (x - self.saved_mean)).reduce(channels) * inverse
         dy_scale = inverse * self.scale if self.scale else inverse
         x_scale = dy_scale * inverse * d_scale / -count
         d_scale.store(self.d_scale)

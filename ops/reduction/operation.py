@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from ...layouts import DataType
 from ...layouts.dtypes import promote
-from ..formula import Formula
-from ..operation import Operation, OperationType
-from ..pointwise.descriptor import PointwiseMode
-from ..tensor import Tensor
-from .fold import FoldKind
+from ..ir.formula import Composite, Formula
+from ..ir.operation import OperationType
+from ..ir.pointwise_modes import PointwiseMode
+from ..ir.reduce import ReduceKind
+from ..ir.tensor import Tensor
 
 
 class ReductionMode(enum.Enum):
@@ -26,11 +26,11 @@ class ReductionMode(enum.Enum):
 
 
 _KINDS = {
-    ReductionMode.MUL: FoldKind.PRODUCT,
-    ReductionMode.MUL_NO_ZEROS: FoldKind.PRODUCT,
-    ReductionMode.MIN: FoldKind.MINIMUM,
-    ReductionMode.MAX: FoldKind.MAXIMUM,
-    ReductionMode.AMAX: FoldKind.MAXIMUM,
+    ReductionMode.MUL: ReduceKind.PRODUCT,
+    ReductionMode.MUL_NO_ZEROS: ReduceKind.PRODUCT,
+    ReductionMode.MIN: ReduceKind.MINIMUM,
+    ReductionMode.MAX: ReduceKind.MAXIMUM,
+    ReductionMode.AMAX: ReduceKind.MAXIMUM,
 }
 
 
@@ -44,7 +44,7 @@ class ReductionDesc:
 
 
 @dataclass(frozen=True)
-class Reduction(Operation):
+class Reduction(Composite):
     """Reduces the axes that are 1 in y and larger in x."""
 
     type = OperationType.REDUCTION
@@ -74,4 +74,4 @@ class Reduction(Operation):
         elif mode is ReductionMode.MUL_NO_ZEROS:
             terms = terms.apply(PointwiseMode.BINARY_SELECT, 1, terms)
         count = math.prod(self.x.shape) // math.prod(self.y.shape) if mode is ReductionMode.AVG else 1
-        terms.fold_into(self.y, _KINDS.get(mode, FoldKind.SUM), count, root=mode is ReductionMode.NORM2)
+        terms.reduce_into(self.y, _KINDS.get(mode, ReduceKind.SUM), count, root=mode is ReductionMode.NORM2)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from ...layouts import DataType
 from ...layouts.dtypes import promote
-from ..formula import Formula, Term
-from ..operation import Operation, OperationType
-from ..pointwise.descriptor import PointwiseMode
-from ..tensor import Tensor
-from .fold import FoldKind
+from ..ir.formula import Composite, Formula, Term
+from ..ir.operation import OperationType
+from ..ir.pointwise_modes import PointwiseMode
+from ..ir.reduce import ReduceKind
+from ..ir.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class SoftmaxDesc:
 
 
 @dataclass(frozen=True)
-class _Softmax(Operation):
+class _Softmax(Composite):
     desc: SoftmaxDesc
 
     def __post_init__(self) -> None:
@@ -57,9 +57,9 @@ class SoftmaxForward(_Softmax):
 
     def expand(self, formula: Formula) -> None:
         x = self._term(formula, self.x)
-        shifted = x - x.fold(self._row_shape, FoldKind.MAXIMUM)
+        shifted = x - x.reduce(self._row_shape, ReduceKind.MAXIMUM)
         weights = shifted.apply(PointwiseMode.EXP)
-        total = weights.fold(self._row_shape)
+        total = weights.reduce(self._row_shape)
         if self.desc.log:
             (shifted - total.apply(PointwiseMode.LOG)).store(self.y)
         else:
@@ -84,6 +84,6 @@ class SoftmaxBackward(_Softmax):
     def expand(self, formula: Formula) -> None:
         y, dy = self._term(formula, self.y), self._term(formula, self.dy)
         if self.desc.log:
-            (dy - y.apply(PointwiseMode.EXP) * dy.fold(self._row_shape)).store(self.dx)
+            (dy - y.apply(PointwiseMode.EXP) * dy.reduce(self._row_shape)).store(self.dx)
         else:
-            (y * (dy - (y * dy).fold(self._row_shape))).store(self.dx)
+            (y * (dy - (y * dy).reduce(self._row_shape))).store(self.dx)

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from ...layouts import DataType
 from ...layouts.errors import BadParamError
-from ..pointwise.descriptor import NanPropagation
+from ..ir.pointwise_descriptor import NanPropagation
 
 
 class ResampleMode(enum.Enum):

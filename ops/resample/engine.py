@@ -8,16 +8,17 @@ import triton
 import triton.language as tl
 
 from ...layouts import DataType
-from ..device import Device
-from ..engine import LAUNCH_MICROSECONDS, Candidate, Engine, memory_microseconds, require_triton
-from ..epilogue import Band, lower_epilogue
-from ..group import Group
-from ..hooks import INT32_LIMIT, Arguments, Space, load_hook
-from ..pointwise.descriptor import NanPropagation
-from ..pointwise.operation import Pointwise
-from ..program import Launch
-from ..runtime.language import TRITON_TYPES
-from ..tensor import Scratch
+from ..codegen.hooks import INT32_LIMIT, Arguments, Space, load_hook
+from ..codegen.language import TRITON_TYPES
+from ..engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
+from ..engine.protocol import Candidate, Engine, require_triton
+from ..fusion.epilogue import Band, lower_epilogue
+from ..ir.pointwise import Pointwise
+from ..ir.pointwise_descriptor import NanPropagation
+from ..ir.tensor import Scratch
+from ..passes.group import Group
+from ..program.device import Device
+from ..program.launch import Launch
 from .descriptor import PaddingMode, ResampleMode
 from .kernel import Axis, Geometry, resample_kernel
 from .operations import Resample, ResampleBackward
@@ -122,7 +123,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         "LOAD": load,
         "LOAD_INDEX": load_index,
         "EPILOGUE": epilogue.hook,
-        "OVERLAP": device.overlaps_launches,
+        "USE_PDL": device.has_pdl,
     }
     main = Launch(resample_kernel, bands[0].slots * bands[1].slots, (arguments.collected(),), constants, config.warps)
     return [main, *epilogue.finishing]

@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from ..pointwise.descriptor import NanPropagation
+from ..ir.pointwise_descriptor import NanPropagation
 from .descriptor import PaddingMode, ResampleDesc, ResampleMode
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..pointwise.functions import divide
-from ..runtime.language import await_inputs
+from ..codegen.language import pdl_wait
+from ..codegen.pointwise_functions import divide
 from .descriptor import ResampleMode
 
 NEAREST = tl.constexpr(ResampleMode.NEAREST.value)
@@ -116,7 +116,7 @@ def resample_kernel(
     LOAD: tl.constexpr,
     LOAD_INDEX: tl.constexpr,
     EPILOGUE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     pixel_tile = tl.program_id(0) // G.channel_tiles
     channel_tile = tl.program_id(0) % G.channel_tiles
@@ -129,7 +129,7 @@ def resample_kernel(
     pixel_ok, c_ok = pixel < G.pixels, c < G.channels
     SEEKS_MAXIMUM: tl.constexpr = G.w.mode == MAXPOOL and not G.w.backward
 
-    await_inputs(OVERLAP)
+    pdl_wait(USE_PDL)
     acc = tl.full((G.block_pixels, G.block_channels), float("-inf") if SEEKS_MAXIMUM else 0, WORKING)
     chosen = tl.full((G.block_pixels, G.block_channels), -1, tl.int32)
     VISITS: tl.constexpr = G.d.visits * G.h.visits * G.w.visits

@@ -10,10 +10,11 @@ import torch
 from ...layouts import DataType
 from ...layouts.dtypes import convert, promote
 from ...layouts.errors import NotSupportedError
-from ..formula import Formula
-from ..operation import Operation, OperationType, Reader
-from ..pointwise.operation import Pointwise
-from ..tensor import Tensor
+from ..ir.anchor import Anchor
+from ..ir.formula import Composite, Formula
+from ..ir.operation import OperationType, Reader
+from ..ir.pointwise import Pointwise
+from ..ir.tensor import Tensor
 from . import in_torch
 from .descriptor import ResampleDesc, ResampleMode
 
@@ -21,7 +22,7 @@ MAX_SIZE = 2**29 - 2**14  # the kernel adds up to four of these in 32 bits, with
 
 
 @dataclass(frozen=True, kw_only=True)
-class Resample(Operation):
+class Resample(Anchor, Composite):
     """output = alpha * result + beta * output. `idx` is each maximum's row-major position inside its window."""
 
     desc: ResampleDesc
@@ -32,6 +33,15 @@ class Resample(Operation):
     @property
     def source(self) -> Tensor:
         return self.ports[self.prologue_ports[0]]
+
+    @property
+    def label(self) -> str:
+        method = self.desc.mode.name.lower().partition("_")[0]
+        return f"{method}_backward" if self.type is OperationType.RESAMPLE_BWD else method
+
+    @property
+    def operand_type(self) -> DataType:
+        return self.source.data_type
 
     @property
     def working_type(self) -> DataType:

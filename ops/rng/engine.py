@@ -8,14 +8,15 @@ import triton.language as tl
 
 from ...layouts import DataType, Layout
 from ...layouts.algebra import packed_strides
-from ..device import Device
-from ..engine import LAUNCH_MICROSECONDS, Candidate, Engine, memory_microseconds, require_triton
-from ..epilogue import lower_epilogue
-from ..group import Group
-from ..hooks import INT32_LIMIT, Arguments, HookWriter, Space, tuple_code
-from ..program import Launch
-from ..runtime.language import await_inputs
-from ..tensor import Scratch, Tensor
+from ..codegen.hooks import INT32_LIMIT, Arguments, HookWriter, Space, tuple_code
+from ..codegen.language import pdl_wait
+from ..engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
+from ..engine.protocol import Candidate, Engine, require_triton
+from ..fusion.epilogue import lower_epilogue
+from ..ir.tensor import Scratch, Tensor
+from ..passes.group import Group
+from ..program.device import Device
+from ..program.launch import Launch
 from .operation import UNIT, Rng, RngDistribution
 
 BERNOULLI, UNIFORM, NORMAL = (tl.constexpr(distribution.value) for distribution in RngDistribution)
@@ -39,11 +40,11 @@ class Geometry(NamedTuple):
 
 @triton.jit
 def rng_kernel(
-    args: tl.tuple, G: tl.constexpr, COUNTER: tl.constexpr, EPILOGUE: tl.constexpr, OVERLAP: tl.constexpr
+    args: tl.tuple, G: tl.constexpr, COUNTER: tl.constexpr, EPILOGUE: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
     element = tl.program_id(0).to(tl.int64 if G.wide else tl.int32) * G.block + tl.arange(0, G.block)
     coords, masks = (element,), (element < G.size,)
-    await_inputs(OVERLAP)
+    pdl_wait(USE_PDL)
     seed, index, offset = COUNTER(args, coords, masks)
     index += tl.zeros((G.block,), tl.int64)
     offset += tl.zeros((G.block,), tl.int64)
@@ -83,7 +84,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         ),
         "COUNTER": writer.finish("counter", "args, coords, masks", counter),
         "EPILOGUE": lower_epilogue(group, arguments, space, (), device, scratch, rng.blend).hook,
-        "OVERLAP": device.overlaps_launches,
+        "USE_PDL": device.has_pdl,
     }
     return [Launch(rng_kernel, triton.cdiv(size, config.block), (arguments.collected(),), constants, config.warps)]
 

@@ -13,9 +13,10 @@ import torch
 
 from ...layouts import DataType
 from ...layouts.errors import BadParamError
-from ..operation import Operation, OperationType, Reader
-from ..pointwise.operation import Pointwise
-from ..tensor import Tensor
+from ..ir.anchor import Anchor
+from ..ir.operation import OperationType, Reader
+from ..ir.pointwise import Pointwise
+from ..ir.tensor import Tensor
 
 UNIT = 2.0**-24  # a word's top 24 bits, which a float32 holds exactly, give a number in [0, 1)
 _WORD = 0xFFFFFFFF
@@ -66,7 +67,7 @@ class RngDesc:
 
 
 @dataclass(frozen=True)
-class Rng(Operation):
+class Rng(Anchor):
     type = OperationType.RNG
     written = ("y",)
 
@@ -86,6 +87,14 @@ class Rng(Operation):
     @property
     def tag(self) -> str:
         return "Rng"
+
+    @property
+    def label(self) -> str:
+        return self.desc.distribution.name.lower()
+
+    @property
+    def operand_type(self) -> DataType:
+        return DataType.FLOAT
 
     @cached_property
     def blend(self) -> Pointwise:

@@ -1,6 +1,7 @@
 """Compile a launch to a cubin for a described device. No GPU or driver is involved."""
 
 import contextlib
+import copy
 import functools
 import linecache
 import os
@@ -17,15 +18,15 @@ from triton.compiler import ASTSource
 from triton.errors import TritonError
 
 from ...layouts.errors import ExecutionError, NotSupportedError
-from .. import tritons
-from ..device import INTERPRETING, Backend, Device
-from ..pointwise import functions as pointwise_functions
-from ..program import Argument, Hook, Immediate, Launch, Leaf, Pointer, Scalar, Table, TensorMap
-from ..reduction import functions as reduction_functions
-from ..tensor import VECTOR_BYTES
+from ..codegen import pointwise_functions
+from ..codegen import reduce_functions as reduction_functions
+from ..codegen.language import TRITON_TYPES
+from ..ir.tensor import VECTOR_BYTES
+from ..program import tritons
+from ..program.device import INTERPRETING, Backend, Device
+from ..program.launch import Argument, Hook, Immediate, Launch, Leaf, Pointer, Scalar, Table, TensorMap
 from . import binaries, store
 from .binaries import Binary
-from .language import TRITON_TYPES
 
 
 class KernelTooLarge(NotSupportedError):
@@ -67,6 +68,7 @@ def compile_launch(launch: Launch, device: Device) -> Binary:
     """Raises KernelTooLarge or CompileFailed where another config might serve."""
     binary = _compile(
         launch.kernel,
+        launch.name or launch.kernel.__name__,
         tuple(map(_type_of, launch.arguments)),
         tuple(_aligned_paths(launch.arguments)),
         tuple(launch.constants.items()),
@@ -90,7 +92,7 @@ def compiling(device: Device) -> Iterator[Callable[[Iterable[Launch]], list[Futu
     pool, started = ThreadPoolExecutor(min(16, os.cpu_count() or 1)), dict[object, Future[Binary]]()
 
     def start(launch: Launch) -> Future[Binary]:
-        key = (launch.kernel, launch.warps, launch.stages, *launch.constants.values())
+        key = (launch.kernel, launch.name, launch.warps, launch.stages, *launch.constants.values())
         if key not in started:
             started[key] = pool.submit(compile_launch, launch, device)
         return started[key]
@@ -115,6 +117,7 @@ def compile_launches(launches: Sequence[Launch], device: Device) -> list[Binary]
 @functools.lru_cache(maxsize=512)
 def _compile(
     kernel: Any,
+    name: str,
     types: tuple[str | tuple[str, ...], ...],
     aligned: tuple[tuple[int, ...], ...],
     constants: tuple[tuple[str, object], ...],
@@ -123,7 +126,7 @@ def _compile(
 ) -> Binary:
     """Looking in Triton's own cache takes most of a second the first time, so binaries are kept on disk here too."""
     named = tuple((name, getattr(value, "__qualname__", value)) for name, value in constants)
-    key = repr((kernel.__module__, kernel.__name__, types, aligned, named, options, device.capability))
+    key = repr((kernel.__module__, kernel.__name__, name, types, aligned, named, options, device.capability))
     if binary := binaries.load(key):
         return binary
     tritons.require_architecture(device.name, device.capability)
@@ -132,7 +135,7 @@ def _compile(
     if kernel.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource as source_type  # type: ignore[no-redef]
     source = source_type(
-        kernel,
+        _renamed(kernel, name),
         signature,
         {name: constexpr(value) for name, value in constants},
         {path: [["tt.divisibility", VECTOR_BYTES]] for path in aligned},
@@ -142,7 +145,7 @@ def _compile(
         compiled = _run_compiler(source, target, {"enable_fp_fusion": True, **dict(options)})
     except (TritonError, RuntimeError) as error:  # its passes raise the latter
         raise CompileFailed(
-            f"Triton {triton.__version__} failed on {kernel.__name__} for {device.name}: {_root_cause(error)}"
+            f"Triton {triton.__version__} failed on {name} for {device.name}: {_root_cause(error)}"
         ) from error
     metadata = compiled.metadata
     if metadata.global_scratch_size or metadata.profile_scratch_size:
@@ -150,6 +153,14 @@ def _compile(
     binary = Binary(metadata.name, compiled.asm["cubin"], compiled.asm["ptx"], 32 * metadata.num_warps, metadata.shared)
     binaries.save(key, binary)
     return binary
+
+
+def _renamed(kernel: Any, name: str) -> Any:
+    """A copy of a jit function that compiles under another name. Triton's own cache must tell the two apart."""
+    source_hash = kernel.cache_key
+    renamed = copy.copy(kernel)
+    renamed._repr, renamed.hash = lambda _: name, source_hash + name
+    return renamed
 
 
 def _root_cause(error: BaseException) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from ...layouts import DataType
 from ...layouts.errors import ExecutionError
-from ..program import INTERLEAVED_BYTES, Immediate, Launch, Scalar, Table, TensorMap
+from ..program.launch import INTERLEAVED_BYTES, Immediate, Launch, Scalar, Table, TensorMap
 from .binaries import Binary
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
@@ -174,7 +174,7 @@ class BoundKernel:
             binary.shared_bytes,
             None,
             ctypes.pointer(overlap),
-            1 if launch.constants.get("OVERLAP") else 0,
+            1 if launch.constants.get("USE_PDL") else 0,
         )
         self._launch = functools.partial(
             _library().cuLaunchKernelEx, byref(self._config), function, self._parameters, None

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from ...layouts.dtypes import convert
-from ..device import INTERPRETING, Backend, Device, describe_device
-from ..evaluator import evaluate
-from ..program import Argument, Immediate, Launch, Pointer, Program, Scalar, Table, Transform
+from ..codegen.language import interpreted_value
+from ..program.device import INTERPRETING, Backend, Device, describe_device
+from ..program.launch import Argument, Immediate, Launch, Pointer, Scalar, Table
+from ..program.program import Program, Transform
 from . import compiler, driver
-from .language import interpreted_value
+from .evaluator import evaluate
 from .torch_private import current_raw_stream
 
 Bindings = Mapping[int, Any]

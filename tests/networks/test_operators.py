@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from small_models import on_evaluator
-from support import assert_matches, random, reference_conv
+from support.graphs import assert_matches, random, reference_conv
 
 import tridnn.frontend as fe
 from tridnn import layouts

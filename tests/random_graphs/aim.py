@@ -9,20 +9,20 @@ from heads import HEADS
 from intervals import fault
 from layer import LARGE, SMALL, TINY, Layer
 from sketch import Unsuitable
-from support import plan_of
+from support.graphs import plan_of
 
 import tridnn.frontend as fe
-from tridnn.ops import engines
-from tridnn.ops.device import Backend
-from tridnn.ops.engine import Declined
-from tridnn.ops.graph import Graph
-from tridnn.ops.partition import partition
+from tridnn.ops import selection
+from tridnn.ops.engine.protocol import Declined
+from tridnn.ops.ir.graph import Graph
+from tridnn.ops.passes.partition import partition
+from tridnn.ops.program.device import Backend
 
 TARGETS = {
     f"{engine.name}-{kind.__name__}".removesuffix("-NoneType"): (engine, kind)
-    for engine in engines.ENGINES
+    for engine in selection.ENGINES
     for kind in HEADS
-    if issubclass(kind, engine.anchors) and engine is not engines.EVALUATOR
+    if issubclass(kind, engine.anchors) and engine is not selection.EVALUATOR
 }
 """Each engine, with each kind of anchor that it is asked about."""
 MOST_DRAWS = 2000
@@ -45,7 +45,7 @@ class Aimed:
         return hasattr(self.groups[0].anchor, "operand_type") and self.layer.dtype.is_floating_point and not spreads
 
     def kernels(self, device):
-        return {launch.kernel.fn for launch in engines.program_for(self.groups, self.choices, device).launches}
+        return {launch.kernel.fn for launch in selection.program_for(self.groups, self.choices, device).launches}
 
     def plan(self, handle):
         return plan_of(fe.EngineConfig(handle, self.graph, self.choices, self.groups))
@@ -93,6 +93,6 @@ def aim(name, seed, device, layer_type=Layer):
 
 
 def _choice(layer, engine, group, device):
-    choices = engines.survey(group, device).choices
+    choices = selection.survey(group, device).choices
     own = [choice for choice in choices if choice.engine is engine]
     return layer.choice(own) if own else next(c for c in choices if not (c.uses_tf32 or c.transforms))

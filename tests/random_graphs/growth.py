@@ -11,11 +11,12 @@ import make_resampling
 import make_reshapes
 import make_rng
 from intervals import Interval
-from pointwise_references import REFERENCES
 from sketch import Sketch, Value
+from support.pointwise_references import REFERENCES
 
 import tridnn.frontend as fe
 
+QUICK_GRAPHS = 120
 WEIGHTS = {
     **{partial(make_pointwise.pointwise, mode=mode): 0.5 for mode in REFERENCES},
     **{partial(make_pointwise.pointwise, mode=mode): 2 for mode in make_pointwise.COMMON},

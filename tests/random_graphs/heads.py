@@ -8,9 +8,9 @@ from intervals import Interval
 from make_products import Geometry, input_sizes, output_sizes, transposed
 from make_reductions import draw_softmax, softmax_of
 from make_resampling import PADDING_MODES, Pooling, draw_interpolation, interpolated
-from philox import philox, uniforms
 from sketch import per_channel, require
-from support import configured, operation
+from support.graphs import configured, operation
+from support.philox import philox, uniforms
 
 import tridnn.frontend as fe
 from tridnn.ops.convolution.operations import ConvolutionBackwardData, ConvolutionBackwardFilter, ConvolutionForward

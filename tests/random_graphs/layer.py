@@ -14,7 +14,7 @@ from make_pointwise import applied
 from make_reductions import REDUCTIONS
 from placements import Style
 from sketch import FP8, per_channel, require
-from support import configured, operation, pointwise
+from support.graphs import configured, operation, pointwise
 
 import tridnn.frontend as fe
 

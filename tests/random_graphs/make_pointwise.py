@@ -5,9 +5,9 @@ import math
 import torch
 import torch.nn.functional as F
 from intervals import FUNCTION_ULPS, Interval
-from pointwise_references import ACTIVATIONS, REFERENCES, gradient
 from sketch import FACTORS, require
-from support import configured
+from support.graphs import configured
+from support.pointwise_references import ACTIVATIONS, REFERENCES, gradient
 
 import tridnn.frontend as fe
 

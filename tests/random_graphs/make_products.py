@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from make_pointwise import pointwise, prepared
 from sketch import FP8, MOST_ELEMENTS, require
-from support import configured
+from support.graphs import configured
 
 import tridnn.frontend as fe
 

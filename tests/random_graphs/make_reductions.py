@@ -3,7 +3,7 @@
 import torch
 from intervals import FUNCTION_ULPS, folded
 from sketch import require
-from support import configured
+from support.graphs import configured
 
 import tridnn.frontend as fe
 

@@ -8,7 +8,7 @@ from intervals import Interval
 from make_pointwise import prepared
 from make_products import input_sizes, is_image, output_sizes, transposed
 from sketch import MOST_ELEMENTS, require
-from support import configured
+from support.graphs import configured
 
 import tridnn.frontend as fe
 

@@ -4,7 +4,7 @@ import math
 
 import torch
 from intervals import Interval
-from philox import UNIT, philox, uniforms
+from support.philox import UNIT, philox, uniforms
 
 import tridnn.frontend as fe
 

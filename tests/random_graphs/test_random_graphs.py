@@ -8,15 +8,13 @@ Each seed is one test. For a long run, or to repeat one seed:
 import random
 
 import pytest
-from growth import grow
+from growth import QUICK_GRAPHS, grow
 from intervals import fault
 from sketch import TYPES
-from support import configs_of, graph_of, plan_of, run
+from support.graphs import configs_of, graph_of, plan_of, run
 
 import tridnn.frontend as fe
-from tridnn.ops import partition
-
-QUICK_GRAPHS = 120
+from tridnn.ops.passes import partition
 
 
 def pytest_generate_tests(metafunc):

@@ -1,11 +1,10 @@
 """Random graphs, which have every kind of operation, come back from JSON and from tags as they were."""
 
-from growth import grow
-from support import configs_of, graph_of
-from test_random_graphs import QUICK_GRAPHS
+from growth import QUICK_GRAPHS, grow
+from support.graphs import configs_of, graph_of
 
 import tridnn.frontend as fe
-from tridnn.frontend.storage.files import dump_config, parse_config
+from tridnn.frontend.execution.engine_config import dump_config, parse_config
 
 
 def test_round_trips(handle):

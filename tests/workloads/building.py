@@ -4,7 +4,7 @@ import itertools
 
 import torch
 import torch.nn.functional as F
-from support import (
+from support.graphs import (
     Buffer,
     assert_matches,
     conv_desc,

@@ -28,7 +28,7 @@ from building import (
     reference_wgrad,
     rounded,
 )
-from support import configs_of, conv_desc, plan_of, random, reference_conv, uses_tf32
+from support.graphs import configs_of, conv_desc, plan_of, random, reference_conv, uses_tf32
 
 import tridnn.frontend as fe
 

@@ -26,7 +26,7 @@ from building import (
     per_channel_sum,
     rounded,
 )
-from support import assert_matches, random
+from support.graphs import assert_matches, random
 
 import tridnn.frontend as fe
 

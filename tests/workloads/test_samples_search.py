@@ -4,8 +4,8 @@ import json
 
 import pytest
 from building import FLOAT, HALF, INT8, Workload, reference_wgrad
-from support import conv_desc, engine_of, plan_of
-from test_samples_convolution import basic_convolution, conv_bias_act, conv_bias_scale_act, vectorised_convolution
+from samples import basic_convolution, conv_bias_act, conv_bias_scale_act, vectorised_convolution
+from support.graphs import conv_desc, engine_of, plan_of
 
 import tridnn.frontend as fe
 

@@ -7,28 +7,21 @@ from typing import NamedTuple
 
 import triton
 
-from ...device import Device
-from ...engine import (
-    LAUNCH_MICROSECONDS,
-    Candidate,
-    Declined,
-    Engine,
-    memory_microseconds,
-    powers_of_two,
-    require_triton,
-)
-from ...epilogue import Band, lower_epilogue
-from ...group import Group
-from ...hooks import INT32_LIMIT, Arguments, load_hook
-from ...pointwise.engine import repack
-from ...program import Launch, Pointer
-from ...runtime.language import TRITON_TYPES
-from ...tensor import Scratch
-from ..correlation import Correlation
-from ..gather import filter_space
-from ..operands import channels_last
+from ...codegen.hooks import INT32_LIMIT, Arguments, load_hook
+from ...codegen.language import TRITON_TYPES
+from ...engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
+from ...engine.protocol import Candidate, Declined, Engine, powers_of_two, require_triton
+from ...fusion.epilogue import Band, lower_epilogue
+from ...fusion.pointwise import repack
+from ...gemm.copies import channels_last
+from ...gemm.problem import ImplicitGemmProblem
+from ...ir.tensor import Scratch
+from ...passes.group import Group
+from ...program.device import Device
+from ...program.launch import Launch, Pointer
 from ..operations import Convolution, ConvolutionBackwardFilter
-from ..parts import MOST_PARTS_BYTES, add_parts, check_parts, part_bytes, parts_microseconds
+from ..spaces import filter_space
+from ..split_k import MOST_SPLIT_K_BYTES, check_split_k, reduce_split_k, split_bytes, split_k_microseconds
 from .kernels import Geometry, depthwise_filter_gradient_kernel, depthwise_kernel
 
 _MOST_TAPS = 81
@@ -59,13 +52,13 @@ def _has_channels_adjacent(group: Group) -> bool:
 
 @functools.lru_cache(maxsize=16)
 def _geometry(group: Group, config: Config) -> Geometry:
-    sums, channels = Correlation.of(group), _conv(group).problem.C
-    images, _, h, w = sums.sweeps
+    sums, channels = ImplicitGemmProblem.of(group), _conv(group).problem.C
+    images, _, h, w = sums.conv_axes
     reads = [[b * w.stride + s * w.dilation for s in range(w.taps)] for b in range(config.beside)]
     offsets, runs = sorted({*itertools.chain(*reads)}), triton.cdiv(w.outputs, config.beside)
-    runs_on = _has_channels_adjacent(group) and not group.folds  # a fold's tile must hold each channel once
+    runs_on = _has_channels_adjacent(group) and not group.reductions  # a fold's tile must hold each channel once
     period = config.block_channels // math.gcd(config.block_channels, channels) if runs_on else 1
-    if isinstance(group.anchor, ConvolutionBackwardFilter) and period * part_bytes(group) > MOST_PARTS_BYTES:
+    if isinstance(group.anchor, ConvolutionBackwardFilter) and period * split_bytes(group) > MOST_SPLIT_K_BYTES:
         period = 1  # each column of a period has a part of its own
     return Geometry(
         h,
@@ -108,7 +101,7 @@ def check(group: Group, config: Config, device: Device) -> None:
     if _registers(group, config) > _MOST_REGISTERS:
         raise Declined("its taps would not fit in a thread's registers")
     if isinstance(group.anchor, ConvolutionBackwardFilter):
-        check_parts(group, config.splits * _geometry(group, config).period)
+        check_split_k(group, config.splits * _geometry(group, config).period)
 
 
 def _candidate(group: Group, config: Config, device: Device, adjacent: bool) -> Candidate:
@@ -116,11 +109,11 @@ def _candidate(group: Group, config: Config, device: Device, adjacent: bool) -> 
     G, size = _geometry(group, config), _conv(group).operand_type.size
     resident = device.multiprocessors * min(16, 2048 // (_registers(group, config) * config.warps))
     if isinstance(group.anchor, ConvolutionBackwardFilter):
-        check_parts(group, G.period)
+        check_split_k(group, G.period)
         turns = triton.cdiv(G.column_tiles, max(1, resident // G.channel_tiles))
         splits = triton.cdiv(G.column_tiles, turns)
         programs, steps = splits * G.channel_tiles, turns * (G.h.outputs + G.depth - 1) + 8
-        extra = parts_microseconds(group, splits * G.period, device)
+        extra = split_k_microseconds(group, splits * G.period, device)
     else:
         tiles = G.column_tiles * G.channel_tiles
         rows = triton.cdiv(G.h.outputs, min(triton.cdiv(2 * resident, tiles), triton.cdiv(G.h.outputs, G.depth + 1)))
@@ -166,13 +159,13 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
-    conv, sums, geometry, arguments = _conv(group), Correlation.of(group), _geometry(group, config), Arguments()
+    conv, sums, geometry, arguments = _conv(group), ImplicitGemmProblem.of(group), _geometry(group, config), Arguments()
     problem, operands, cap = conv.problem, conv.operand_type, _register_cap(group, config)
     load_x = load_hook("load_x", arguments, sums.space(sums.x.shape), sums.x, operands, group.prologue_of(sums.x))
-    constants = {"G": geometry, "LOAD_X": load_x, "OVERLAP": device.overlaps_launches}
+    constants = {"G": geometry, "LOAD_X": load_x, "USE_PDL": device.has_pdl}
     if isinstance(conv, ConvolutionBackwardFilter):
         load_dy = load_hook("load_dy", arguments, sums.space(conv.y.shape), conv.y, operands, group.prologue_of(conv.y))
-        parts, finish = add_parts(group, config.splits * geometry.period, device, scratch)
+        parts, finish = reduce_split_k(group, config.splits * geometry.period, device, scratch)
         given, programs = (arguments.collected(), Pointer(parts, written=True)), config.splits * geometry.channel_tiles
         constants["LOAD_DY"] = load_dy
         return [Launch(depthwise_filter_gradient_kernel, programs, given, constants, config.warps, 1, cap), finish]

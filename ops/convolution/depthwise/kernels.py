@@ -16,14 +16,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...pointwise.functions import convert
-from ...runtime.language import await_inputs
-from ..correlation import Sweep
+from ...codegen.language import pdl_wait
+from ...codegen.pointwise_functions import convert
+from ...gemm.problem import ConvAxis
 
 
 class Geometry(NamedTuple):
-    h: Sweep
-    w: Sweep
+    h: ConvAxis
+    w: ConvAxis
     beside: int
     offsets: tuple[int, ...]
     """The columns of x that a thread loads, from its first."""
@@ -52,10 +52,10 @@ class Geometry(NamedTuple):
 @triton.jit
 def reached(position: tl.tensor, A: tl.constexpr) -> tl.tuple:
     """Where x is read, and whether that exists."""
-    exists = (position >= 0) & (position <= (A.size - 1) * A.spread)
-    if A.spread > 1:
-        exists &= tl.maximum(position, 0) % A.spread == 0
-        position = tl.maximum(position, 0) // A.spread
+    exists = (position >= 0) & (position <= (A.size - 1) * A.input_dilation)
+    if A.input_dilation > 1:
+        exists &= tl.maximum(position, 0) % A.input_dilation == 0
+        position = tl.maximum(position, 0) // A.input_dilation
     return position, exists
 
 
@@ -137,7 +137,7 @@ def depthwise_kernel(
     LOAD_X: tl.constexpr,
     LOAD_W: tl.constexpr,
     EPILOGUE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     channel_tile = tl.program_id(0) % G.channel_tiles
     column_tile = tl.program_id(0) // G.channel_tiles % G.column_tiles
@@ -146,7 +146,7 @@ def depthwise_kernel(
     n, q, c, n_ok, c_ok = tile
     TAPS: tl.constexpr = G.h.taps * G.w.taps
 
-    await_inputs(OVERLAP)
+    pdl_wait(USE_PDL)
     weights: tl.tuple = ()
     for tap in tl.static_range(TAPS):  # as whole tiles, which gives them x's arrangement among the threads
         weights += (LOAD_W(args, (c + n * 0, TAPS - 1 - tap if G.flips else tap, 0), (c_ok, c_ok, c_ok)),)
@@ -228,7 +228,7 @@ def depthwise_filter_gradient_kernel(
     G: tl.constexpr,
     LOAD_X: tl.constexpr,
     LOAD_DY: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     channel_tile, split = tl.program_id(0) % G.channel_tiles, tl.program_id(0) // G.channel_tiles
     ACCUMULATOR: tl.constexpr = parts.dtype.element_ty
@@ -239,7 +239,7 @@ def depthwise_filter_gradient_kernel(
     for above in tl.static_range(G.depth):
         sums += (repeated(zero, min(G.phases * G.w.taps, TAPS - above * STEP)),)
 
-    await_inputs(OVERLAP)
+    pdl_wait(USE_PDL)
     for column_tile in range(split, G.column_tiles, G.splits):
         tile = place(column_tile, channel_tile, G)
         gradients = table_of(zero, G.depth, G.beside)

@@ -1,0 +1,1 @@
+"""What the rest of the frontend stands on: handles, workspaces and other libraries' arrays."""

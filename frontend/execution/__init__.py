@@ -1,0 +1,1 @@
+"""Configs and plans, and the checks of each call."""

@@ -1,0 +1,97 @@
+"""Which ids may share memory.
+
+Inputs may overlap freely. An output may take an input's place only if the graph orders every read of that input before
+the write, and the plan keeps that order: either in an earlier launch, or element by element within one.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from ...layouts.errors import BadParamError
+from ...ops.ir.tensor import Tensor
+from ...ops.passes.group import Group
+from .engine_config import EngineConfig
+
+
+class AliasRules:
+    def __init__(self, config: EngineConfig, tensors: Sequence[Tensor]) -> None:
+        self._graph, self._groups, self._tensors = config.graph, config.groups, tensors
+        self._is_written = [tensor.id in self._graph.writers for tensor in tensors]
+        self._sizes = [tensor.nbytes for tensor in tensors]
+        self._hazard = functools.lru_cache(maxsize=256 + 2 * len(tensors))(self._find_hazard)
+
+    def check(self, addresses: Sequence[int]) -> None:
+        """`addresses` follow the order of the tensors."""
+        sizes, reach, earlier = self._sizes, 0, []
+        for index in sorted(range(len(sizes)), key=addresses.__getitem__):
+            start = addresses[index]
+            if start >= reach:
+                reach, earlier = start + sizes[index], [index]
+                continue
+            earlier = [other for other in earlier if start < addresses[other] + sizes[other]]
+            for other in earlier:
+                self._check_pair(*((index, other) if self._is_written[index] else (other, index)), addresses)
+            reach = max(reach, start + sizes[index])
+            earlier.append(index)
+
+    def _check_pair(self, written: int, other: int, addresses: Sequence[int]) -> None:
+        if self._is_written[written] and (
+            reason := self._hazard(written, other, addresses[other] - addresses[written])
+        ):
+            names = self._tensors[written].name, self._tensors[other].name
+            raise BadParamError(f"output {names[0]} shares memory with {names[1]}, {reason}")
+
+    def _find_hazard(self, written: int, read: int, distance: int) -> str | None:
+        output, other = self._tensors[written], self._tensors[read]
+        if _interleaved(output, other, distance):
+            return None
+        if other.id in self._graph.writers:
+            return "which is written too; give each output its own buffer"
+        before = set(map(id, self._graph.needed_for([output.id])))
+        for operation in self._graph.operations:
+            if id(operation) not in before and any(tensor.id == other.id for tensor in operation.inputs):
+                return (
+                    f"and nothing in the graph says whether {operation.describe()} reads it before or after the write; "
+                    f"to read the new values, use the id of {output.name}"
+                )
+        home = next(index for index, group in enumerate(self._groups) if any(t.id == output.id for t in group.stored))
+        for index, group in enumerate(self._groups[home:], start=home):
+            reads = any(tensor.id == other.id for tensor in group.inputs)
+            if reads and not (index == home and distance == 0 and _replaces_in_place(group, output.id, other.id)):
+                return (
+                    f"which {group.describe()} would read while it is being overwritten; only a pointwise operand "
+                    "with the output's shape, strides, element size and address can be replaced in place"
+                )
+        return None
+
+
+def _replaces_in_place(group: Group, written: int, read: int) -> bool:
+    """Whether each element of an input is needed only by the thread that then writes that element of the output."""
+    output = next(tensor for tensor in group.stored if tensor.id == written)
+    head = group.operations[: len(group.operations) - len(group.epilogue)]
+    if any(tensor.id == read for operation in head for tensor in operation.inputs):
+        return False
+    views = [tensor for operation in group.epilogue for tensor in operation.inputs if tensor.id == read]
+    if any((view.layout, view.data_type.size) != (output.layout, output.data_type.size) for view in views):
+        return False
+    # Every tile loads a broadcast input, and one stores it. The others must have no use for what they loaded.
+    derived = {read}
+    for operation in group.epilogue:
+        if any(tensor.id in derived for tensor in operation.inputs):
+            derived.add(operation.y.id)
+    return output.shape == group.domain or derived.intersection(tensor.id for tensor in group.stored) == {written}
+
+
+def _interleaved(a: Tensor, b: Tensor, distance: int) -> bool:
+    """Whether two tensors take turns in memory without touching, like two channel slices of one buffer.
+
+    They do if, for some period, each keeps to its own stretch of every period. b starts `distance` bytes after a.
+    """
+
+    def stretch(tensor: Tensor, period: int) -> int:
+        size = tensor.data_type.size
+        inner = (factor for factor in tensor.layout.factors if factor.stride * size % period)
+        return size * (1 + sum((extent - 1) * stride for extent, stride in inner))
+
+    periods = {factor.stride * t.data_type.size for t in (a, b) for factor in t.layout.factors if factor.stride}
+    return any(stretch(a, period) <= distance % period <= period - stretch(b, period) for period in periods)

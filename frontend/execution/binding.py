@@ -1,0 +1,143 @@
+"""Check the data of an execution against the graph's descriptors, before anything is launched."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from ...layouts.dtypes import scalar
+from ...layouts.errors import BadParamError
+from ...ops.ir.tensor import VECTOR_BYTES, Tensor, tensor_name
+from ..core.arrays import as_tensor
+from .aliasing import AliasRules
+from .engine_config import EngineConfig
+from .variant_pack import Data
+
+_HIGH_ADDRESS = 2**40  # past any storage offset, and below most memory, which spares most calls a question to torch
+
+
+def check_data(tensor: Tensor, data: torch.Tensor, device: torch.device) -> None:
+    """Raise unless `data` holds `tensor`.
+
+    Axes of extent 1 are ignored, and a contiguous 1-D tensor serves as a raw buffer.
+    """
+    if data.device != device:
+        raise BadParamError(f"{tensor.name} is on device {data.device}, expected the handle's {device}")
+    if data.dtype != tensor.data_type.dtype:
+        raise BadParamError(f"{tensor.name} has dtype {data.dtype}, expected {tensor.data_type.dtype}")
+    if data.layout != torch.strided or data.is_nested or data.is_neg():
+        raise BadParamError(
+            f"{tensor.name} is a sparse, nested or lazily negated tensor, expected plain strided memory"
+        )
+    address_of(data, tensor.name)
+    span, has_gaps = tensor.layout.span, tensor.layout.span > tensor.packed_element_count
+    if data.ndim == 1 and data.is_contiguous() and (data.numel() >= span if has_gaps else data.numel() == span):
+        return
+    given = [axis for axis in zip(data.shape, data.stride(), strict=True) if axis[0] != 1]
+    expected = [axis for axis in zip(tensor.torch_shape, tensor.torch_stride, strict=True) if axis[0] != 1]
+    if [extent for extent, _ in given] != [extent for extent, _ in expected]:
+        raise BadParamError(f"{tensor.name} has shape {list(data.shape)}, expected {list(tensor.torch_shape)}")
+    if given != expected:
+        raise BadParamError(f"{tensor.name} has strides {list(data.stride())}, expected {list(tensor.torch_stride)}")
+
+
+def address_of(data: torch.Tensor, name: str) -> int:
+    """Raises for a tensor that has a shape but no memory, on which a kernel would fault."""
+    try:
+        address = data.data_ptr()
+    except RuntimeError:
+        address = 0
+    if address < _HIGH_ADDRESS and address <= data.storage_offset() * data.itemsize:
+        raise BadParamError(
+            f"{name} has no memory of its own: its storage was freed, or it is a stand-in such as a fake tensor or "
+            "one inside a torch.func transform"
+        )
+    return address
+
+
+def allocate(tensor: Tensor, device: torch.device) -> torch.Tensor:
+    return torch.empty_strided(tensor.torch_shape, tensor.torch_stride, dtype=tensor.data_type.dtype, device=device)
+
+
+def snapshot(tensor: Tensor, data: torch.Tensor) -> torch.Tensor:
+    """A fresh, aligned copy of the memory that a tensor spans."""
+    return data.detach().as_strided((tensor.layout.span,), (1,)).clone()
+
+
+class Binder:
+    """The checks of one plan, with all that can be known beforehand worked out."""
+
+    def __init__(self, config: EngineConfig, prepared: Collection[int], workspace_size: int) -> None:
+        self._graph, self._device = config.graph, config.handle.device
+        self._prepared, self._workspace_size = prepared, workspace_size
+        self.tensors = {t.id: t for t in (*config.graph.inputs, *config.graph.outputs) if t.id not in prepared}
+        self._scalars = [tensor for tensor in self.tensors.values() if tensor.is_by_value]
+        self._buffers = [
+            (t, t.name, t.data_type.dtype, t.torch_shape, t.torch_stride, t.alignment or VECTOR_BYTES)
+            for t in self.tensors.values()
+            if not t.is_by_value
+        ]
+        self._aliases = AliasRules(config, [tensor for tensor, *_ in self._buffers])
+
+    def bind(self, given: Mapping[int, Data], workspace: torch.Tensor | None) -> tuple[dict[int, Any], list[Tensor]]:
+        """The checked bindings, and the tensors among them that promised no alignment and have none."""
+        if given.keys() != self.tensors.keys():
+            self._refuse_ids(given)
+        bound: dict[int, Any] = dict(given)
+        addresses, unaligned = [], []
+        for tensor, name, dtype, shape, stride, alignment in self._buffers:
+            data = bound[tensor.id]
+            if not (
+                isinstance(data, torch.Tensor)
+                and data.dtype is dtype
+                and data.layout is torch.strided
+                and not (data.is_nested or data.is_neg())
+                and data.shape == shape
+                and data.stride() == stride
+                and data.device == self._device
+            ):
+                data = bound[tensor.id] = as_tensor(data, name, written=tensor.id in self._graph.writers)
+                check_data(tensor, data, self._device)
+            addresses.append(address := address_of(data, name))
+            if address % alignment:
+                if tensor.alignment:
+                    raise BadParamError(
+                        f"{name} has an address aligned to {address & -address} bytes, "
+                        f"expected its declared alignment of {alignment}"
+                    )
+                unaligned.append(tensor)
+        for tensor in self._scalars:
+            bound[tensor.id] = scalar(bound[tensor.id], tensor.data_type, f"by-value {tensor.name}")
+        self._aliases.check(addresses)
+        if workspace is not None:
+            self._check_workspace(workspace, addresses)
+        return bound, unaligned
+
+    def _check_workspace(self, workspace: torch.Tensor, addresses: list[int]) -> None:
+        if not self._workspace_size:
+            return
+        if workspace.device != self._device:
+            raise BadParamError(f"the workspace is on device {workspace.device}, expected the handle's {self._device}")
+        if workspace.layout is not torch.strided or workspace.is_nested:
+            raise BadParamError("the workspace is a sparse or nested tensor, expected plain contiguous memory")
+        if workspace.nbytes < self._workspace_size:
+            raise BadParamError(f"the workspace has {workspace.nbytes} bytes, expected {self._workspace_size} or more")
+        start = address_of(workspace, "the workspace")
+        if not workspace.is_contiguous() or start % VECTOR_BYTES:
+            raise BadParamError(f"the workspace must be contiguous, and start on a multiple of {VECTOR_BYTES} bytes")
+        for (tensor, *_), address in zip(self._buffers, addresses, strict=True):
+            if address < start + self._workspace_size and start < address + tensor.nbytes:
+                raise BadParamError(f"the workspace overlaps {tensor.name}, expected memory of its own")
+
+    def _refuse_ids(self, given: Mapping[int, Data]) -> None:
+        faults = [f"{tensor.name} is not bound" for uid, tensor in self.tensors.items() if uid not in given]
+        for uid in sorted(given.keys() - self.tensors.keys()):
+            if uid in self._prepared:
+                reason = "the plan was prepared with it"
+            elif uid in self._graph.tensors:
+                reason = "it is virtual" if self._graph.tensors[uid].is_virtual else "it is a constant"
+            else:
+                reason = "the graph has no such id"
+            faults.append(f"{tensor_name(uid)} is bound, but {reason}")
+        expected = ", ".join(tensor.name for tensor in self.tensors.values())
+        raise BadParamError(f"{'; '.join(faults)}. Expected exactly {expected}")

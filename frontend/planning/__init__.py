@@ -1,0 +1,1 @@
+"""The operation graph, and cuDNN's ways from it to a plan."""

@@ -1,0 +1,55 @@
+"""Scratch data for a group, and how far a candidate's results on it are from the evaluator's."""
+
+from typing import Any
+
+import torch
+
+from ...layouts import DataType
+from ...layouts.dtypes import convert
+from ...ops.ir.tensor import Tensor
+from ...ops.passes.group import Group
+from ...ops.runtime.evaluator import evaluate
+from ...ops.runtime.executor import Executor
+from ...ops.selection import Choice
+
+_CACHE_DEFEATING_BYTES = 128 << 20
+_MOST_BUFFER_SETS = 4
+
+
+class ReferenceCheck:
+    def __init__(self, group: Group, device: torch.device) -> None:
+        generator = torch.Generator(device).manual_seed(0)
+        copies = min(_MOST_BUFFER_SETS, max(1, _CACHE_DEFEATING_BYTES // group.traffic))
+        self.buffer_sets = [
+            {t.id: _sample(t, generator) for t in (*group.inputs, *group.stored)} for _ in range(copies)
+        ]
+        self._outputs, self._has_prologue = group.stored, bool(group.prologue)
+        self._expected = self._with_fresh_outputs()
+        evaluate(group.operations, group.stored, self._expected, device)
+
+    def share_wrong(self, executor: Executor, choice: Choice) -> float:
+        """Of the elements of the worst output. Transforms round even these operands, and TF32 a prologue's results."""
+        executor.run(actual := self._with_fresh_outputs())
+        slack = 1e-2 if choice.uses_tf32 and self._has_prologue else 1e-3 if choice.transforms else 1e-4
+        return max(_share_wrong(actual[t.id], self._expected[t.id], t.data_type, slack) for t in self._outputs)
+
+    def _with_fresh_outputs(self) -> dict[int, Any]:
+        return self.buffer_sets[0] | {tensor.id: self.buffer_sets[0][tensor.id].clone() for tensor in self._outputs}
+
+
+def _sample(tensor: Tensor, generator: torch.Generator) -> Any:
+    """Small integers or eighths. Their sums of products are exact in any order, so right candidates agree closely."""
+    if tensor.is_by_value:
+        return 1
+    values = torch.randint(-8, 9, (tensor.layout.span,), generator=generator, device=generator.device, dtype=torch.int8)
+    return convert(values / 8 if tensor.data_type.is_float else values, tensor.data_type)
+
+
+def _share_wrong(actual: torch.Tensor, expected: torch.Tensor, data_type: DataType, slack: float) -> float:
+    wide = torch.float64 if data_type.size == 8 or data_type is DataType.INT32 else torch.float32
+    actual, expected = actual.to(wide), expected.to(wide)
+    relative, absolute = 0.0, 0.0
+    if data_type.is_float:
+        relative = max(2 * torch.finfo(data_type.dtype).eps, 1e-4)
+        absolute = slack * expected.nan_to_num(0, 0, 0).abs().mean().item()
+    return 1 - torch.isclose(actual, expected, relative, absolute, equal_nan=True).sum().item() / actual.numel()

@@ -1,0 +1,174 @@
+"""The short way to a graph: declare the inputs, and let shapes, ids and virtual tensors follow."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...layouts import DataType
+from ...layouts.errors import BadParamError
+from ...ops.ir.graph import Graph
+from ...ops.ir.operation import Operation
+from ...ops.ir.pointwise import Pointwise
+from ...ops.ir.tensor import VECTOR_BYTES, TensorReordering
+from ...ops.norm.statistics import GenStats
+from ...ops.reduction.operation import Reduction
+from ...ops.resample.operations import ResampleForward
+from ...ops.rng.operation import Rng, RngDesc, RngDistribution
+from ..builders.descriptors import RngDescBuilder
+from ..builders.tensor import TensorBuilder
+from ..core.arrays import Array, as_tensor
+from ..core.handle import Handle
+from ..planning.graph import OperationGraph
+from .recorder import Recorder
+from .symbol import Symbol
+
+Counter = int | Symbol
+
+
+class GraphBuilder(Recorder):
+    """Makes `Symbol`s for the inputs. Their methods add operations, and `output()` marks what the plan returns.
+
+    Without a handle, the graph is for the device of the tensors given to `input_like`.
+    """
+
+    def __init__(self, handle: Handle | None = None) -> None:
+        super().__init__()
+        self._handle = None if handle is None else Handle.of(handle)
+        self._devices: set[torch.device] = set()
+
+    def input(
+        self,
+        dim: Sequence[int],
+        dtype: DataType | torch.dtype,
+        stride: Sequence[int] | None = None,
+        *,
+        lanes: int = 1,
+        reordered: bool = False,
+    ) -> Symbol:
+        """An input described as `TensorBuilder` would. With `lanes`, axis 1 and the strides count vectors."""
+        return Symbol.of(self, self._describe(dim, dtype, stride, lanes, reordered).build())
+
+    def input_like(self, example: Array, *, vectorized: bool = False, reordered: bool = False) -> Symbol:
+        """An input with this tensor's shape, strides and type. Its values are not kept.
+
+        `vectorized` reads the last axis as the lanes of NCHW_VECT_C. `reordered` declares cuDNN's int8x32 order, for a
+        filter (which is then vectorized too) or a float32 bias.
+        """
+        example = as_tensor(example, "the example given to input_like")
+        if example.layout != torch.strided or example.is_nested:
+            raise BadParamError("the example given to input_like is sparse or nested, expected a strided tensor")
+        if not example.numel():
+            raise BadParamError(
+                f"the example given to input_like has shape {list(example.shape)}, expected at least one element"
+            )
+        dim, stride, lanes = list(example.shape) or [1], list(example.stride()) or [1], 1
+        if vectorized or (reordered and example.dtype == torch.int8):
+            lanes = dim.pop()
+            whole = all(step % lanes == 0 for extent, step in zip(dim, stride, strict=False) if extent > 1)
+            if len(dim) < 2 or (stride.pop() != 1 and lanes > 1) or not whole:
+                raise BadParamError(
+                    f"a vectorized input has shape {list(example.shape)} and strides {list(example.stride())}, "
+                    "expected [N, C/lanes, ..., lanes] with the lanes innermost, as to_vect_c gives"
+                )
+            stride = [step // lanes for step in stride]
+        builder = self._describe(dim, example.dtype, stride, lanes, reordered)
+        symbol = Symbol.of(self, builder.build())
+        if example.is_meta:
+            return symbol
+        self._devices.add(example.device)
+        return self.unaligned(symbol) if example.data_ptr() % VECTOR_BYTES else symbol
+
+    def unaligned(self, symbol: Symbol) -> Symbol:
+        """An input like this one, which may start at any element and is still read in place."""
+        tensor = symbol.tensor
+        return Symbol.of(self, dataclasses.replace(tensor, id=self.new_id(), alignment=tensor.data_type.size))
+
+    def scalar(self, dtype: DataType | torch.dtype = DataType.FLOAT) -> Symbol:
+        """A by-value input: a Python number that may change with every call. Fixed numbers can be used directly."""
+        return Symbol.of(self, self._describe([1], dtype).set_by_value().build())
+
+    def constant(self, value: float, dtype: DataType | torch.dtype = DataType.FLOAT) -> Symbol:
+        return Symbol.of(self, self._describe([1], dtype).set_const_value(value).build())
+
+    def bernoulli(self, shape: Sequence[int], p: float = 0.5, *, seed: Counter = 0, offset: Counter = 0) -> Symbol:
+        """1 with probability p, else 0. The seed and offset are integers, or symbols such as `scalar(torch.int64)`."""
+        desc = RngDescBuilder().set_rng_distribution(RngDistribution.BERNOULLI).set_bernoulli_dist_probability(p)
+        return self._random(desc.build(), shape, seed, offset)
+
+    def uniform(
+        self, shape: Sequence[int], low: float = 0, high: float = 1, *, seed: Counter = 0, offset: Counter = 0
+    ) -> Symbol:
+        desc = RngDescBuilder().set_rng_distribution(RngDistribution.UNIFORM).set_uniform_dist_params(high, low)
+        return self._random(desc.build(), shape, seed, offset)
+
+    def normal(
+        self, shape: Sequence[int], mean: float = 0, std: float = 1, *, seed: Counter = 0, offset: Counter = 0
+    ) -> Symbol:
+        desc = RngDescBuilder().set_rng_distribution(RngDistribution.NORMAL).set_normal_dist_params(mean, std)
+        return self._random(desc.build(), shape, seed, offset)
+
+    def build(self) -> OperationGraph:
+        """The graph of all that the outputs depend on."""
+        recorded = Graph(tuple({id(operation): operation for operation in self._writers.values()}.values()))
+        if not recorded.outputs:
+            raise BadParamError("the graph has no outputs; call output() on each result that the plan should return")
+        if self._handle is None and len(self._devices) > 1:
+            raise BadParamError(f"the inputs are on devices {sorted(map(str, self._devices))}, expected one")
+        handle = self._handle or (Handle.on(*self._devices) if self._devices else Handle.of(None))
+        return OperationGraph(handle, Graph.of(_tidied(recorded.needed_for(tensor.id for tensor in recorded.outputs))))
+
+    def _random(self, desc: RngDesc, shape: Sequence[int], seed: Counter, offset: Counter) -> Symbol:
+        y = Symbol.of(self, self._describe(shape, DataType.FLOAT).set_virtual().build())
+        seed_desc, offset_desc = (y.number(value, DataType.INT64) for value in (seed, offset))
+        self.add_operation(Rng(desc, y.tensor, seed_desc=seed_desc, offset_desc=offset_desc))
+        return y
+
+    def _describe(
+        self,
+        dim: Sequence[int],
+        dtype: DataType | torch.dtype,
+        stride: Sequence[int] | None = None,
+        lanes: int = 1,
+        reordered: bool = False,
+    ) -> TensorBuilder:
+        builder = TensorBuilder().set_id(self.new_id()).set_dim(dim).set_data_type(dtype)
+        builder.set_vector_count_and_dimension(lanes, 1)
+        builder.set_reorder_type(TensorReordering.INT8x32 if reordered else TensorReordering.NONE)
+        return builder if stride is None else builder.set_stride(stride)
+
+
+def _tidied(operations: Sequence[Operation]) -> list[Operation]:
+    """Drop the optional results that nothing reads, and let results that are finished late go straight to an output.
+
+    A copy after a reduction or a pooling index cannot join their launch, and would need its own.
+    """
+    readers: dict[int, list[Operation]] = {}
+    for operation in operations:
+        for tensor in operation.inputs:
+            readers.setdefault(tensor.id, []).append(operation)
+    tidy, absorbed = [], set()
+    for operation in operations:
+        changes: dict[str, Any] = {}
+        for port in set(operation.output_ports) & operation.ports.keys():
+            tensor = operation.ports[port]
+            users = readers.get(tensor.id, [])
+            is_late = isinstance(operation, Reduction | GenStats) or (
+                isinstance(operation, ResampleForward) and port == "idx"
+            )
+            if tensor.is_virtual and not users:
+                changes[port] = None
+            elif (
+                is_late
+                and len(users) == 1
+                and isinstance(copy := users[0], Pointwise)
+                and copy.is_copy
+                and copy.x == tensor
+            ):
+                if not copy.y.is_virtual and (port != "idx" or copy.y.data_type is tensor.data_type):
+                    changes[port] = copy.y
+                    absorbed.add(id(copy))
+        if id(operation) not in absorbed:
+            tidy.append(dataclasses.replace(operation, **changes) if changes else operation)
+    return tidy

@@ -1,0 +1,1 @@
+"""Generated hooks, and the device functions that they call."""

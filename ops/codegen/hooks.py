@@ -1,0 +1,272 @@
+"""Generate the straight-line functions through which kernels reach memory.
+
+A kernel works in coordinates. Hooks turn those into addresses, apply the fused pointwise operations, and load and
+store, so one main loop serves every layout and every fusion. A kernel passes each hook `args`, the launch's one tuple
+of pointers and scalars, with `coords` and `masks`: a block of indices and a block of truth values per coordinate, all
+of which broadcast to the tile.
+
+Only numbers and names made here enter the source.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...layouts import DataType, Layout
+from ..ir.pointwise import Pointwise
+from ..ir.pointwise_modes import Kind, PointwiseMode
+from ..ir.tensor import Tensor
+from ..program.launch import Hook, Pointer, Scalar
+from .language import TRITON_TYPES
+
+INT32_LIMIT = 2**31
+
+
+@dataclass(frozen=True)
+class Space:
+    """How a kernel's coordinates cover a shape. Each counts through its axes in row-major order."""
+
+    shape: tuple[int, ...]
+    coordinates: Mapping[str, Sequence[int]]
+    """Axes by the name that the coordinate has in the source."""
+
+    def view(self, layout: Layout) -> Layout:
+        """A layout with one axis per coordinate."""
+        return layout.broadcast_to(self.shape).merge(self.coordinates.values())
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return tuple(math.prod(self.shape[axis] for axis in axes) for axes in self.coordinates.values())
+
+
+class Arguments:
+    """Collects the `args` tuple that the hooks of one launch share."""
+
+    def __init__(self) -> None:
+        self._slots: dict[int, tuple[int, Pointer | Scalar]] = {}
+
+    def slot(self, tensor: Tensor, written: bool = False) -> str:
+        index, known = self._slots.get(tensor.id, (len(self._slots), None))
+        if known is None or written:
+            self._slots[tensor.id] = index, Scalar(tensor) if tensor.is_by_value else Pointer(tensor, written)
+        return f"args[{index}]"
+
+    def collected(self) -> tuple[Pointer | Scalar, ...]:
+        return tuple(argument for _, argument in self._slots.values())
+
+
+class Value(NamedTuple):
+    """An expression in the source, and its type."""
+
+    code: str
+    data_type: DataType
+
+
+def literal(number: float) -> str:
+    return repr(number) if math.isfinite(number) else f'float("{number}")'
+
+
+def type_code(data_type: DataType) -> str:
+    return f"tl.{TRITON_TYPES[data_type].codegen_name()}"
+
+
+class HookWriter:
+    """Writes one hook, a line at a time. Tensors are loaded when they are first needed."""
+
+    def __init__(self, arguments: Arguments, space: Space) -> None:
+        self.arguments, self.space = arguments, space
+        names = list(space.coordinates)
+        self.lines = [f"{tuple_code(names)} = coords", f"{tuple_code([f'{name}_ok' for name in names])} = masks"]
+        self._values: dict[tuple[int, Layout], Value] = {}
+        self._unrounded: dict[Value, Value] = {}  # what each narrow float was made from
+
+    def finish(self, role: str, parameters: str, result: str | None = None) -> Hook:
+        return Hook(role, parameters, tuple(self.lines + ([f"return {result}"] if result else [])))
+
+    def emit(self, line: str) -> None:
+        self.lines.append(line)
+
+    def assign(self, code: str, data_type: DataType) -> Value:
+        if code.isidentifier():
+            return Value(code, data_type)
+        name = f"v{len(self.lines) - 2}"
+        self.emit(f"{name} = {code}")
+        return Value(name, data_type)
+
+    def define(self, tensor: Tensor, value: Value) -> None:
+        self._values[tensor.view_key] = value
+
+    def take(self, given: Iterable[Tensor]) -> None:
+        """The hook's parameter `given` holds these."""
+        for index, tensor in enumerate(given):
+            self.define(tensor, self.assign(f"given[{index}]", tensor.data_type))
+
+    def value(self, tensor: Tensor) -> Value:
+        if tensor.view_key not in self._values:
+            self.define(tensor, self._scalar(tensor) if tensor.is_by_value else self.load(tensor))
+        return self._values[tensor.view_key]
+
+    def convert(self, value: Value, *types: DataType) -> Value:
+        """Round to each of these types in turn."""
+        for data_type in types:
+            if data_type is not value.data_type and value in self._unrounded:
+                exact = self.convert(self._unrounded[value], DataType.FLOAT)
+                value = self.assign(f"rounded({exact.code}, {type_code(value.data_type)})", DataType.FLOAT)
+            if data_type is not value.data_type:
+                source, value = value, self.assign(f"convert({value.code}, {type_code(data_type)})", data_type)
+                if data_type.is_float and data_type.size < 4:
+                    self._unrounded[value] = source
+        return value
+
+    def masked(self, value: Value, filler: float) -> Value:
+        """A whole tile, with `filler` wherever a mask is false."""
+        outside = f"constant({literal(filler)}, {type_code(value.data_type)})"
+        return self.assign(f"tl.where({self.mask()}, {value.code}, {outside})", value.data_type)
+
+    def apply(self, operation: Pointwise) -> None:
+        if operation.desc.mode is PointwiseMode.GEN_INDEX:
+            shape = operation.y.shape
+            result = self.position(Layout.strided(shape, [int(a == operation.desc.axis) for a in range(len(shape))]))
+        else:
+            code = operation.rule.device.format(**self._operands(operation), **_attributes(operation))
+            made = DataType.BOOLEAN if operation.rule.kind is Kind.PREDICATE else operation.working_type
+            result = self.convert(self.assign(code, made), operation.result_type)
+        self.define(operation.y, self.convert(result, operation.y.data_type))
+
+    def load(self, tensor: Tensor, whole_tile: bool = False) -> Value:
+        """A broadcast tensor is loaded only along the coordinates it varies with, unless `whole_tile` is set."""
+        offsets = self.offsets(tensor.layout, whole_tile)
+        masked = f", mask={self.mask(offsets)}, other={'0.0' if tensor.data_type.is_float else 0}" if offsets else ""
+        address = " + ".join([self.arguments.slot(tensor), *_sum(offsets)])
+        return self.assign(f"tl.load({address}{masked})", tensor.data_type)
+
+    def store(self, tensor: Tensor) -> None:
+        """A tensor smaller than the space is stored from the first position along the axes it lacks."""
+        offsets = self.offsets(tensor.layout, whole_tile=True)
+        conditions = [self.mask(offsets)]
+        if tensor.shape != self.space.shape:
+            lacking = Layout.strided(self.space.shape, [int(extent == 1) for extent in tensor.shape])
+            conditions.append(f"({' + '.join(self.offsets(lacking).values())} == 0)")
+        address = " + ".join([self.arguments.slot(tensor, written=True), *_sum(offsets)])
+        self.emit(f"tl.store({address}, {self.value(tensor).code}, mask={' & '.join(conditions)})")
+
+    def mask(self, coordinates: Iterable[str] | None = None) -> str:
+        return " & ".join(f"{name}_ok" for name in (self.space.coordinates if coordinates is None else coordinates))
+
+    def offsets(self, layout: Layout, whole_tile: bool = False) -> dict[str, str]:
+        """Each coordinate's share of an element's offset. With `whole_tile`, zeros are kept for their shape."""
+        view = self.space.view(layout)
+        shares = {}
+        for name, extent, factors in zip(self.space.coordinates, view.shape, view.axes, strict=True):
+            terms, inner = [], extent
+            for position, factor in enumerate(factors):
+                inner //= factor.extent
+                if factor.stride:
+                    digit = name + (f" // {inner}" if inner > 1 else "") + (f" % {factor.extent}" if position else "")
+                    digit = f"tl.cast({digit}, tl.int64)" if view.span >= INT32_LIMIT else digit
+                    terms.append(digit if factor.stride == 1 else f"{digit} * {factor.stride}")
+            if terms or whole_tile:
+                shares[name] = " + ".join(terms) or f"{name} * 0"
+        return shares
+
+    def _scalar(self, tensor: Tensor) -> Value:
+        register_type = tensor.data_type.register_type
+        if tensor.const_value is None:
+            code = self.arguments.slot(tensor)
+        else:
+            code = f"constant({literal(tensor.const_value)}, {type_code(register_type)})"
+        return self.convert(self.assign(code, register_type), tensor.data_type)
+
+    def position(self, layout: Layout) -> Value:
+        """Each element's offset in `layout`, as a number."""
+        index_type = DataType.INT64 if layout.span >= INT32_LIMIT else DataType.INT32
+        total = " + ".join(self.offsets(layout).values()) or "0"
+        return self.assign(f"tl.cast({total}, {type_code(index_type)})", index_type)
+
+    def _operands(self, operation: Pointwise) -> dict[str, str]:
+        operands = {}
+        for port, (tensor, factor) in operation.scaled_operands.items():
+            if not factor:
+                operands[port] = f"constant(0, {type_code(operation.working_type)})"
+                continue
+            value = self.convert(self.value(tensor), operation.compute_type, operation.working_type)
+            if factor != 1:
+                value = self.assign(f"{value.code} * {literal(factor)}", value.data_type)
+            operands[port] = value.code
+        if operation.t:
+            operands["t"] = self.convert(self.value(operation.t), DataType.BOOLEAN).code
+        return operands
+
+
+def load_hook(
+    role: str,
+    arguments: Arguments,
+    space: Space,
+    tensor: Tensor,
+    types: DataType | Sequence[DataType],
+    prologue: Sequence[Pointwise] = (),
+) -> Hook:
+    """`LOAD(args, coords, masks)` gives a whole tile, rounded to `types` in turn, with zeros wherever a mask is false.
+
+    `prologue` computes the tensor, if it is not in memory.
+    """
+    writer = HookWriter(arguments, space)
+    only_copies = all(operation.is_copy for operation in prologue)
+    if only_copies and not (source := prologue[0].x if prologue else tensor).is_by_value:
+        writer.define(source, writer.load(source, whole_tile=True))
+    else:
+        only_copies = False
+    for operation in prologue:
+        writer.apply(operation)
+    value = writer.value(tensor)
+    if not only_copies:  # f(0) need not be 0
+        value = writer.masked(writer.convert(value, value.data_type.register_type), 0)
+    value = writer.convert(value, *([types] if isinstance(types, DataType) else types))
+    if value.data_type is DataType.DOUBLE and not (only_copies and source.data_type is DataType.DOUBLE):
+        value = writer.assign(f"opaque({value.code})", value.data_type)
+    return writer.finish(role, "args, coords, masks", value.code)
+
+
+def operand_hook(
+    arguments: Arguments,
+    space: Space,
+    given: Sequence[Tensor],
+    tensor: Tensor,
+    operands: DataType,
+    prologue: Sequence[Pointwise],
+) -> Hook:
+    """`PROLOGUE(args, given, coords, masks)` computes an operand from the `given` tensors, and masks nothing."""
+    writer = HookWriter(arguments, space)
+    writer.take(given)
+    for operation in prologue:
+        writer.apply(operation)
+    value = writer.convert(writer.value(tensor), operands)
+    return writer.finish("prologue", "args, given, coords, masks", value.code)
+
+
+def store_hook(arguments: Arguments, space: Space, tensor: Tensor, given: DataType) -> Hook:
+    """An epilogue that only rounds and stores what it is given."""
+    writer = HookWriter(arguments, space)
+    writer.define(tensor, writer.convert(writer.assign("given[0]", given), tensor.data_type))
+    writer.store(tensor)
+    return writer.finish("store", "args, given, coords, masks, slots")
+
+
+def fetch_hook(arguments: Arguments, space: Space, tensors: Sequence[Tensor]) -> Hook:
+    """`FETCH(args, coords, masks)` gives these tensors, for a kernel that wants them early."""
+    writer = HookWriter(arguments, space)
+    return writer.finish("fetch", "args, coords, masks", tuple_code([writer.value(tensor).code for tensor in tensors]))
+
+
+def _attributes(operation: Pointwise) -> dict[str, str]:
+    numbers = {key: literal(value) for key, value in vars(operation.desc).items() if isinstance(value, float)}
+    return numbers | {"propagates_nan": str(operation.desc.propagates_nan)}
+
+
+def tuple_code(items: Sequence[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+def _sum(offsets: Mapping[str, str]) -> list[str]:
+    return [f"({' + '.join(offsets.values())})"] if offsets else []

@@ -1,0 +1,98 @@
+"""Primitives that mean the same compiled and interpreted.
+
+Triton's interpreter has no libdevice, and gets bfloat16 and FP8 wrong in conversions and products. There, these names
+stand for exact equivalents on its arrays.
+"""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+from ...layouts import DataType
+from ...layouts.dtypes import convert
+from ..program.device import INTERPRETING
+
+INTERPRETED = tl.constexpr(INTERPRETING)
+
+TRITON_TYPES = {
+    DataType.FLOAT: tl.float32,
+    DataType.DOUBLE: tl.float64,
+    DataType.HALF: tl.float16,
+    DataType.BFLOAT16: tl.bfloat16,
+    DataType.FP8_E4M3: tl.float8e4nv,
+    DataType.FP8_E5M2: tl.float8e5,
+    DataType.INT8: tl.int8,
+    DataType.UINT8: tl.uint8,
+    DataType.INT32: tl.int32,
+    DataType.INT64: tl.int64,
+    DataType.BOOLEAN: tl.int1,
+}
+_DATA_TYPES = {triton_type: data_type for data_type, triton_type in TRITON_TYPES.items()}
+
+
+def interpreted_value(values: torch.Tensor, shape: tuple[int, ...] = ()) -> tl.tensor:
+    """A block, or with no shape a scalar, as the interpreter holds it."""
+    from triton.runtime.interpreter import TensorHandle, _get_np_dtype
+
+    dtype = TRITON_TYPES[DataType.of(values.dtype)]
+    array = values.contiguous().flatten().view(torch.uint8).numpy().view(_get_np_dtype(dtype)).reshape(shape or (1,))
+    return tl.tensor(TensorHandle(array, dtype), tl.block_type(dtype, list(shape)) if shape else dtype)
+
+
+def _on_host(function: Callable[..., torch.Tensor], *blocks: tl.tensor) -> tl.tensor:
+    def unwrap(block: tl.tensor) -> torch.Tensor:
+        raw = np.array(block.handle.data).reshape(-1).view(np.uint8)
+        return torch.from_numpy(raw).view(_DATA_TYPES[block.dtype].dtype)
+
+    return interpreted_value(function(*map(unwrap, blocks)), tuple(int(extent) for extent in blocks[0].shape))
+
+
+def _interpreted(function: Callable[..., torch.Tensor]) -> Callable[..., tl.tensor]:
+    return lambda *blocks: _on_host(function, *blocks)
+
+
+def _interpreted_cast(x: tl.tensor, dtype: tl.dtype) -> tl.tensor:
+    return _on_host(lambda values: convert(values, _DATA_TYPES[dtype]), x)
+
+
+@triton.jit
+def _compiled_cast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return x.to(dtype)
+
+
+cast = _interpreted_cast if INTERPRETING else _compiled_cast
+"""Widen a value, or round a float32 to a narrower float."""
+
+_EQUIVALENTS = {name: getattr(torch, name) for name in ("expm1", "fmod", "log1p", "pow", "tan", "tanh")}
+_EQUIVALENTS["rint"] = torch.round
+_interpreted_libdevice = types.SimpleNamespace(**{name: _interpreted(f) for name, f in _EQUIVALENTS.items()})
+libdevice = _interpreted_libdevice if INTERPRETING else cuda.libdevice
+
+
+@tl.core.builtin
+def has_fp8_instructions(_semantic: Any = None) -> tl.constexpr:
+    """Of the GPU that is being compiled for. Triton's own test asks the driver about the one that is present."""
+    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")) >= 89)
+
+
+@triton.jit
+def multiply_add(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    """acc + a @ b, at the accumulator's full precision unless TF32 is asked for."""
+    if INTERPRETED and a.dtype.is_floating() and a.dtype.primitive_bitwidth < 32:
+        a = cast(a, tl.float32)
+        b = cast(b, tl.float32)
+    return tl.dot(a, b, acc, input_precision="tf32" if TF32 else "ieee", out_dtype=acc.dtype)
+
+
+@triton.jit
+def pdl_wait(USE_PDL: tl.constexpr) -> None:
+    """Every kernel calls this before it touches a tensor, so that it can be launched while the last one drains."""
+    if USE_PDL:
+        cuda.gdc_launch_dependents()
+        cuda.gdc_wait()

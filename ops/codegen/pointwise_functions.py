@@ -1,0 +1,250 @@
+"""The device functions that generated hooks call, in portable and Gluon kernels alike.
+
+Operands are float32, float64, int32 or int64. Attributes arrive as compile-time numbers.
+"""
+
+import triton
+import triton.language as tl
+
+from .language import INTERPRETED, cast, has_fp8_instructions, libdevice
+
+INFINITY = tl.constexpr(float("inf"))
+
+# ptxas turns the two roundings and the packing into one instruction, off the slow conversion unit.
+_PACK_INT8 = tl.constexpr("""{
+    .reg .s32 a, b, pair;
+    cvt.rni.s32.f32 a, $1;
+    cvt.rni.s32.f32 b, $2;
+    cvt.pack.sat.s8.s32.b32 pair, b, a, 0;
+    cvt.u16.u32 $0, pair;
+}""")
+
+
+_ROUND_TRIP = "{{ .reg .b16 a, b; .reg .b32 pair; {} }}"
+_THROUGH_FP8 = (
+    "cvt.rn.satfinite.{0}.f32 a, $1, $1; cvt.rn.f16x2.{0} pair, a; mov.b32 {{a, b}}, pair; cvt.f32.f16 $0, a;"
+)
+_THROUGH_HALF = tl.constexpr(_ROUND_TRIP.format("cvt.rn.f16.f32 a, $1; cvt.f32.f16 $0, a;"))
+_THROUGH_BFLOAT16 = tl.constexpr(_ROUND_TRIP.format("cvt.rn.bf16.f32 a, $1; mov.b16 b, 0; mov.b32 $0, {b, a};"))
+_THROUGH_E4M3 = tl.constexpr(_ROUND_TRIP.format(_THROUGH_FP8.format("e4m3x2")))
+_THROUGH_E5M2 = tl.constexpr(_ROUND_TRIP.format(_THROUGH_FP8.format("e5m2x2")))
+
+
+@triton.jit
+def constant(value: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """A scalar of this type. Triton would round a bare float to float32 in comparisons and calls."""
+    return tl.cast(1, dtype) * value
+
+
+@triton.jit
+def opaque(x: tl.tensor) -> tl.tensor:
+    """A float64 whose origin the compiler cannot see. It fails on a float64 product of values loaded in fewer bits."""
+    if not INTERPRETED:
+        x = tl.inline_asm_elementwise("mov.f64 $0, $1;", "=d,d", [x], tl.float64, is_pure=False, pack=1)
+    return x
+
+
+@triton.jit
+def truth(x: tl.tensor) -> tl.tensor:
+    return ~(x == 0)
+
+
+@triton.jit
+def both(x: tl.tensor, b: tl.tensor) -> tl.tensor:
+    x, b = tl.broadcast(x, b)  # first, because the interpreter cannot broadcast the result of comparing scalars
+    return truth(x) & truth(b)
+
+
+@triton.jit
+def either(x: tl.tensor, b: tl.tensor) -> tl.tensor:
+    x, b = tl.broadcast(x, b)
+    return truth(x) | truth(b)
+
+
+@triton.jit
+def convert(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The device's side of `layouts.dtypes.convert`."""
+    BYTE: tl.constexpr = x.dtype == tl.int8
+    if x.dtype.primitive_bitwidth < 32:
+        x = cast(x, tl.float32 if x.dtype.is_floating() else tl.int32)
+    if BYTE and dtype == tl.float32:  # added to the bits of 1.5 * 2^23, which avoids the slow conversion unit
+        result = (x + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+    elif dtype == tl.int1:
+        result = truth(x)
+    elif dtype.is_floating():
+        result = cast(x.to(tl.float64 if dtype == tl.float64 else tl.float32), dtype)
+    else:
+        result = saturate(x, dtype)
+    return result
+
+
+@triton.jit
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A float32 that has been through a narrower float type, in one piece that the compilers leave alone.
+
+    Left to themselves, LLVM fuses 16-bit operations across the rounding, and ptxas can lose an FP8 value that is both
+    stored and widened.
+    """
+    if INTERPRETED:
+        result = cast(cast(x, dtype), tl.float32)
+    elif dtype == tl.float16:
+        result = tl.inline_asm_elementwise(_THROUGH_HALF, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    elif dtype == tl.bfloat16:
+        result = tl.inline_asm_elementwise(_THROUGH_BFLOAT16, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    elif dtype == tl.float8e4nv:
+        result = tl.inline_asm_elementwise(_THROUGH_E4M3, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    elif has_fp8_instructions():
+        result = tl.inline_asm_elementwise(_THROUGH_E5M2, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        result = cast(cast(x, dtype), tl.float32)
+    return result
+
+
+@triton.jit
+def saturate(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    BITS: tl.constexpr = dtype.primitive_bitwidth
+    LOW: tl.constexpr = -(1 << BITS - 1) if dtype.is_int_signed() else 0
+    HIGH: tl.constexpr = LOW + (1 << BITS) - 1
+    if not INTERPRETED and x.dtype == tl.float32 and dtype == tl.int8 and x.numel > 1:
+        result = tl.inline_asm_elementwise(_PACK_INT8, "=h,f,f", [x], tl.int8, is_pure=True, pack=2)
+    elif x.dtype.is_floating():
+        whole = tl.maximum(libdevice.rint(tl.where(x == x, x, 0)), constant(LOW * 1.0, x.dtype))
+        too_large = whole >= constant(HIGH + 1.0, x.dtype)
+        result = tl.where(too_large, HIGH, tl.where(too_large, 0, whole).to(dtype)).to(dtype)
+    elif x.dtype.primitive_bitwidth > BITS:
+        result = tl.minimum(tl.maximum(x, LOW), HIGH).to(dtype)
+    else:
+        result = x.to(dtype)
+    return result
+
+
+@triton.jit
+def divide(x: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Correctly rounded for floats. Integers truncate, and give 0 for a divisor of 0."""
+    if x.dtype == tl.float32:
+        result = tl.div_rn(x, b)
+    elif x.dtype == tl.float64:
+        result = x / b
+    else:  # on magnitudes, since Triton miscompiles the division of a negative index range
+        UNSIGNED: tl.constexpr = tl.uint32 if x.dtype == tl.int32 else tl.uint64  # holds that of the least integer
+        quotient = (tl.abs(x).to(UNSIGNED) // tl.abs(tl.where(b == 0, 1, b)).to(UNSIGNED)).to(x.dtype)
+        result = tl.where(b == 0, 0, tl.where((x < 0) == (b < 0), quotient, -quotient))
+    return result
+
+
+@triton.jit
+def remainder(x: tl.tensor, b: tl.tensor) -> tl.tensor:
+    x, b = tl.broadcast(x, b)
+    return libdevice.fmod(x, b) if x.dtype.is_floating() else x - divide(x, b) * b
+
+
+@triton.jit
+def power(x: tl.tensor, b: tl.tensor) -> tl.tensor:
+    x, b = tl.broadcast(x, b)
+    return libdevice.pow(x, b)
+
+
+@triton.jit
+def smaller(x: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The minimum, dropping a NaN operand. The GPU's own does so, and the interpreter's does not."""
+    x, b = tl.broadcast(x, b)
+    return tl.where((b < x) | ~(x == x), b, x) if INTERPRETED else tl.minimum(x, b)
+
+
+@triton.jit
+def larger(x: tl.tensor, b: tl.tensor) -> tl.tensor:
+    x, b = tl.broadcast(x, b)
+    return tl.where((b > x) | ~(x == x), b, x) if INTERPRETED else tl.maximum(x, b)
+
+
+@triton.jit
+def square_root(x: tl.tensor) -> tl.tensor:
+    return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
+
+
+@triton.jit
+def relu(x: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr, SLOPE: tl.constexpr, KEEP_NAN: tl.constexpr) -> tl.tensor:
+    low = constant(LOW, x.dtype)
+    y = tl.maximum(x, low, propagate_nan=tl.PropagateNan.ALL) if KEEP_NAN else larger(x, low)
+    if HIGH < INFINITY:
+        y = tl.minimum(y, constant(HIGH, x.dtype), propagate_nan=tl.PropagateNan.ALL)
+    if SLOPE != 0:
+        y = tl.where(x < low, low + (x - low) * SLOPE, y)
+    return y
+
+
+@triton.jit
+def relu_backward(
+    x: tl.tensor, dy: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr, SLOPE: tl.constexpr, KEEP_NAN: tl.constexpr
+) -> tl.tensor:
+    low = constant(LOW, x.dtype)
+    inside = tl.where(x >= constant(HIGH, x.dtype), 0, dy) if HIGH < INFINITY else dy
+    return tl.where(x <= low if KEEP_NAN else ~(x > low), dy * SLOPE if SLOPE != 0 else 0, inside)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def sigmoid_slope(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))  # s * (1 - s) would cancel to nothing for large x
+    return small / ((1 + small) * (1 + small))
+
+
+@triton.jit
+def swish_slope(x: tl.tensor) -> tl.tensor:
+    return sigmoid(x) + x * sigmoid_slope(x)
+
+
+@triton.jit
+def elu(x: tl.tensor, ALPHA: tl.constexpr) -> tl.tensor:
+    return tl.where(x > 0, x, libdevice.expm1(x) * ALPHA)
+
+
+@triton.jit
+def elu_slope(x: tl.tensor, ALPHA: tl.constexpr) -> tl.tensor:
+    return tl.where(x > 0, 1, tl.exp(x) * ALPHA)
+
+
+@triton.jit
+def softplus(x: tl.tensor, BETA: tl.constexpr) -> tl.tensor:
+    z = x * BETA
+    return (tl.maximum(z, 0.0) + libdevice.log1p(tl.exp(-tl.abs(z)))) * (1 / BETA)
+
+
+@triton.jit
+def normal_cdf(x: tl.tensor) -> tl.tensor:
+    """In float32, from a minimax fit to the logarithm of the tail. It is within 1e-7, at half the cost of erf."""
+    if x.dtype == tl.float32:
+        t = tl.abs(x)
+        high = -3.1747192e-4 + t * (-1.05497568e-4 + t * (2.13338522e-5 + t * -1.25222265e-6))
+        low = -1.15110829 + t * (-0.459172876 + t * (-5.26254894e-2 + t * (7.27697302e-3 + t * high)))
+        tail = tl.exp2(t * low - 1)
+        result = tl.where(x < 0, tail, 1 - tail)
+    else:
+        result = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    return result
+
+
+@triton.jit
+def gelu_slope(x: tl.tensor) -> tl.tensor:
+    return normal_cdf(x) + x * tl.exp(x * x * -0.5) * 0.3989422804014327
+
+
+@triton.jit
+def gelu_tanh_argument(x: tl.tensor) -> tl.tensor:
+    """2u, for u = sqrt(2/pi) * (x + 0.044715 x^3). The gate (1 + tanh u) / 2 is sigmoid(2u)."""
+    return x * (1 + x * x * 0.044715) * 1.5957691216057308
+
+
+@triton.jit
+def gelu_tanh_gate(x: tl.tensor) -> tl.tensor:
+    return sigmoid(gelu_tanh_argument(x))
+
+
+@triton.jit
+def gelu_tanh_slope(x: tl.tensor) -> tl.tensor:
+    z = gelu_tanh_argument(x)
+    return sigmoid(z) + x * sigmoid_slope(z) * (1 + x * x * 0.134145) * 1.5957691216057308

@@ -1,0 +1,50 @@
+"""The device's side of `Reduce`, for kernels and generated hooks."""
+
+import triton
+import triton.language as tl
+
+from ..ir.reduce import ReduceKind
+from .language import INTERPRETED
+
+SUM, PRODUCT, MINIMUM, MAXIMUM = (tl.constexpr(int(kind)) for kind in ReduceKind)
+
+
+@triton.jit
+def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+@triton.jit
+def _least(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL) if a.dtype.is_floating() else tl.minimum(a, b)
+
+
+@triton.jit
+def _greatest(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL) if a.dtype.is_floating() else tl.maximum(a, b)
+
+
+@triton.jit
+def combine(a: tl.tensor, b: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == SUM:
+        result = a + b
+    elif KIND == PRODUCT:
+        result = a * b
+    else:
+        result = _least(a, b) if KIND == MINIMUM else _greatest(a, b)
+    return result
+
+
+@triton.jit
+def reduce_along(x: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
+    """The axis is dropped."""
+    if KIND == SUM:
+        result = tl.sum(x, AXIS)
+    elif KIND == PRODUCT:
+        result = tl.reduce(x, AXIS, _times)
+    elif INTERPRETED:  # which is a hundred times slower with a combining function of ours, and skips NaN with its own
+        result = tl.min(x, AXIS) if KIND == MINIMUM else tl.max(x, AXIS)
+        result += tl.sum(tl.where(x == x, 0, x), AXIS)
+    else:
+        result = tl.reduce(x, AXIS, _least if KIND == MINIMUM else _greatest)
+    return result

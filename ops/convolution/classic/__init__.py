@@ -1,0 +1,1 @@
+"""The other forward algorithms of cuDNN's enum."""

@@ -1,0 +1,183 @@
+"""WINOGRAD: F(2x2, 3x3) in one kernel, with only the transformed filter in the workspace.
+
+M counts tiles of 2x2 outputs and N a group's filters. For each of the 16 positions in turn, a program sums over the
+channels, and adds the result to its four outputs with their signs. At this size, a transformed input is a signed sum
+of just four elements of x, so it is formed as they are loaded.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ....codegen.hooks import Arguments, load_hook
+from ....codegen.language import TRITON_TYPES, cast, multiply_add, pdl_wait
+from ....engine.cost import LAUNCH_MICROSECONDS
+from ....engine.notes import NumericalNote
+from ....engine.protocol import Candidate, Declined, Engine, powers_of_two, require_triton
+from ....engine.tiles import check_tiles, tile_candidates
+from ....fusion.epilogue import Band, lower_epilogue
+from ....ir.tensor import Scratch
+from ....passes.group import Group
+from ....program.device import Device
+from ....program.launch import Launch, Table
+from ...operations import ConvolutionForward
+from ...spaces import image_space
+from .matrices import require_dense_floats, transforms
+from .transform import Domain, Tiling, filters_space, in_image
+
+
+class Config(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+
+
+class Side(NamedTuple):
+    tiling: Tiling
+
+
+class Geometry(NamedTuple):
+    x: Side
+    y: Side
+    tiles: int
+    groups: int
+    channels: int
+    """Per group, like `filters`."""
+    filters: int
+    block_m: int
+    block_n: int
+    block_k: int
+    filter_tiles: int
+    steps: int
+
+
+def _signs() -> Table:
+    """For each position along an axis: its two inputs, the sign of each, and its sign in each of the two outputs."""
+    matrices, values = transforms(2, 3), []
+    for row, outputs in zip(matrices.inputs, zip(*matrices.outputs, strict=True), strict=True):
+        used = [index for index, weight in enumerate(row) if weight]
+        values += [*used, *(int(row[index]) for index in used), *map(int, outputs)]
+    return Table(tuple(values))
+
+
+@triton.jit
+def read_signs(table: tl.tensor, position: tl.tensor, SUMS: tl.constexpr) -> tl.tuple:
+    row = table + 6 * position
+    inputs = tl.load(row), tl.load(row + 1)
+    return (
+        inputs,
+        (tl.load(row + 2).to(SUMS), tl.load(row + 3).to(SUMS)),
+        (tl.load(row + 4).to(SUMS), tl.load(row + 5).to(SUMS)),
+    )
+
+
+@triton.jit
+def winograd_kernel(
+    args: tl.tuple,
+    table: tl.tensor,
+    G: tl.constexpr,
+    SUMS: tl.constexpr,
+    LOAD_X: tl.constexpr,
+    LOAD_W: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    row_tile = tl.program_id(0) // (G.filter_tiles * G.groups)
+    column_tile = tl.program_id(0) % (G.filter_tiles * G.groups)
+    tile = (row_tile * G.block_m + tl.arange(0, G.block_m))[:, None]
+    group = column_tile // G.filter_tiles
+    within_group = (column_tile % G.filter_tiles * G.block_n + tl.arange(0, G.block_n))[None, :]
+    k, tile_ok, k_ok = group * G.filters + within_group, tile < G.tiles, within_group < G.filters
+
+    pdl_wait(USE_PDL)
+    top_left = tl.zeros((G.block_m, G.block_n), SUMS)
+    top_right = tl.zeros((G.block_m, G.block_n), SUMS)
+    bottom_left = tl.zeros((G.block_m, G.block_n), SUMS)
+    bottom_right = tl.zeros((G.block_m, G.block_n), SUMS)
+    for position in range(16):
+        rows, row_signs, down = read_signs(table, position // 4, SUMS)
+        columns, column_signs, across = read_signs(table, position % 4, SUMS)
+        acc = tl.zeros((G.block_m, G.block_n), SUMS)
+        for step in range(G.steps):
+            c = step * G.block_k + tl.arange(0, G.block_k)
+            c_ok = c < G.channels
+            mixed = tl.zeros((G.block_m, G.block_k), SUMS)
+            for i in tl.static_range(4):
+                channel, ok = group * G.channels + c[None, :], (tile_ok, c_ok[None, :])
+                coords, masks = in_image(tile, channel, ok, rows[i // 2], columns[i % 2], G.x, 0)
+                mixed += LOAD_X(args, coords, masks) * (row_signs[i // 2] * column_signs[i % 2])
+            weights = LOAD_W(args, (position, k, c[:, None]), (k_ok, k_ok, c_ok[:, None]))
+            acc = multiply_add(cast(mixed, weights.dtype), weights, acc, False)
+        top_left += acc * (down[0] * across[0])
+        top_right += acc * (down[0] * across[1])
+        bottom_left += acc * (down[1] * across[0])
+        bottom_right += acc * (down[1] * across[1])
+    outputs = (top_left, top_right, bottom_left, bottom_right)
+    for i in tl.static_range(4):
+        coords, masks = in_image(tile, k, (tile_ok, k_ok), i // 2, i % 2, G.y, 0)
+        EPILOGUE(args, (outputs[i],), coords, masks, (4 * row_tile + i, column_tile))
+
+
+def candidates(group: Group, device: Device) -> list[Candidate]:
+    require_triton(group, device)
+    conv = group.anchor_as(ConvolutionForward)
+    require_dense_floats(conv)
+    problem, operands = conv.problem, conv.operand_type
+    if (taps := [window.taps for window in problem.windows]) != [3, 3]:
+        raise Declined(f"it takes 3x3 filters, not {'x'.join(map(str, taps))}")
+    shape = (Domain(group, (2, 2), device, Scratch()).tiles, problem.group_filters, problem.group_channels)
+    found: dict[Config, Candidate] = {}
+    for tiling in tile_candidates(shape, problem.groups, operands, group.traffic, device, repeats=16):
+        if not tiling.config.tf32:  # five accumulators share the registers
+            block_m = min(tiling.config.block_m, 256 // operands.register_type.size)
+            block_n = min(tiling.config.block_n, 64)
+            config = Config(block_m, block_n, min(tiling.config.block_k, 32), 8 if block_m * block_n > 1024 else 4, 2)
+            notes = tiling.notes | {NumericalNote.WINOGRAD, NumericalNote.WINOGRAD_TILE_4x4}
+            slowdown = 2 if operands.size > 2 else 6  # it loads each input four times
+            found.setdefault(config, Candidate(config, LAUNCH_MICROSECONDS + slowdown * tiling.microseconds, notes))
+    return list(found.values())
+
+
+def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
+    domain, arguments = Domain(group, (2, 2), device, scratch), Arguments()
+    conv, problem = domain.conv, domain.problem
+    filters, transform_w = domain.filters()
+    geometry = Geometry(
+        Side(domain.x_tiling),
+        Side(domain.y_tiling),
+        tiles=domain.tiles,
+        groups=problem.groups,
+        channels=problem.group_channels,
+        filters=problem.group_filters,
+        block_m=config.block_m,
+        block_n=config.block_n,
+        block_k=config.block_k,
+        filter_tiles=triton.cdiv(problem.group_filters, config.block_n),
+        steps=triton.cdiv(problem.group_channels, config.block_k),
+    )
+    row_tiles, column_tiles = triton.cdiv(domain.tiles, config.block_m), problem.groups * geometry.filter_tiles
+    load_x = domain.load("load_x", arguments, image_space(conv.x, problem), conv.x)
+    load_w = load_hook("load_w", arguments, filters_space(filters), filters, filters.data_type)
+    bands = [Band("ndhw", 0, 4 * row_tiles), Band("c", 1, column_tiles)]
+    epilogue = lower_epilogue(group, arguments, image_space(conv.y, problem), bands, device, scratch, conv.blend)
+    constants = {
+        "G": geometry,
+        "SUMS": TRITON_TYPES[conv.operand_type.register_type],
+        "LOAD_X": load_x,
+        "LOAD_W": load_w,
+        "EPILOGUE": epilogue.hook,
+        "USE_PDL": device.has_pdl,
+    }
+    given = (arguments.collected(), _signs())
+    main = Launch(winograd_kernel, row_tiles * column_tiles, given, constants, config.warps, config.stages)
+    return [transform_w, main, *epilogue.finishing]
+
+
+_KNOBS = {name: powers_of_two(16, 64) for name in ("block_m", "block_n", "block_k")} | {
+    "warps": (4, 8),
+    "stages": (1, 2, 3),
+}
+WINOGRAD = Engine("winograd", (ConvolutionForward,), candidates, lower, _KNOBS, check_tiles)

@@ -1,1 +1,0 @@
-"""Forward convolution in Gluon, for Hopper's copy engine (TMA) and warpgroup matrix instructions."""

@@ -1,0 +1,152 @@
+"""How the Hopper wgrad kernel is set up for one group and one config."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton
+
+from ...engine.protocol import Declined
+from ...gemm.copies import channels_last
+from ...gemm.hopper.constants import PipelineShape
+from ...gemm.hopper.paths import ESTIMATING_IDS
+from ...gemm.hopper.tiling import choose_box, loads_of
+from ...gemm.hopper.views import AxisMerge, axis_merges, image_view, is_ready, merged_conv_axes
+from ...gemm.problem import ConvAxis, ImplicitGemmProblem
+from ...hopper.budgets import MAX_ACCUMULATOR_REGISTERS, MAX_STAGES, MIN_STAGES, RESERVED_SHARED_BYTES
+from ...hopper.tma import SWIZZLE_BYTES, TmaView
+from ...ir.tensor import Tensor
+from ...passes.group import Group
+from ...program.device import Device
+from ..operations import ConvolutionBackwardFilter
+
+OPERAND_BYTES = 2  # wgmma transposes 16-bit operands, and no others
+
+
+class Config(NamedTuple):
+    """The knobs of `hopper_filter_gradient`. Saved plans hold their names."""
+
+    block_m: int
+    """Filters in a tile."""
+    block_n: int
+    """Channels in a tile."""
+    block_pixels: int
+    """Pixels in a step."""
+    warps: int
+    halo: int
+    splits: int = 1
+
+
+class Constants(NamedTuple):
+    """The constexpr `G` of the Hopper wgrad kernel."""
+
+    n: ConvAxis
+    d: ConvAxis
+    h: ConvAxis
+    """With a halo it has one tap, and the pipeline's `column_taps` counts the real ones."""
+    w: ConvAxis
+    pipeline: PipelineShape
+    K: int
+    group_filters: int
+    group_channels: int
+    flips: bool
+    block_m: int
+    block_n: int
+    block_pixels: int
+    filter_tiles: int
+    channel_tiles: int
+    boxes: int
+    splits: int
+    warps: int
+
+
+@dataclass(frozen=True)
+class KernelPlan:
+    """All that follows from a group, a config and a device."""
+
+    sources: tuple[Tensor, Tensor]
+    """x and dy, as the group has them."""
+    views: tuple[TmaView, TmaView]
+    """Of x and dy in place, or else of their channels-last copies."""
+    axes: tuple[ConvAxis, ...]
+    """Image, depth, row and column. Their boxes are full, since every row of a stage is summed."""
+    constants: Constants
+
+    @property
+    def tiles(self) -> int:
+        """The programs of one split."""
+        G = self.constants
+        return G.filter_tiles * G.channel_tiles * G.d.taps * G.h.taps * G.w.taps
+
+
+def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[int, int] = ESTIMATING_IDS) -> KernelPlan:
+    """Raises Declined where the group and the config do not fit. `copy_ids` are for any copies of x and dy."""
+    problem, conv = ImplicitGemmProblem.of(group), group.anchor_as(ConvolutionBackwardFilter)
+    sources = problem.x, group.behind_views(conv.y)
+    merge, views = _operand_views(group, problem, sources, copy_ids)
+    n, d, h, w = axes = choose_box(merged_conv_axes(problem, merge), config.block_pixels, True, 1, bool(config.halo))
+    sizes = conv.problem
+    if sizes.groups > 1 and sizes.group_filters % config.block_m:
+        raise Declined(f"its tiles do not divide groups of {sizes.group_filters} filters")
+    if sizes.groups > 1 and sizes.group_channels * OPERAND_BYTES % 16:
+        raise Declined(f"the groups of {problem.x.name} do not start on 16-byte boundaries")
+    pipeline = _pipeline_shape(config, axes, device)
+    constants = Constants(
+        n,
+        d,
+        h._replace(taps=h.taps // pipeline.column_taps),
+        w,
+        pipeline,
+        K=sizes.K,
+        group_filters=sizes.group_filters,
+        group_channels=sizes.group_channels,
+        flips=problem.flips,
+        block_m=config.block_m,
+        block_n=config.block_n,
+        block_pixels=config.block_pixels,
+        filter_tiles=triton.cdiv(sizes.K, config.block_m),
+        channel_tiles=triton.cdiv(sizes.group_channels, config.block_n),
+        boxes=math.prod(axis.tiles for axis in axes),
+        splits=config.splits,
+        warps=config.warps,
+    )
+    return KernelPlan(sources, views, axes, constants)
+
+
+def _operand_views(
+    group: Group, problem: ImplicitGemmProblem, sources: tuple[Tensor, Tensor], copy_ids: tuple[int, int]
+) -> tuple[AxisMerge, tuple[TmaView, TmaView]]:
+    """The best merge of axes that x and dy allow, and their views under it."""
+    merges = axis_merges(problem)
+
+    def view_under(merge: AxisMerge, tensor: Tensor) -> TmaView | None:
+        view = image_view(tensor, tensor.layout.merge([*merge, problem.channel_axes]))
+        return None if view and view.lanes else view
+
+    def loadable(source: Tensor, copy_id: int) -> Tensor:
+        if is_ready(source, group, problem) and view_under(merges[-1], source):
+            return source
+        return channels_last(source, problem.channel_axes, problem.operand_type, copy_id)
+
+    x, dy = map(loadable, sources, copy_ids)
+    for merge in merges:
+        x_view, dy_view = view_under(merge, x), view_under(merge, dy)
+        if x_view and dy_view:
+            return merge, (x_view, dy_view)
+    raise Declined("the groups of its operands do not start on 16-byte boundaries")
+
+
+def _pipeline_shape(config: Config, axes: tuple[ConvAxis, ...], device: Device) -> PipelineShape:
+    """As deep as fits. Each stage holds one box of dy and one of x."""
+    if config.halo and axes[2].stride > 1:
+        raise Declined("a halo needs a stride of 1")
+    (load,) = loads_of(axes, config.halo)
+    if len(load.taps) * config.block_m * config.block_n > MAX_ACCUMULATOR_REGISTERS * 32 * config.warps:
+        raise Declined(f"its sums would take more than {MAX_ACCUMULATOR_REGISTERS} registers of each thread")
+    if config.halo and config.block_n * OPERAND_BYTES > SWIZZLE_BYTES[-1]:
+        raise Declined(f"a halo is at most {SWIZZLE_BYTES[-1] // OPERAND_BYTES} channels wide")
+    stage_bytes = (load.pixels * config.block_n + config.block_pixels * config.block_m) * OPERAND_BYTES
+    stages = min(MAX_STAGES, (device.shared_bytes - RESERVED_SHARED_BYTES) // stage_bytes)
+    if stages < MIN_STAGES:
+        raise Declined("its tiles leave too little shared memory for the pipeline")
+    return PipelineShape(stages, stages, load.pixels, (load,), len(load.taps))

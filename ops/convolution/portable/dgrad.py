@@ -1,0 +1,230 @@
+"""The data gradient of a convolution, as one dense convolution per stride phase.
+
+Along an axis, the positions of dx that are equal modulo the stride form a phase, and the same taps reach all of them.
+A program takes one phase, so it never visits a tap that cannot reach. M counts that phase's pixels, N a group's
+channels, and the reduction runs over the phase's taps and the group's filters.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...codegen.hooks import INT32_LIMIT, Arguments, load_hook
+from ...codegen.language import TRITON_TYPES, multiply_add, pdl_wait
+from ...engine.protocol import Candidate, Engine, require_triton
+from ...engine.tiles import TILE_KNOBS, Tiles, check_tiles, prologue_bytes, tile_candidates
+from ...fusion.epilogue import Band, lower_epilogue
+from ...ir.tensor import Scratch
+from ...passes.group import Group
+from ...program.device import Device
+from ...program.launch import Launch, Table
+from ..descriptor import Window
+from ..operations import ConvolutionBackwardData
+from ..spaces import filter_space, image_space
+from .gather import slowed_by_gathering
+
+
+class Phase(NamedTuple):
+    """Position `phase + stride * j` takes tap `first_tap + i * tap_step` from output `j + shift - i * output_step`."""
+
+    first_tap: int
+    tap_count: int
+    shift: int
+
+
+class Axis(NamedTuple):
+    size: int
+    outputs: int
+    taps: int
+    stride: int
+    phases: int
+    positions: int
+    """Of the longest phase."""
+    tap_step: int
+    output_step: int
+    table_start: int
+    only_phase: Phase | None
+    """Spares the table where there is a single phase."""
+
+
+class Geometry(NamedTuple):
+    d: Axis
+    h: Axis
+    w: Axis
+    pixels: int
+    """Per phase."""
+    groups: int
+    channels: int
+    """Per group, like `filters`."""
+    filters: int
+    flips: bool
+    block_m: int
+    block_n: int
+    block_k: int
+    channel_tiles: int
+    filter_steps: int
+    tf32: bool
+    wide: bool
+
+
+def phases(window: Window) -> list[Phase]:
+    found = [Phase(0, 0, 0)] * min(window.stride, window.size)
+    for tap in reversed(range(window.taps)):
+        shift, phase = divmod(tap * window.dilation - window.pre_padding, window.stride)
+        if phase < len(found):
+            found[phase] = Phase(tap, found[phase].tap_count + 1, -shift)
+    return found
+
+
+@triton.jit
+def read_phase(table: tl.tensor, phase: tl.tensor, A: tl.constexpr) -> tl.tuple:
+    if A.only_phase is None:
+        row = table + A.table_start + 3 * phase
+        found = tl.load(row), tl.load(row + 1), tl.load(row + 2)
+    else:
+        found = (
+            tl.cast(A.only_phase[0], tl.int32),
+            tl.cast(A.only_phase[1], tl.int32),
+            tl.cast(A.only_phase[2], tl.int32),
+        )
+    return found
+
+
+@triton.jit
+def source(position: tl.tensor, i: tl.tensor, phase: tl.tuple, A: tl.constexpr) -> tl.tuple:
+    """The i-th tap of a phase, the output that it comes from, and whether that exists."""
+    output = position + phase[2] - i * A.output_step
+    return phase[0] + i * A.tap_step, output, (output >= 0) & (output < A.outputs)
+
+
+@triton.jit
+def data_gradient_kernel(
+    args: tl.tuple,
+    table: tl.tensor,
+    G: tl.constexpr,
+    ACCUMULATOR: tl.constexpr,
+    LOAD_DY: tl.constexpr,
+    LOAD_W: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    # Neighbouring programs take the phases of the same pixels, which read the same part of dy.
+    tile = tl.program_id(0)
+    column_tile = tile % (G.channel_tiles * G.groups)
+    row_tile = tile // (G.channel_tiles * G.groups)
+    w_offset = row_tile % G.w.phases
+    h_offset = row_tile // G.w.phases % G.h.phases
+    d_offset = row_tile // (G.w.phases * G.h.phases) % G.d.phases
+    pixel_tile = (row_tile // (G.w.phases * G.h.phases * G.d.phases)).to(tl.int64 if G.wide else tl.int32)
+    d_phase = read_phase(table, d_offset, G.d)
+    h_phase = read_phase(table, h_offset, G.h)
+    w_phase = read_phase(table, w_offset, G.w)
+
+    pixel = (pixel_tile * G.block_m + tl.arange(0, G.block_m))[:, None]
+    w = (pixel % G.w.positions).to(tl.int32)
+    h = (pixel // G.w.positions % G.h.positions).to(tl.int32)
+    d = (pixel // (G.w.positions * G.h.positions) % G.d.positions).to(tl.int32)
+    n = pixel // (G.w.positions * G.h.positions * G.d.positions)
+    group = column_tile // G.channel_tiles
+    c = (column_tile % G.channel_tiles * G.block_n + tl.arange(0, G.block_n))[None, :]
+    n_ok, c_ok = pixel < G.pixels, c < G.channels
+
+    pdl_wait(USE_PDL)
+    acc = tl.zeros((G.block_m, G.block_n), ACCUMULATOR)
+    for step in range(d_phase[1] * h_phase[1] * w_phase[1] * G.filter_steps):
+        i = tl.cast(step // G.filter_steps, tl.int32)
+        t, o, o_ok = source(d, i // (w_phase[1] * h_phase[1]), d_phase, G.d)
+        r, p, p_ok = source(h, i // w_phase[1] % h_phase[1], h_phase, G.h)
+        s, q, q_ok = source(w, i % w_phase[1], w_phase, G.w)
+        tap = (t * G.h.taps + r) * G.w.taps + s
+        if G.flips:
+            tap = G.d.taps * G.h.taps * G.w.taps - 1 - tap
+        within_group = step % G.filter_steps * G.block_k + tl.arange(0, G.block_k)
+        k, k_ok = group * G.filters + within_group, within_group < G.filters
+        gradients = LOAD_DY(args, (n, o, p, q, k[None, :]), (n_ok, o_ok, p_ok, q_ok, k_ok[None, :]))
+        weights = LOAD_W(args, (k[:, None], tap, c), (k_ok[:, None], k_ok[:, None], c_ok))
+        acc = multiply_add(gradients, weights, acc, G.tf32)
+
+    d, h, w = d * G.d.stride + d_offset, h * G.h.stride + h_offset, w * G.w.stride + w_offset
+    masks = (n_ok, d < G.d.size, h < G.h.size, w < G.w.size, c_ok)
+    EPILOGUE(args, (acc,), (n, d, h, w, group * G.channels + c), masks, (row_tile, column_tile))
+
+
+def _axes(conv: ConvolutionBackwardData) -> tuple[list[Axis], Table]:
+    axes, table = [], [0]
+    for window in conv.problem.windows_3d:
+        found, common = phases(window), math.gcd(window.stride, window.dilation)
+        axes.append(
+            Axis(
+                window.size,
+                window.outputs,
+                window.taps,
+                window.stride,
+                phases=len(found),
+                positions=triton.cdiv(window.size, window.stride),
+                tap_step=window.stride // common,
+                output_step=window.dilation // common,
+                table_start=len(table),
+                only_phase=found[0] if len(found) == 1 and found[0].tap_count else None,
+            )
+        )
+        table += [value for phase in found for value in phase]
+    return axes, Table(tuple(table))
+
+
+def candidates(group: Group, device: Device) -> list[Candidate]:
+    require_triton(group, device)
+    conv = group.anchor_as(ConvolutionBackwardData)
+    problem, (axes, _) = conv.problem, _axes(conv)
+    phase_count = math.prod(axis.phases for axis in axes)
+    pixels = problem.N * math.prod(axis.positions for axis in axes)
+    shape, taps = (pixels, problem.group_channels, problem.group_filters), triton.cdiv(problem.taps, phase_count)
+    batch = problem.groups * phase_count
+    loaded = prologue_bytes(group, conv.y), prologue_bytes(group, conv.w)
+    found = tile_candidates(shape, batch, conv.operand_type, group.traffic, device, problem.group_filters, taps, loaded)
+    return slowed_by_gathering(found, group, conv.y, problem.group_filters)
+
+
+def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list[Launch]:
+    conv = group.anchor_as(ConvolutionBackwardData)
+    problem, operands, arguments = conv.problem, conv.operand_type, Arguments()
+    (d, h, w), table = _axes(conv)
+    pixels = problem.N * d.positions * h.positions * w.positions
+    geometry = Geometry(
+        d,
+        h,
+        w,
+        pixels=pixels,
+        groups=problem.groups,
+        channels=problem.group_channels,
+        filters=problem.group_filters,
+        flips=conv.desc.flips,
+        block_m=config.block_m,
+        block_n=config.block_n,
+        block_k=config.block_k,
+        channel_tiles=triton.cdiv(problem.group_channels, config.block_n),
+        filter_steps=triton.cdiv(problem.group_filters, config.block_k),
+        tf32=bool(config.tf32),
+        wide=pixels + config.block_m >= INT32_LIMIT,
+    )
+    row_tiles = triton.cdiv(pixels, config.block_m) * d.phases * h.phases * w.phases
+    column_tiles = problem.groups * geometry.channel_tiles
+    load_dy = load_hook("load_dy", arguments, image_space(conv.y, problem), conv.y, operands, group.prologue_of(conv.y))
+    load_w = load_hook("load_w", arguments, filter_space(problem), conv.w, operands, group.prologue_of(conv.w))
+    bands = [Band("ndhw", 0, row_tiles), Band("c", 1, column_tiles)]
+    epilogue = lower_epilogue(group, arguments, image_space(conv.x, problem), bands, device, scratch, conv.blend)
+    constants = {
+        "G": geometry,
+        "ACCUMULATOR": TRITON_TYPES[operands.register_type],
+        "LOAD_DY": load_dy,
+        "LOAD_W": load_w,
+        "EPILOGUE": epilogue.hook,
+        "USE_PDL": device.has_pdl,
+    }
+    programs, given = row_tiles * column_tiles, (arguments.collected(), table)
+    return [Launch(data_gradient_kernel, programs, given, constants, config.warps, config.stages), *epilogue.finishing]
+
+
+DATA_GRADIENT = Engine("data_gradient", (ConvolutionBackwardData,), candidates, lower, TILE_KNOBS, check_tiles)

@@ -1,0 +1,172 @@
+"""The portable main loop of forward convolution.
+
+M counts output pixels over the whole batch, N counts a group's filters, and the reduction runs over filter taps and,
+within a tap, the group's channels. A gather supplies each step's tile of the M x reduction operand.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ....layouts import DataType
+from ...codegen.hooks import INT32_LIMIT, Arguments, Space, load_hook
+from ...codegen.language import TRITON_TYPES, multiply_add, pdl_wait
+from ...engine.protocol import Candidate, require_triton
+from ...engine.tiles import Tiles, prologue_bytes, tile_candidates
+from ...fusion.epilogue import Band, lower_epilogue
+from ...fusion.pointwise import repack
+from ...gemm.copies import channels_last
+from ...ir.tensor import Scratch, Tensor, TensorReordering
+from ...passes.group import Group
+from ...program.device import Device
+from ...program.launch import Hook, Immediate, Launch, Leaf
+from ..operations import ConvolutionForward
+from ..spaces import filter_space
+from .gather import Axis, slowed_by_gathering
+
+
+class Geometry(NamedTuple):
+    d: Axis
+    h: Axis
+    w: Axis
+    pixels: int
+    groups: int
+    channels: int
+    """Per group, like `filters`."""
+    filters: int
+    taps: int
+    flips: bool
+    block_m: int
+    block_n: int
+    block_k: int
+    filter_tiles: int
+    steps: int
+    tf32: bool
+    wide: bool
+    run: int = 1
+    """For a gather by tables: how many terms in a row are aligned neighbours in x."""
+
+
+@triton.jit
+def tile_pixels(tile: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    return (tile.to(tl.int64 if G.wide else tl.int32) * G.block_m + tl.arange(0, G.block_m))[:, None]
+
+
+@triton.jit
+def reduction_indices(step: tl.tensor, G: tl.constexpr, AXIS: tl.constexpr) -> tl.tuple:
+    """The tap and channel of each term of a step, along the other axis than AXIS, and which terms exist."""
+    lane = tl.expand_dims(tl.arange(0, G.block_k), AXIS)
+    if G.channels % G.block_k == 0:  # a step stays within one tap, whose arithmetic is then scalar
+        tap = tl.cast(step // (G.channels // G.block_k), tl.int32)
+        channel = step % (G.channels // G.block_k) * G.block_k + lane
+        exists = lane < G.block_k
+    else:
+        term = step * G.block_k + lane
+        tap = term // G.channels
+        channel = term % G.channels
+        exists = term < G.taps * G.channels
+    return tap, channel, exists
+
+
+@triton.jit
+def convolution_kernel(
+    args: tl.tuple,
+    extra: tl.tuple,
+    first_tile: tl.tensor,
+    G: tl.constexpr,
+    ACCUMULATOR: tl.constexpr,
+    GATHER: tl.constexpr,
+    LOAD_X: tl.constexpr,
+    LOAD_W: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    # Neighbouring programs share their pixels, so x comes from memory once.
+    column_tile = tl.program_id(0) % (G.filter_tiles * G.groups)
+    pixel_tile = first_tile + tl.program_id(0) // (G.filter_tiles * G.groups)
+    pixel, group = tile_pixels(pixel_tile, G), column_tile // G.filter_tiles
+    within_group = (column_tile % G.filter_tiles * G.block_n + tl.arange(0, G.block_n))[None, :]
+    k, k_ok = group * G.filters + within_group, within_group < G.filters
+
+    pdl_wait(USE_PDL)
+    acc = tl.zeros((G.block_m, G.block_n), ACCUMULATOR)
+    for step in range(G.steps):
+        inputs = GATHER(args, extra, pixel, group, step, G, LOAD_X)
+        tap, c, exists = reduction_indices(step, G, 1)
+        weights = LOAD_W(args, (k, tl.abs(G.taps - 1 - tap) if G.flips else tap, c), (k_ok, exists, exists))
+        acc = multiply_add(inputs, weights, acc, G.tf32)
+    EPILOGUE(args, (acc,), (pixel, k), (pixel < G.pixels, k_ok), (pixel_tile, column_tile))
+
+
+def candidates(group: Group, device: Device) -> list[Candidate]:
+    require_triton(group, device)
+    conv = group.anchor_as(ConvolutionForward)
+    problem = conv.problem
+    shape = (problem.pixels, problem.group_filters, problem.taps * problem.group_channels)
+    loaded = prologue_bytes(group, conv.x), prologue_bytes(group, conv.w)
+    found = tile_candidates(
+        shape, problem.groups, conv.operand_type, group.traffic, device, problem.group_channels, loaded=loaded
+    )
+    return slowed_by_gathering(found, group, conv.x, problem.group_channels)
+
+
+class MainLoop:
+    """The parts of a launch that do not depend on the gather. It reads w from `copy`, if that is given."""
+
+    def __init__(
+        self, group: Group, tiles: Tiles, device: Device, scratch: Scratch, copy: Tensor | None = None
+    ) -> None:
+        conv = group.anchor_as(ConvolutionForward)
+        problem, operands = conv.problem, conv.operand_type
+        self.tiles, self.arguments = tiles, Arguments()
+        d, h, w = map(Axis.of, problem.windows_3d)
+        self.geometry = Geometry(
+            d,
+            h,
+            w,
+            pixels=problem.pixels,
+            groups=problem.groups,
+            channels=problem.group_channels,
+            filters=problem.group_filters,
+            taps=problem.taps,
+            flips=conv.desc.flips,
+            block_m=tiles.block_m,
+            block_n=tiles.block_n,
+            block_k=tiles.block_k,
+            filter_tiles=triton.cdiv(problem.group_filters, tiles.block_n),
+            steps=triton.cdiv(problem.taps * problem.group_channels, tiles.block_k),
+            tf32=bool(tiles.tf32),
+            wide=problem.pixels + tiles.block_m >= INT32_LIMIT,
+        )
+        self.pixel_tiles = triton.cdiv(problem.pixels, tiles.block_m)
+        self.column_tiles = problem.groups * self.geometry.filter_tiles
+
+        # cuDNN's int8x32 order has runs of four bytes, too short for the asynchronous copies that feed the loop.
+        if conv.w.reorder_type is TensorReordering.INT8x32 and operands is DataType.INT8:
+            copy = channels_last(conv.w, [problem.filter_axes.stop], operands, scratch.new_id())
+        weights = copy or conv.w
+        self.before = repack(conv.w, copy, device, scratch, group.prologue_of(conv.w)) if copy else []
+        load_w = load_hook(
+            "load_w", self.arguments, filter_space(problem), weights, operands, group.prologue_of(weights)
+        )
+        space = Space(group.domain, dict(zip(("pixel", "k"), conv.bands, strict=True)))
+        bands = [Band(["pixel"], 0, self.pixel_tiles), Band("k", 1, self.column_tiles)]
+        epilogue = lower_epilogue(group, self.arguments, space, bands, device, scratch, conv.blend)
+        self.after = epilogue.finishing
+        self._constants = {
+            "ACCUMULATOR": TRITON_TYPES[operands.register_type],
+            "LOAD_W": load_w,
+            "EPILOGUE": epilogue.hook,
+            "USE_PDL": device.has_pdl,
+        }
+
+    def launch(
+        self, gather: Any, load_x: Hook | None, extra: tuple[Leaf, ...] = (), tiles: range | None = None
+    ) -> Launch:
+        """Over these pixel tiles, or all of them."""
+        tiles = tiles or range(self.pixel_tiles)
+        arguments = (self.arguments.collected(), extra, Immediate(tiles.start))
+        constants = {"G": self.geometry, "GATHER": gather, "LOAD_X": load_x, **self._constants}
+        programs = len(tiles) * self.column_tiles
+        return Launch(convolution_kernel, programs, arguments, constants, self.tiles.warps, self.tiles.stages)

@@ -1,0 +1,50 @@
+"""IMPLICIT_GEMM: each step works out where its tile lies in x. It serves every geometry, layout and type."""
+
+import triton
+import triton.language as tl
+
+from ...codegen.hooks import Arguments, load_hook
+from ...engine.protocol import Engine
+from ...engine.tiles import TILE_KNOBS, Tiles, check_tiles
+from ...ir.tensor import Scratch, Tensor
+from ...passes.group import Group
+from ...program.device import Device
+from ...program.launch import Hook, Launch
+from ..operations import ConvolutionForward
+from ..spaces import image_space
+from .fprop import MainLoop, candidates, reduction_indices
+from .gather import input_position
+
+
+@triton.jit
+def gather_by_arithmetic(
+    args: tl.tuple,
+    extra: tl.tuple,
+    pixel: tl.tensor,
+    group: tl.tensor,
+    step: tl.tensor,
+    G: tl.constexpr,
+    LOAD_X: tl.constexpr,
+) -> tl.tensor:
+    tap, c, exists = reduction_indices(step, G, 0)
+    row = pixel // G.w.outputs
+    plane = row // G.h.outputs
+    d, d_ok = input_position(plane, tap // (G.w.taps * G.h.taps), G.d)
+    h, h_ok = input_position(row, tap // G.w.taps, G.h)
+    w, w_ok = input_position(pixel, tap, G.w)
+    coords = (plane // G.d.outputs, d, h, w, group * G.channels + c)
+    return LOAD_X(args, coords, (pixel < G.pixels, d_ok, h_ok, w_ok, exists))
+
+
+def image_hook(group: Group, arguments: Arguments) -> Hook:
+    conv = group.anchor_as(ConvolutionForward)
+    space = image_space(conv.x, conv.problem)
+    return load_hook("load_x", arguments, space, conv.x, conv.operand_type, group.prologue_of(conv.x))
+
+
+def lower(group: Group, config: Tiles, device: Device, scratch: Scratch, copy: Tensor | None = None) -> list[Launch]:
+    loop = MainLoop(group, config, device, scratch, copy)
+    return [*loop.before, loop.launch(gather_by_arithmetic, image_hook(group, loop.arguments)), *loop.after]
+
+
+IMPLICIT_GEMM = Engine("implicit_gemm", (ConvolutionForward,), candidates, lower, TILE_KNOBS, check_tiles)

@@ -1,0 +1,71 @@
+"""Merge small groups into wide ones, whose filters are block-diagonal."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...engine.protocol import Declined
+from ...ir.tensor import Scratch
+from ...passes.group import Group
+from ...program.device import Device
+from ..operations import Convolution, ConvolutionBackwardFilter
+from ..problem import Problem
+from ..spaces import filter_space
+from .rearrange import Source, fill, rearrange
+from .rewrite import Rewritten, bare, channels_last_scratch
+
+_WIDTHS = (64, 32, 16)  # of a tile's side, best first
+_WIDEST = 192
+
+
+class Blocks(NamedTuple):
+    taps: int
+    channels: int
+    """Per small group, like `filters`."""
+    filters: int
+    merged: int
+
+
+@triton.jit
+def off_the_diagonal(row: tl.tensor, column: tl.tensor, masks: tl.tuple, B: tl.constexpr) -> tl.tuple:
+    """Where an element of the wide filter lies in the narrow one."""
+    k = row // B.taps
+    on_diagonal = column // B.channels == k // B.filters % B.merged
+    return (k, row % B.taps, column % B.channels), (masks[0], masks[1], on_diagonal)
+
+
+@triton.jit
+def on_the_diagonal(row: tl.tensor, column: tl.tensor, masks: tl.tuple, B: tl.constexpr) -> tl.tuple:
+    """And the other way round."""
+    k = row // B.taps
+    return (k, row % B.taps, k // B.filters % B.merged * B.channels + column), (masks[0], masks[0], masks[1])
+
+
+def _groups_to_merge(problem: Problem) -> int:
+    sides = problem.group_channels, problem.group_filters
+    if problem.groups == 1 or min(sides) == 1 or not any(side % _WIDTHS[0] for side in sides):
+        raise Declined("it is for groups that are small, and not depthwise")
+    counts = [count for count in range(1, _WIDEST // max(sides) + 1) if problem.groups % count == 0]
+    fitting = [n for width in _WIDTHS for n in counts if not any(n * side % width for side in sides)]
+    chosen = [*fitting, *(count for count in counts if count == problem.groups), 1][0]
+    if chosen == 1:
+        raise Declined(f"no number of its groups of {sides[0]} channels and {sides[1]} filters fills a tile better")
+    return chosen
+
+
+def merge_groups(group: Group, conv: Convolution, device: Device, scratch: Scratch) -> Rewritten:
+    problem = conv.problem
+    blocks = Blocks(problem.taps, problem.group_channels, problem.group_filters, _groups_to_merge(problem))
+    shape, coordinates = (
+        (problem.K, blocks.merged * blocks.channels, *conv.w.shape[2:]),
+        filter_space(problem).coordinates,
+    )
+    if isinstance(conv, ConvolutionBackwardFilter):
+        wide = channels_last_scratch(shape, conv, scratch, sums=True)
+        after = rearrange(Source(wide, coordinates, on_the_diagonal, blocks), group, conv.blend, device, scratch)
+        return Rewritten((), bare(replace(conv, w=wide, alpha=1.0, beta=0.0), group), after)
+    wide = channels_last_scratch(shape, conv, scratch)
+    source = Source(conv.w, coordinates, off_the_diagonal, blocks, group.prologue_of(conv.w))
+    return Rewritten(fill(wide, source, device, scratch), replace(group, anchor=replace(conv, w=wide)))

@@ -1,0 +1,1 @@
+"""What every engine has in common: its protocol, its notes and its cost terms."""

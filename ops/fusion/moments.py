@@ -1,0 +1,131 @@
+"""A mean, and the sum of the squared distances from it, in one pass over a tensor that is too long to keep on the chip.
+
+Each program takes a share of the columns, and measures them from a pivot, the mean of its first tile. That is near
+enough to their own mean for little to cancel. A second launch moves the shares' squares to the common mean.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..codegen.hooks import INT32_LIMIT, Arguments, HookWriter, Space, load_hook
+from ..codegen.language import pdl_wait
+from ..codegen.pointwise_functions import INFINITY, divide
+from ..ir.formula import Formula
+from ..ir.pointwise import Pointwise
+from ..ir.pointwise_modes import PointwiseMode
+from ..ir.reduce import Reduce, ReduceKind
+from ..ir.tensor import Scratch, Tensor
+from ..passes.group import Group, sources
+from ..program.device import Device
+from ..program.launch import Launch
+from . import rows
+
+_TILE, _WARPS = 2048, 4
+_RESIDENT = 4  # programs per multiprocessor
+
+
+class Moments(NamedTuple):
+    mean: Reduce
+    squares: Reduce
+
+
+class Geometry(NamedTuple):
+    rows: int
+    columns: int
+    block_rows: int
+    block_columns: int
+    row_tiles: int
+    chunks: int
+    shares: int
+    wide: bool
+
+
+@triton.jit
+def moments_kernel(
+    args: tl.tuple, G: tl.constexpr, LOAD: tl.constexpr, STORE: tl.constexpr, USE_PDL: tl.constexpr
+) -> None:
+    program = tl.program_id(0).to(tl.int64 if G.wide else tl.int32)
+    share = program // G.row_tiles
+    row = (program % G.row_tiles * G.block_rows + tl.arange(0, G.block_rows))[:, None]
+    pdl_wait(USE_PDL)
+    coords, masks = rows.chunk_of(row, share, G)
+    first = LOAD(args, coords, masks)
+    pivot = divide(tl.sum(first, 1), tl.sum(masks[1].to(first.dtype), 1))[:, None]
+    pivot = tl.where(tl.abs(pivot) < INFINITY, pivot, 0)
+    total, distances, squares = tl.zeros_like(first), tl.zeros_like(first), tl.zeros_like(first)
+    count = program * 0
+    for chunk in tl.range(share, G.chunks, G.shares, num_stages=4):
+        coords, masks = rows.chunk_of(row, chunk, G)
+        x = LOAD(args, coords, masks)
+        distance = tl.where(masks[1], x - pivot, 0)
+        total += x
+        distances += distance
+        squares += distance * distance
+        count += tl.minimum(G.columns - chunk * G.block_columns, G.block_columns).to(count.dtype)
+    terms, off, spread = count.to(first.dtype), tl.sum(distances, 1)[:, None], tl.sum(squares, 1)[:, None]
+    spread = tl.where(spread < INFINITY, tl.maximum(spread - off * divide(off, terms), 0), spread)
+    results = (terms, tl.sum(total, 1)[:, None], pivot + divide(off, terms), spread)
+    STORE(args, results, (row, share), (row < G.rows, share < G.shares))
+
+
+def moments_in(group: Group) -> Moments | None:
+    """The group's mean of some x, with its sum of (x - mean) * (x - mean), if the mean needs no other reduction."""
+    made = {operation.y.view_key: operation for operation in group.epilogue}
+
+    def operands(result: Tensor, mode: PointwiseMode, reduction: Reduce) -> list[Tensor]:
+        """Those of the operation that makes `result`, if it has this mode and rounds as the reduction does."""
+        op = made.get(result.view_key)
+        if not isinstance(op, Pointwise) or op.desc.mode is not mode or (op.alpha, op.alpha2) != (1, 1):
+            return []
+        return list(op.inputs) if op.compute_type is op.y.data_type is reduction.working_type else []
+
+    for mean in rows.phases_of(group)[0]:
+        count = mean.x.packed_element_count // mean.y.packed_element_count
+        is_mean = (mean.kind, mean.divisor, mean.root) == (
+            ReduceKind.SUM,
+            count,
+            False,
+        ) and mean.x.shape == group.domain
+        if is_mean and mean.working_type.is_float and mean.y.data_type is mean.working_type:
+            for reduction in group.reductions:
+                factors = operands(reduction.x, PointwiseMode.MUL, mean)
+                is_square = reduction.kind is ReduceKind.SUM and len({factor.view_key for factor in factors}) == 1
+                is_alike = is_square and reduction.working_type is mean.working_type
+                if is_alike and operands(factors[0], PointwiseMode.SUB, mean) == [mean.x, mean.y]:
+                    return Moments(mean, reduction)
+    return None
+
+
+def lower(group: Group, moments: Moments, block_rows: int, device: Device, scratch: Scratch) -> list[Launch]:
+    """Stores both reductions' results."""
+    (mean, squares), space, arguments = moments, rows.space_of(group), Arguments()
+    (count, columns), block_rows = space.extents, min(block_rows, _TILE)
+    block_columns = _TILE // block_rows
+    row_tiles, chunks = triton.cdiv(count, block_rows), triton.cdiv(columns, block_columns)
+    shares = min(chunks, max(2, _RESIDENT * device.multiprocessors // row_tiles))
+    wide = max(count + block_rows, columns + (4 * shares + 1) * block_columns) >= INT32_LIMIT
+    before = [op for op in sources(group.epilogue, [mean.x]) if isinstance(op, Pointwise)]
+    load = load_hook("load", arguments, space, mean.x, mean.working_type, before)
+
+    parts = [rows.partials_of(mean, space, shares, scratch)[0] for _ in range(4)]
+    writer = HookWriter(arguments, Space(parts[0].shape, space.coordinates))
+    writer.take(parts)
+    for part in parts:
+        writer.store(part)
+    constants = {
+        "G": Geometry(count, columns, block_rows, block_columns, row_tiles, chunks, shares, wide),
+        "LOAD": load,
+        "STORE": writer.finish("store", "args, given, coords, masks"),
+        "USE_PDL": device.has_pdl,
+    }
+    main = Launch(moments_kernel, row_tiles * shares, (arguments.collected(),), constants, _WARPS)
+
+    formula = Formula(scratch)
+    terms, total, centre, spread = (formula.term(part, part.data_type) for part in parts)
+    formula.add(replace(mean, x=total.tensor))
+    off = centre - mean.y
+    formula.add(replace(squares, x=(spread + terms * off * off).tensor))
+    return [main, *rows.finish(formula.operations, device, scratch)]  # type: ignore[arg-type]

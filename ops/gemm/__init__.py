@@ -1,0 +1,1 @@
+"""What matmul and convolution share, seen as implicit GEMM."""

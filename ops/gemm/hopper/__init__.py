@@ -1,0 +1,1 @@
+"""The sm_90 kernel for fprop, dgrad and matmul."""

@@ -1,0 +1,74 @@
+"""The Hopper engine's knobs, and the combinations of them that are worth an estimate."""
+
+from typing import NamedTuple
+
+from ...engine.protocol import Declined
+from ...hopper.budgets import MAX_ACCUMULATOR_REGISTERS
+
+
+class Config(NamedTuple):
+    """The knobs of `hopper_conv`. Saved plans hold their names."""
+
+    block_m: int
+    """Pixels in a tile."""
+    block_n: int
+    """Filters in a tile."""
+    consumers: int
+    warps: int
+    """Per consumer."""
+    transposed: int = 0
+    """Whether the filters are wgmma's left operand, which lets a few of them meet many pixels in one instruction."""
+    halo: int = 0
+    """Whether one load of x serves a column of taps."""
+    width: int = 1
+    """The fewest columns that a box should have."""
+    repack: int = 0
+    """Whether x is copied to channels-last even though it could be read in place. The copy runs its prologue."""
+    tf32: int = 0
+
+
+KNOBS = {
+    "block_m": (64, 128, 256),
+    "block_n": (16, 32, 64, 128, 256),
+    "consumers": (1, 2),
+    "warps": (4, 8),
+    "transposed": (0, 1),
+    "halo": (0, 1),
+    "width": (1, 2, 4, 8, 16, 32),
+    "repack": (0, 1),
+}
+
+TILES: tuple[Config, ...] = (
+    Config(128, 128, consumers=2, warps=4),
+    Config(128, 128, consumers=2, warps=4, transposed=1),
+    Config(256, 64, consumers=2, warps=4),
+    Config(256, 64, consumers=2, warps=4, transposed=1),
+    Config(128, 64, consumers=2, warps=4),
+    Config(128, 64, consumers=2, warps=4, transposed=1),
+    Config(64, 128, consumers=2, warps=4),
+    Config(256, 32, consumers=2, warps=4),
+    Config(256, 16, consumers=2, warps=4),
+    Config(256, 128, consumers=1, warps=8),
+    Config(256, 128, consumers=1, warps=8, transposed=1),
+    Config(128, 256, consumers=1, warps=8),
+    Config(128, 256, consumers=1, warps=8, transposed=1),
+    Config(128, 128, consumers=1, warps=8),
+    Config(64, 64, consumers=1, warps=4),
+    Config(64, 32, consumers=1, warps=4),
+    Config(64, 16, consumers=1, warps=4),
+)
+PLANE_TILES = (
+    Config(128, 128, consumers=1, warps=8, transposed=1),
+    *(tile for tile in TILES if tile.transposed or tile.block_m * tile.block_n <= 64 * 64),
+)
+"""For an output with its pixels adjacent, which only a transposed tile can stage."""
+
+
+def check_registers(config: Config) -> None:
+    """Raise Declined unless the consumers' warps can hold and multiply the tile."""
+    if config.consumers * config.warps > 8:
+        raise Declined("two consumers have 4 warps each")
+    if (config.block_n if config.transposed else config.block_m) < 16 * config.warps:
+        raise Declined(f"{config.warps} warps multiply at least {16 * config.warps} rows")
+    if config.block_m * config.block_n > MAX_ACCUMULATOR_REGISTERS * 32 * config.warps:
+        raise Declined(f"its sums would take more than {MAX_ACCUMULATOR_REGISTERS} registers of each thread")

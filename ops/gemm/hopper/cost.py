@@ -1,0 +1,163 @@
+"""How long the Hopper kernel takes."""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import triton
+
+from ...engine.cost import memory_microseconds
+from ...ir.operation import Operation
+from ...ir.pointwise import Pointwise
+from ...ir.pointwise_modes import Kind, PointwiseMode
+from ...program.device import Device
+from ..copies import repack_microseconds
+from ..problem import ConvAxis
+from .plan import KernelPlan
+from .tiling import balance_tiles, live_taps, tile_taps
+
+_FEW_WAVES = 6  # up to which the schedule is worked out, since its unevenness then counts
+
+
+class Rates(NamedTuple):
+    """The cost model's constants, fitted to measurements on an H100."""
+
+    product_bytes: float = 4700
+    """Rows x columns x bytes of depth that wgmma multiplies per cycle."""
+    shared_bytes: float = 310
+    """Bytes per cycle that shared memory moves."""
+    box_bytes: float = 200
+    """Bytes per cycle that TMA loads."""
+    box_row: float = 1.7
+    """Cycles per row of a box of x, however short, so NCHW_VECT_C's vectors are dear unless they are interleaved."""
+    filter_row: float = 1.6
+    """Cycles per row of a box of w."""
+    ragged_row: float = 4.1
+    """Further cycles for a row that the tensor ends in the middle of."""
+    step: float = 18
+    """Cycles that any step of the main loop takes."""
+    epilogue: float = 1000
+    """Cycles that any tile's epilogue takes."""
+    per_sum: float = 3.2
+    """Cycles for each accumulator element that a thread holds."""
+    per_operation: float = 0.83
+    """Cycles per accumulator element, for each operation of the epilogue."""
+    per_unstaged_tensor: float = 88
+    """Cycles per accumulator element, for each full-size tensor that goes through pointers."""
+    per_scattered_byte: float = 3.4
+    """Cycles per accumulator element, for each 8-bit tensor that a transposed tile stages."""
+    per_plane_vector: float = 30
+    """Cycles for each vector of a plane that a thread moves."""
+    per_plane_row: float = 500
+    """Cycles for each row of a plane's box, shared among that row's pixels."""
+    per_element: float = 10
+    """Cycles for each element that one prologue thread computes."""
+    per_prologue_operation: float = 3.5
+    """Further cycles per such element, for each operation of the prologue."""
+    launch_microseconds: float = 0.9
+    overlap: float = 0.38
+    """The share of the shorter of computing and moving that the longer does not hide."""
+
+
+RATES = Rates()
+
+
+def instruction_cycles(rows: int, columns: int, depth_bytes: int, size: int, written: float) -> float:
+    """The cycles of a wgmma of this shape from shared memory, while TMA writes this many bytes to it.
+
+    Each instruction reads 64 rows and all its columns, so narrow ones are bound by shared memory.
+    """
+    volume, width = rows * columns * depth_bytes, min(columns, 128 * size)
+    return _longer(volume / RATES.product_bytes, (volume * (1 / 64 + 1 / width) + written) / RATES.shared_bytes)
+
+
+def with_memory(cycles: float, traffic: int, device: Device) -> float:
+    """Microseconds for a launch that computes for this many cycles, and moves this many bytes."""
+    busy, moving = cycles / device.cycles_per_microsecond, memory_microseconds(traffic, device)
+    return RATES.launch_microseconds + max(busy, moving) + RATES.overlap * min(busy, moving)
+
+
+def microseconds(plan: KernelPlan) -> float:
+    """The estimate for the kernel and the copies before it. Of two consumers, one's epilogue hides under the other."""
+    device, problem = plan.device, plan.problem
+    waves, taps = _busiest_program(plan.tile.walked_axes, plan.tile.filter_tiles, device.multiprocessors)
+    main, epilogue = (
+        taps * plan.shared.pipeline.column_taps * plan.tile.channel_steps * _step_cycles(plan),
+        _epilogue_cycles(plan),
+    )
+    cycles = main + waves * epilogue
+    if plan.config.consumers == 2:
+        cycles = max(main, (cycles - epilogue) / 2) + epilogue
+    copies = repack_microseconds(plan.x_source, plan.paths.x.tensor, device)
+    if not problem.w_is_weights:
+        copies += repack_microseconds(problem.w, plan.paths.w.tensor, device)
+    return copies + with_memory(cycles, plan.group.traffic, device)
+
+
+def _longer(a: float, b: float) -> float:
+    """Two things at once take a little more than the longer of them."""
+    return (a**4 + b**4) ** 0.25
+
+
+def _step_cycles(plan: KernelPlan) -> float:
+    """For one step of the main loop, which takes as long as its wgmmas or its loads."""
+    config, size = plan.config, plan.problem.operand_type.size
+    pixels = sum(load.pixels for load in plan.tile.loads) / plan.shared.pipeline.column_taps
+    step_bytes, x_bytes = plan.tile.block_c * size, pixels * plan.tile.block_c * plan.paths.x.tensor.data_type.size
+    shape = (config.block_n, config.block_m) if config.transposed else (config.block_m, config.block_n)
+    multiplying = instruction_cycles(*shape, step_bytes, size, x_bytes + config.block_n * step_bytes)
+    rows = pixels * plan.tile.block_c / (plan.paths.x.lanes or plan.tile.block_c)
+    if plan.x_vectors.units:
+        rows = _lines(plan) * x_bytes / plan.tile.axes[-1].box / (plan.paths.x.lanes * size)
+    loading = rows * RATES.box_row + x_bytes / RATES.box_bytes + config.block_n * RATES.filter_row
+    if plan.problem.group_channels % plan.tile.block_c:
+        loading += (rows * (not plan.paths.x.lanes) + config.block_n) * RATES.ragged_row / plan.tile.channel_steps
+    if plan.paths.computes_x:
+        prologue = plan.group.prologue_of(plan.problem.x)  # whose ReLU is folded into its last rounding
+        operations = _operations(op for op in prologue if op.desc.mode is not PointwiseMode.RELU_FWD)
+        loading = max(
+            loading, rows * plan.tile.block_c / 128 * (RATES.per_element + operations * RATES.per_prologue_operation)
+        )
+    return RATES.step + _longer(multiplying, loading)
+
+
+def _lines(plan: KernelPlan) -> float:
+    """The lines of memory in a row of an interleaved box. The row is seldom aligned where there are several taps."""
+    columns = plan.tile.axes[-1]
+    return columns.box * plan.x_vectors.units / 8 + (0.5 if columns.taps > 1 or columns.size % 4 else 0)
+
+
+def _operations(operations: Iterable[Operation]) -> int:
+    """A count in which a function of real numbers weighs as much as eight plain operations."""
+    return sum(8 if isinstance(op, Pointwise) and op.rule.kind is Kind.REAL else 1 for op in operations)
+
+
+def _epilogue_cycles(plan: KernelPlan) -> float:
+    """For one consumer to finish one tile."""
+    config, paths = plan.config, plan.paths.epilogue
+    operations = _operations(plan.group.epilogue) + len(plan.group.reductions) * (1 if config.transposed else 4)
+    scattered = config.transposed * sum(
+        staged.tensor.data_type.size == 1 for staged in (*paths.staged_inputs, *paths.staged_outputs)
+    )
+    per_sum = RATES.per_sum + operations * RATES.per_operation
+    per_sum += paths.through_pointers * RATES.per_unstaged_tensor + scattered * RATES.per_scattered_byte
+    if plan.plane_vector:  # a short row of a box uses little of each line of memory that it touches
+        per_sum += (1 + bool(paths.input_plane)) * (
+            RATES.per_plane_vector / plan.plane_vector + RATES.per_plane_row / plan.tile.axes[-1].box
+        )
+    return RATES.epilogue + config.block_m * config.block_n / (32 * config.warps) * per_sum
+
+
+@functools.lru_cache(maxsize=256)
+def _busiest_program(axes: tuple[ConvAxis, ...], filter_tiles: int, programs: int) -> tuple[int, float]:
+    """The tiles of the program with the most work, and the sum of their taps."""
+    waves = triton.cdiv(filter_tiles * math.prod(axis.tiles for axis in axes), programs)
+    if waves > _FEW_WAVES:
+        return waves, waves * math.prod(map(_mean_taps, axes))
+    taps = tile_taps(axes, filter_tiles)
+    return waves, max(sum(taps[tile] for tile in row) for row in balance_tiles(taps, programs))
+
+
+def _mean_taps(axis: ConvAxis) -> float:
+    return sum(map(len, live_taps(axis))) / axis.tiles if axis.tiles <= 64 else axis.taps / axis.input_dilation

@@ -1,0 +1,96 @@
+"""The Hopper kernel for fprop, dgrad and matmul.
+
+M is a box of output pixels (rows x images x depth x columns), N is filters, and the sum runs over filter taps and input
+channels. TMA reads zeros outside a tensor, so shifting the box by a tap supplies the padding, and taps that lie wholly
+in the padding are skipped.
+
+The kernel is persistent and warp-specialised. One producer warp keeps a pipeline of shared-memory stages full, and a
+warpgroup runs the prologue if there is one (`producers.py`). One or two consumers issue the wgmmas and run the epilogue
+(`consumer.py`), whose full-size tensors pass through shared memory (`staging.py`).
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from ...codegen.language import pdl_wait
+from ...hopper.budgets import (
+    CONSUMER_REGISTERS,
+    CONSUMER_REGISTERS_WITH_PROLOGUE,
+    PROLOGUE_PRODUCER_REGISTERS,
+    TMA_PRODUCER_REGISTERS,
+)
+from ...hopper.pipeline import make_order_barriers
+from ...hopper.tile_queue import read_queue
+from .consumer import TURNS, EpilogueTensors, consumer
+from .operands import allocate_operands
+from .producers import prologue_producer, tma_producer
+from .staging import first_output_buffer
+
+FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)
+
+
+@gluon.jit
+def hopper_conv_kernel(
+    x: gl.tuple,
+    w: tma.tensor_descriptor,
+    args: gl.tuple,
+    inputs: gl.tuple,
+    outputs: gl.tuple,
+    schedule: gl.tensor,
+    G: gl.constexpr,
+    PROLOGUE_FETCH: gl.constexpr,
+    PROLOGUE: gl.constexpr,
+    FETCH: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    LOAD_PLANE: gl.constexpr,
+    STORE_PLANE: gl.constexpr,
+    USE_PDL: gl.constexpr,
+) -> None:
+    queue = read_queue(schedule, G.schedule_row_length)
+    operands = allocate_operands(w, G)
+    order = make_order_barriers(TURNS)
+    common_buffers = (first_output_buffer(outputs, G),) if G.buffers.one_for_both_consumers else ()
+    tensors = EpilogueTensors(args, inputs, outputs, common_buffers)
+    pdl_wait(USE_PDL)
+    # Each role but the first is given its warps and registers. No variable can hold the roles' constexprs.
+    if G.consumers == 2 and PROLOGUE is not None:
+        gl.warp_specialize(
+            [
+                (consumer, (tensors, queue, operands, order, G, FETCH, EPILOGUE, LOAD_PLANE, STORE_PLANE, FIRST)),
+                (consumer, (tensors, queue, operands, order, G, FETCH, EPILOGUE, LOAD_PLANE, STORE_PLANE, SECOND)),
+                (prologue_producer, ((x[0], args), queue, operands, G, PROLOGUE_FETCH, PROLOGUE)),
+                (tma_producer, ((x, w), queue, operands, G)),
+            ],
+            [G.warps, 4, 1],
+            [CONSUMER_REGISTERS_WITH_PROLOGUE, PROLOGUE_PRODUCER_REGISTERS, TMA_PRODUCER_REGISTERS],
+        )
+    elif G.consumers == 2:
+        gl.warp_specialize(
+            [
+                (consumer, (tensors, queue, operands, order, G, FETCH, EPILOGUE, LOAD_PLANE, STORE_PLANE, FIRST)),
+                (consumer, (tensors, queue, operands, order, G, FETCH, EPILOGUE, LOAD_PLANE, STORE_PLANE, SECOND)),
+                (tma_producer, ((x, w), queue, operands, G)),
+            ],
+            [G.warps, 1],
+            [CONSUMER_REGISTERS, TMA_PRODUCER_REGISTERS],
+        )
+    elif PROLOGUE is not None:
+        gl.warp_specialize(
+            [
+                (consumer, (tensors, queue, operands, order, G, FETCH, EPILOGUE, LOAD_PLANE, STORE_PLANE, FIRST)),
+                (prologue_producer, ((x[0], args), queue, operands, G, PROLOGUE_FETCH, PROLOGUE)),
+                (tma_producer, ((x, w), queue, operands, G)),
+            ],
+            [4, 1],
+            [PROLOGUE_PRODUCER_REGISTERS, TMA_PRODUCER_REGISTERS],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (consumer, (tensors, queue, operands, order, G, FETCH, EPILOGUE, LOAD_PLANE, STORE_PLANE, FIRST)),
+                (tma_producer, ((x, w), queue, operands, G)),
+            ],
+            [1],
+            [TMA_PRODUCER_REGISTERS],
+        )

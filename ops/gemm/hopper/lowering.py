@@ -1,0 +1,143 @@
+"""Put the Hopper kernel's launch together: its tensor maps, hooks, constants and schedule."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...codegen.hooks import Arguments, fetch_hook, load_hook, operand_hook, store_hook
+from ...codegen.language import TRITON_TYPES
+from ...codegen.names import kernel_name
+from ...fusion.epilogue import Band, lower_epilogue
+from ...fusion.pointwise import repack
+from ...hopper.budgets import LAUNCH_REGISTERS, WARPGROUP
+from ...hopper.scheduler import Schedule
+from ...hopper.tma import TmaView
+from ...ir.tensor import Scratch, Tensor
+from ...passes.group import Group
+from ...program.device import Device
+from ...program.launch import Argument, Hook, Launch
+from .config import Config
+from .constants import Constants
+from .plan import KernelPlan, plan_kernel
+from .tiling import balance_tiles, input_box, tile_taps
+from .views import image_map
+
+
+def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
+    from .kernel import hopper_conv_kernel  # only a Triton that `candidates` knows is sure to import it
+
+    plan = plan_kernel(group, config, device, (scratch.new_id(), scratch.new_id()))
+    paths, tile = plan.paths, plan.tile
+    copies = copy_operands(group, (plan.problem.w, plan.x_source), (paths.w, paths.x), device, scratch)
+    schedule = Schedule.of(balance_tiles(tile_taps(tile.walked_axes, tile.filter_tiles), device.multiprocessors))
+
+    args = Arguments()
+    fetch = fetch_hook(args, paths.space, paths.epilogue.fetched)
+    boxes = math.prod(axis.tiles for axis in tile.axes)
+    bands = [Band("ndhw", config.transposed, boxes), Band("k", 1 - config.transposed, tile.filter_tiles)]
+    given, returned = paths.epilogue.given, paths.epilogue.returned
+    epilogue = lower_epilogue(group, args, paths.space, bands, device, scratch, plan.problem.blend, given, returned)
+    constants = {
+        "G": _constants(plan, schedule),
+        **_prologue_hooks(plan, args),
+        "FETCH": fetch,
+        "EPILOGUE": epilogue.hook,
+        **_plane_hooks(plan, args),
+        "USE_PDL": device.has_pdl,
+    }
+    x, w, inputs, outputs = _tensor_maps(plan)
+    main = Launch(
+        hopper_conv_kernel,
+        schedule.programs,
+        (x, w, args.collected(), inputs, outputs, schedule.table),
+        constants,
+        config.warps,
+        registers=LAUNCH_REGISTERS[4 if paths.computes_x else 3],
+        extra_warps=WARPGROUP * (config.consumers + paths.computes_x),
+        name=kernel_name("hopper", group, (config.block_m, config.block_n, tile.block_c), bool(config.tf32)),
+    )
+    return [*copies, main, *epilogue.finishing]
+
+
+def copy_operands(
+    group: Group, sources: Sequence[Tensor], views: Sequence[TmaView], device: Device, scratch: Scratch
+) -> list[Launch]:
+    """The launches that fill each view's tensor from its source, unless it is that source, read in place."""
+    launches = []
+    for source, view in zip(sources, views, strict=True):
+        if view.tensor is not source:
+            launches += repack(source, view.tensor, device, scratch, group.prologue_of(source))
+    return launches
+
+
+def _constants(plan: KernelPlan, schedule: Schedule) -> Constants:
+    config, problem, tile, epilogue = plan.config, plan.problem, plan.tile, plan.paths.epilogue
+    n, d, h, w = tile.walked_axes
+    return Constants(
+        n,
+        d,
+        h,
+        w,
+        plan.shared.pipeline,
+        C=problem.groups * problem.group_channels,
+        K=problem.filters,
+        group_filters=problem.group_filters,
+        group_channels=problem.group_channels,
+        flips=problem.flips,
+        backward=problem.backward,
+        box_pixels=math.prod(axis.box for axis in tile.axes),
+        block_m=config.block_m,
+        block_n=config.block_n,
+        block_c=tile.block_c,
+        filter_tiles=tile.filter_tiles,
+        channel_steps=tile.channel_steps,
+        consumers=config.consumers,
+        warps=config.warps,
+        transposed=bool(config.transposed),
+        filters_last=plan.paths.filters_last,
+        schedule_row_length=schedule.row_length,
+        x_vectors=plan.x_vectors,
+        input_vectors=tuple(view.vectors(w.box, w.input_dilation) for view in epilogue.staged_inputs),
+        output_vectors=tuple(view.vectors(w.box, w.input_dilation) for view in epilogue.staged_outputs),
+        buffers=plan.shared.buffers,
+        prologue_chunks=plan.shared.prologue_chunks,
+        plane_vector=plan.plane_vector,
+        plane_type=TRITON_TYPES[epilogue.output_plane.data_type] if epilogue.output_plane else None,
+    )
+
+
+def _tensor_maps(plan: KernelPlan) -> tuple[Argument, ...]:
+    """The maps of x (one for each of its loads), of w, of the staged inputs and of the staged outputs."""
+    paths, tile, block_m, block_n = plan.paths, plan.tile, plan.config.block_m, plan.config.block_n
+    rounds = bool(plan.config.tf32)
+    strides = [axis.stride for axis in tile.axes]
+    x = [image_map(paths.x, input_box(tile.axes, load), block_m, tile.block_c, strides) for load in tile.loads]
+    rows, columns = (tile.block_c, block_n) if paths.filters_last else (block_n, tile.block_c)
+    w = paths.w.tensor_map([1, rows], rows, columns)
+    box, steps = [axis.box for axis in tile.axes], [axis.input_dilation for axis in tile.axes]
+    return (
+        tuple(replace(each, rounds_to_tf32=rounds) for each in x),
+        replace(w, rounds_to_tf32=rounds),
+        tuple(image_map(view, box, block_m, block_n, steps) for view in paths.epilogue.staged_inputs),
+        tuple(image_map(view, box, block_m, block_n, steps, written=True) for view in paths.epilogue.staged_outputs),
+    )
+
+
+def _prologue_hooks(plan: KernelPlan, args: Arguments) -> dict[str, Hook | None]:
+    paths, problem = plan.paths, plan.problem
+    if not paths.computes_x:
+        return {"PROLOGUE_FETCH": None, "PROLOGUE": None}
+    space, given = replace(paths.space, shape=problem.x.shape), [paths.x.tensor, *paths.prologue_fetched]
+    prologue = plan.group.prologue_of(problem.x)
+    return {
+        "PROLOGUE_FETCH": fetch_hook(args, space, paths.prologue_fetched),
+        "PROLOGUE": operand_hook(args, space, given, problem.x, problem.operand_type, prologue),
+    }
+
+
+def _plane_hooks(plan: KernelPlan, args: Arguments) -> dict[str, Hook | None]:
+    space, source, result = plan.paths.space, plan.paths.epilogue.input_plane, plan.paths.epilogue.output_plane
+    return {
+        "LOAD_PLANE": load_hook("load_plane", args, space, source, source.data_type) if source else None,
+        "STORE_PLANE": store_hook(args, space, result, result.data_type) if result else None,
+    }

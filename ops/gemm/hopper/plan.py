@@ -1,0 +1,182 @@
+"""How the Hopper kernel is set up for one group and one config: its paths, its tile and its shared memory."""
+
+import math
+from dataclasses import dataclass
+
+import triton
+
+from ...engine.protocol import Declined
+from ...hopper.budgets import MAX_STAGES, MIN_STAGES, RESERVED_SHARED_BYTES
+from ...hopper.tma import SWIZZLE_BYTES, TmaView, Vectors
+from ...ir.tensor import Tensor
+from ...passes.group import Group
+from ...program.device import Device
+from ..problem import ConvAxis, ImplicitGemmProblem
+from .config import Config
+from .constants import Load, OutputBuffers, PipelineShape
+from .paths import ESTIMATING_IDS, OperandPaths, operand_paths
+from .tiling import choose_box, loads_in_use, loads_of
+from .views import merged_conv_axes
+
+_LONG_SUM = 12  # steps, under which a consumer's epilogue ends before the other's begins
+_PROLOGUE_CHUNK_BYTES = 8192  # of a stage, which the prologue's 128 threads hold at once
+
+
+@dataclass(frozen=True)
+class TileShape:
+    """The box of pixels that a tile covers, and the steps of its sum."""
+
+    axes: tuple[ConvAxis, ...]
+    """Image, depth, row and column, each with its box."""
+    walked_axes: tuple[ConvAxis, ...]
+    """The same, less the taps that a halo serves."""
+    loads: tuple[Load, ...]
+    """Of one column of taps. The first is the largest."""
+    block_c: int
+    """The channels of one step."""
+    channel_steps: int
+    filter_tiles: int
+
+
+@dataclass(frozen=True)
+class SharedMemoryPlan:
+    """The shared-memory plan of one config: its pipeline's depth and its staging buffers."""
+
+    pipeline: PipelineShape
+    buffers: OutputBuffers
+    prologue_chunks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class KernelPlan:
+    """All that follows from a group, a config and a device."""
+
+    group: Group
+    problem: ImplicitGemmProblem
+    config: Config
+    device: Device
+    paths: OperandPaths
+    tile: TileShape
+    shared: SharedMemoryPlan
+
+    @property
+    def x_source(self) -> Tensor:
+        """What the kernel's x is a copy of, or else that x itself."""
+        return self.problem.x if self.paths.copies_x else self.paths.x.tensor
+
+    @property
+    def x_vectors(self) -> Vectors:
+        columns = self.tile.axes[-1]
+        return self.paths.x.vectors(columns.box, columns.stride)
+
+    @property
+    def plane_vector(self) -> int:
+        """The adjacent pixels of a plane that a thread moves at once, or 0 if no plane is staged."""
+        columns = self.tile.axes[-1]
+        return math.gcd(columns.box, columns.outputs, 4) if self.paths.epilogue.output_plane else 0
+
+
+def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[int, int] = ESTIMATING_IDS) -> KernelPlan:
+    """Raises Declined where the group and the config do not fit."""
+    problem = ImplicitGemmProblem.of(group)
+    paths = operand_paths(group, problem, config, copy_ids)
+    tile = tile_shape(problem, config, paths)
+    shared = shared_memory_plan(group, problem, config, paths, tile, device)
+    return KernelPlan(group, problem, config, device, paths, tile, shared)
+
+
+def channels_per_step(problem: ImplicitGemmProblem, config: Config, x: TmaView) -> int:
+    """The widest panel that wastes little. With groups it must not reach into the next one."""
+    size, channels = problem.operand_type.size, problem.group_channels
+    least = max(x.lanes, SWIZZLE_BYTES[0] // x.tensor.data_type.size)
+    widths = [panel // size for panel in SWIZZLE_BYTES if panel // size >= least]
+    if problem.groups > 1:
+        widths = [width for width in widths if channels % width == 0]
+        if not widths or problem.group_filters % config.block_n:
+            raise Declined(f"its tiles do not divide groups of {channels} channels and {problem.group_filters} filters")
+    step_cost = 16 // size  # as if each step had this many more channels
+    return min(widths, key=lambda width: triton.cdiv(channels, width) * (width + step_cost))
+
+
+def tile_shape(problem: ImplicitGemmProblem, config: Config, paths: OperandPaths) -> TileShape:
+    if config.halo and paths.x.lanes and paths.filters_last:
+        raise Declined("a halo needs x or the filter to be channels-last")
+    # One copy lays a box's vectors one after another, so they line up with the panels only if the box is full.
+    views = (paths.x, *paths.epilogue.staged_inputs, *paths.epilogue.staged_outputs)
+    must_be_full = any(view.lanes for view in views)
+    conv_axes = merged_conv_axes(problem, paths.merge)
+    n, d, h, w = axes = choose_box(conv_axes, config.block_m, must_be_full, config.width, bool(config.halo))
+    block_c = channels_per_step(problem, config, paths.x)
+    return TileShape(
+        axes=axes,
+        walked_axes=(n, d, h._replace(taps=1) if config.halo else h, w),
+        loads=loads_of(axes, config.halo),
+        block_c=block_c,
+        channel_steps=triton.cdiv(problem.group_channels, block_c),
+        filter_tiles=triton.cdiv(problem.filters, config.block_n),
+    )
+
+
+def shared_memory_plan(
+    group: Group, problem: ImplicitGemmProblem, config: Config, paths: OperandPaths, tile: TileShape, device: Device
+) -> SharedMemoryPlan:
+    """The deepest pipeline that fits. A stage of x is loaded with the first step that reads it."""
+    buffers = _output_buffers(config, paths, tile)
+    room = device.shared_bytes - RESERVED_SHARED_BYTES - _staging_bytes(config, paths, buffers)
+    if group.reductions:  # the warps of a consumer exchange their sums, of up to 8 bytes
+        room -= config.consumers * 8 * config.warps * max(config.block_n, config.block_m)
+
+    row_bytes = tile.block_c * problem.operand_type.size
+    x_rows = config.block_m + tile.loads[0].shifts[-1]
+    chunks: tuple[int, ...] = ()
+    if paths.computes_x:
+        chunks = _prologue_chunks(tile.loads[0].pixels, min(config.block_m, _PROLOGUE_CHUNK_BYTES // row_bytes))
+        x_rows = 16 * triton.cdiv(max(x_rows, sum(chunks)), 16)  # a narrower input lands halfway, at a whole swizzle
+    panels = tile.block_c // paths.x.lanes if config.halo and paths.x.lanes else 1
+    column_taps = sum(len(load.taps) for load in tile.loads)
+    for stages in range(MAX_STAGES, MIN_STAGES - 1, -1):
+        x_stages = loads_in_use(tile.loads, stages)
+        if (x_stages * x_rows + stages * config.block_n) * row_bytes <= room:
+            pipeline = PipelineShape(stages, x_stages, x_rows, tile.loads, column_taps, panels)
+            return SharedMemoryPlan(pipeline, buffers, chunks)
+    raise Declined("its tiles leave too little shared memory for the pipeline")
+
+
+def _prologue_chunks(pixels: int, rows: int) -> tuple[int, ...]:
+    """Chunks of this many rows that cover the pixels. A shorter last one is still a power of two."""
+    whole, rest = divmod(pixels, rows)
+    last = [triton.next_power_of_2(max(rest, 16))] if rest else []
+    return (*[rows] * whole, *last)
+
+
+def _output_buffers(config: Config, paths: OperandPaths, tile: TileShape) -> OutputBuffers:
+    """A lone consumer shares nothing, or it would have to wait for its last store before it started the next tile."""
+    if config.consumers == 1:
+        return OutputBuffers(False, False, False)
+
+    def are_alike(a: TmaView, b: TmaView) -> bool:
+        return (a.tensor.data_type, a.lanes) == (b.tensor.data_type, b.lanes)
+
+    epilogue = paths.epilogue
+    inputs, outputs = epilogue.staged_inputs, epilogue.staged_outputs
+    reuses_input = bool(inputs and outputs) and are_alike(inputs[0], outputs[0])
+    one_for_both_outputs = len(outputs) == 2 and are_alike(*outputs)
+    if len(epilogue.returned) != 1 or reuses_input or epilogue.input_plane:
+        return OutputBuffers(reuses_input, one_for_both_outputs, False)
+    # One buffer makes the consumers' epilogues wait for each other, and pays only where the pipeline is short of room.
+    steps = tile.channel_steps * math.prod(axis.taps / axis.input_dilation for axis in tile.axes)
+    is_short_of_room = paths.computes_x or epilogue.returned[0].data_type.size == 4
+    return OutputBuffers(False, False, steps >= _LONG_SUM and is_short_of_room)
+
+
+def _staging_bytes(config: Config, paths: OperandPaths, buffers: OutputBuffers) -> int:
+    """What `staging.py` allocates, for all the consumers."""
+    output_sizes = [tensor.data_type.size for tensor in paths.epilogue.returned]
+    if buffers.one_for_both_outputs:
+        del output_sizes[1]
+    if buffers.reuses_input:
+        del output_sizes[0]
+    input_sizes = [view.tensor.data_type.size for view in paths.epilogue.staged_inputs]
+    output_copies = 1 if buffers.one_for_both_consumers else config.consumers
+    per_element = config.consumers * sum(input_sizes) + output_copies * sum(output_sizes)
+    return config.block_m * config.block_n * per_element

@@ -1,0 +1,205 @@
+"""The Hopper kernel's producers: the warp that issues TMA loads, and the warpgroup that runs a prologue on them.
+
+Both walk the same steps. A prologue works in place: its input lands at the end of a stage, where a wider result that
+is written from the start reaches it only after it has been read.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from ...hopper.compat import fence_untracked, thread_barrier, tma_load
+from ...hopper.pipeline import PipelineState, advance, first_state, producer_acquire, producer_commit
+from ...hopper.tile_queue import TileQueue, tile_at
+from ...hopper.wgmma import as_block, indices_along
+from .boxes import box_pixels, input_origin, map_coordinates, stage_rows, typed_stage_rows
+from .operands import Operands
+from .steps import live_taps, tile_origin
+
+
+@gluon.jit
+def filter_coordinates(tap: gl.tensor, k: gl.tensor, c: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    """Where a step's tile of w starts in its tensor map. k counts over all the groups, and c within one."""
+    if G.flips:
+        tap = G.d.taps * G.h.taps * G.pipeline.column_taps * G.w.taps - 1 - tap
+    if G.backward:
+        k, c = k % G.group_filters, k // G.group_filters * G.group_channels + c
+    return (tap, c, k) if G.filters_last else (tap, k, c)
+
+
+@gluon.jit
+def rows_below(corner: gl.tuple, ROWS: gl.constexpr) -> gl.tuple:
+    """The same (n, d, h, w, c), this many rows further down the image."""
+    n, d, h, w, c = corner
+    return n, d, h + ROWS, w, c
+
+
+@gluon.jit
+def landing_rows(
+    x: tma.tensor_descriptor,
+    stages: gl.shared_memory_descriptor,
+    stage: gl.tensor,
+    FIRST: gl.constexpr,
+    ROWS: gl.constexpr,
+    G: gl.constexpr,
+) -> gl.shared_memory_descriptor:
+    """Some rows of the place, at the end of a stage, where a prologue's input lands."""
+    GROWTH: gl.constexpr = stages.dtype.primitive_bitwidth // x.dtype.primitive_bitwidth
+    return typed_stage_rows(stages, stage, (GROWTH - 1) * G.pipeline.x_rows + FIRST, ROWS, x.dtype, G.pipeline)
+
+
+@gluon.jit
+def load_column(
+    maps: gl.tuple, operands: Operands, states: gl.tuple, corner: gl.tuple, first: gl.tuple, G: gl.constexpr
+) -> gl.tuple:
+    """Load x and w for one column of taps, and give the next states of w's ring and of x's.
+
+    `corner` is where x's first box starts, and `first` has the column's first tap, filter and channel.
+    """
+    x, w = maps
+    state, x_state = states
+    first_tap, k, c = first
+    W_BYTES: gl.constexpr = G.block_n * G.block_c * w.dtype.primitive_bitwidth // 8
+    PIXEL_BYTES: gl.constexpr = G.block_c * x[0].dtype.primitive_bitwidth // 8
+    LOADS: gl.constexpr = G.pipeline.loads
+    for i in gl.static_range(len(LOADS)):
+        at = map_coordinates(rows_below(corner, LOADS[i].start), G.x_vectors)
+        for j in gl.static_range(len(LOADS[i].taps)):
+            producer_acquire(operands.pipeline, state)
+            if j > 0:
+                full = producer_commit(operands.pipeline, state, W_BYTES)
+            elif len(G.prologue_chunks) > 0:
+                full = producer_commit(operands.pipeline, state, W_BYTES)
+                landed = operands.prologue.landed.index(x_state.stage)
+                mbarrier.expect(landed, LOADS[i].pixels * PIXEL_BYTES)
+                pixels = as_block(landing_rows(x[i], operands.x_stages, x_state.stage, 0, G.block_m, G), x[i])
+                tma_load(x[i], at, landed, pixels)
+            else:
+                full = producer_commit(operands.pipeline, state, W_BYTES + LOADS[i].pixels * PIXEL_BYTES)
+                rows = stage_rows(operands.x_stages, x_state.stage, 0, G.pipeline.panels * G.block_m, G.pipeline)
+                tma_load(x[i], at, full, as_block(rows, x[i]))
+            tap = first_tap + LOADS[i].taps[j] * G.w.taps
+            tma_load(w, filter_coordinates(tap, k, c, G), full, operands.w_stages.index(state.stage))
+            state = advance(state, G.pipeline.stages)
+        x_state = advance(x_state, G.pipeline.x_stages)
+    return state, x_state
+
+
+@gluon.jit
+def chunk_coordinates(
+    corner: gl.tuple, FIRST: gl.constexpr, ROWS: gl.constexpr, G: gl.constexpr, LAYOUT: gl.constexpr
+) -> gl.tuple:
+    """The coordinates in x, and the masks, of some rows of a stage."""
+    n, d, h, w = box_pixels(FIRST + indices_along(0, ROWS, LAYOUT), G)
+    n, d, h, w = corner[0] + n, corner[1] + d * G.d.stride, corner[2] + h * G.h.stride, corner[3] + w * G.w.stride
+    c = corner[4] + indices_along(1, G.block_c, LAYOUT)
+    return (n, d, h, w, c), (n < G.n.size, is_inside(d, G.d), is_inside(h, G.h), is_inside(w, G.w), c < G.C)
+
+
+@gluon.jit
+def is_inside(index: gl.tensor, A: gl.constexpr) -> gl.tensor:
+    return index.to(gl.uint32) < A.size
+
+
+@gluon.jit
+def zero_outside(values: gl.tensor, masks: gl.tuple, G: gl.constexpr) -> gl.tensor:
+    """The values with zeros outside x, since f(0) need not be 0. A `where` would take the packed values apart."""
+    inside = masks[0] & masks[1] & masks[2] & masks[3]
+    if G.C % G.block_c:
+        inside &= masks[4]
+    BITS: gl.constexpr = values.dtype.primitive_bitwidth
+    ones = gl.where(inside, -1, 0).to(gl.int16 if BITS == 16 else gl.int8)
+    return gl.inline_asm_elementwise("and.b32 $0, $1, $2;", "=r,r,r", [values, ones], values.dtype, True, 32 // BITS)
+
+
+@gluon.jit
+def compute_column(
+    tensors: gl.tuple,
+    operands: Operands,
+    x_state: PipelineState,
+    corner: gl.tuple,
+    G: gl.constexpr,
+    FETCH: gl.constexpr,
+    PROLOGUE: gl.constexpr,
+) -> PipelineState:
+    """Run the prologue on the stages of x of one column of taps, and give the next state of x's ring."""
+    x, args = tensors
+    stages = operands.x_stages
+    CHUNKS: gl.constexpr = G.prologue_chunks
+    LOADS: gl.constexpr = G.pipeline.loads
+    VECTOR: gl.constexpr = 128 // x.dtype.primitive_bitwidth
+    ACROSS: gl.constexpr = G.block_c // VECTOR
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, VECTOR], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    fetched = FETCH(args, *chunk_coordinates(corner, 0, CHUNKS[0], G, LAYOUT))
+    for i in gl.static_range(len(LOADS)):
+        stage = x_state.stage
+        mbarrier.wait(operands.prologue.landed.index(stage), x_state.phase)
+        coming = landing_rows(x, stages, stage, 0, CHUNKS[0], G).load(LAYOUT)
+        for chunk in gl.static_range((LOADS[i].pixels - 1) // CHUNKS[0] + 1):
+            given = coming
+            if (chunk + 1) * CHUNKS[0] < LOADS[i].pixels:
+                coming = landing_rows(x, stages, stage, (chunk + 1) * CHUNKS[0], CHUNKS[chunk + 1], G).load(LAYOUT)
+            at = rows_below(corner, LOADS[i].start)
+            coords, masks = chunk_coordinates(at, chunk * CHUNKS[0], CHUNKS[chunk], G, LAYOUT)
+            result = zero_outside(gl.broadcast(PROLOGUE(args, (given,) + fetched, coords, masks), given)[0], masks, G)
+            thread_barrier()
+            typed_stage_rows(stages, stage, chunk * CHUNKS[0], CHUNKS[chunk], stages.dtype, G.pipeline).store(result)
+        hopper.fence_async_shared()
+        thread_barrier()
+        mbarrier.arrive(operands.prologue.computed.index(stage))
+        x_state = advance(x_state, G.pipeline.x_stages)
+    return x_state
+
+
+@gluon.jit
+def walk_steps(
+    tensors: gl.tuple,
+    queue: TileQueue,
+    operands: Operands,
+    G: gl.constexpr,
+    FETCH: gl.constexpr,
+    PROLOGUE: gl.constexpr,
+) -> None:
+    """Visit each column of taps of each of the program's tiles: to load it, or with a PROLOGUE to compute it."""
+    fence_untracked()
+    tile = queue.first
+    state, x_state = first_state(), first_state()
+    for position in range(queue.length):
+        # A prologue may use the tile only for the bounds of the loops below, and Triton would then not carry it.
+        n, o, p, q, k = tile_origin(tile if PROLOGUE is None else tile_at(queue, position), G)
+        tile = tile_at(queue, position + 1)
+        first_channel = k // G.group_filters * G.group_channels
+        d_first, d_end = live_taps(o, G.d)
+        h_first, h_end = live_taps(p, G.h)
+        w_first, w_end = live_taps(q, G.w)
+        for t in range(d_first, d_end, G.d.input_dilation):
+            for r in range(h_first, h_end, G.h.input_dilation):
+                for s in range(w_first, w_end, G.w.input_dilation):
+                    pixel = (n, input_origin(o, t, G.d), input_origin(p, r, G.h), input_origin(q, s, G.w))
+                    tap = (t * (G.h.taps * G.pipeline.column_taps) + r) * G.w.taps + s
+                    for c in range(0, G.group_channels, G.block_c):
+                        corner = pixel + (first_channel + c,)
+                        if PROLOGUE is None:
+                            state, x_state = load_column(tensors, operands, (state, x_state), corner, (tap, k, c), G)
+                        else:
+                            x_state = compute_column(tensors, operands, x_state, corner, G, FETCH, PROLOGUE)
+
+
+@gluon.jit
+def tma_producer(maps: gl.tuple, queue: TileQueue, operands: Operands, G: gl.constexpr) -> None:
+    """The role of the one warp that loads. `maps` has x's tensor maps and w's."""
+    walk_steps(maps, queue, operands, G, None, None)
+
+
+@gluon.jit
+def prologue_producer(
+    tensors: gl.tuple,
+    queue: TileQueue,
+    operands: Operands,
+    G: gl.constexpr,
+    FETCH: gl.constexpr,
+    PROLOGUE: gl.constexpr,
+) -> None:
+    """The role of the warpgroup that computes x. `tensors` has a tensor map of its input, and the hooks' arguments."""
+    walk_steps(tensors, queue, operands, G, FETCH, PROLOGUE)

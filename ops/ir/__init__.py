@@ -1,0 +1,1 @@
+"""The graph as data: tensors, operations, and the two primitives that others expand to."""

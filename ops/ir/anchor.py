@@ -1,0 +1,42 @@
+"""What an operation with kernels of its own must provide."""
+
+import abc
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+
+from ...layouts import DataType
+from .operation import Operation, Reader
+from .pointwise import Pointwise
+
+
+class Anchor(Operation):
+    """An operation with a main loop of its own. A fusion group has at most one, with pointwise work around it."""
+
+    prologue_ports: ClassVar[tuple[str, ...]] = ()
+    """The inputs that its kernels can compute as they load them."""
+
+    @property
+    @abc.abstractmethod
+    def label(self) -> str:
+        """The operation's word in kernel names, such as "fprop"."""
+
+    @property
+    @abc.abstractmethod
+    def operand_type(self) -> DataType:
+        """The type in which its kernels take their operands."""
+
+    @property
+    @abc.abstractmethod
+    def blend(self) -> Pointwise:
+        """The first step of the epilogue, which turns a kernel's accumulator into the first output."""
+
+    @property
+    def bands(self) -> Sequence[Sequence[int]]:
+        """The result's axes, as its kernels group them. An epilogue can reduce over whole bands, if there are any."""
+        return ()
+
+    @abc.abstractmethod
+    def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
+        """The operation's meaning in plain torch, by which its kernels are judged."""

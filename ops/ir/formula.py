@@ -1,0 +1,106 @@
+"""Spell an operation in pointwise operations and reductions, with ordinary arithmetic notation."""
+
+import abc
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ...layouts import DataType
+from .operation import Operation
+from .pointwise import Pointwise, broadcast_shape
+from .pointwise_descriptor import PointwiseDesc
+from .pointwise_modes import PointwiseMode
+from .reduce import Reduce, ReduceKind
+from .tensor import Scratch, Tensor
+
+
+class Formula:
+    def __init__(self, scratch: Scratch | None = None) -> None:
+        self.operations: list[Operation] = []
+        self.scratch = scratch or Scratch()
+
+    def add(self, operation: Operation) -> None:
+        self.operations.append(operation)
+
+    def term(self, tensor: Tensor, working_type: DataType) -> "Term":
+        return Term(self, tensor, working_type)
+
+    def copy(self, source: Tensor, destination: Tensor) -> Tensor:
+        self.add(Pointwise.copy(source, destination))
+        return destination
+
+
+class Composite(Operation):
+    """An operation that is spelled in others before the graph is partitioned, and so needs no kernel of its own."""
+
+    @abc.abstractmethod
+    def expand(self, formula: Formula) -> None:
+        """Add the primitives and anchors that this operation stands for."""
+
+
+@dataclass(frozen=True)
+class Term:
+    """A tensor in a formula. Arithmetic on it adds operations in `working_type`."""
+
+    formula: Formula
+    tensor: Tensor
+    working_type: DataType
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape
+
+    def apply(self, mode: PointwiseMode, *others: "Operand") -> "Term":
+        x, *rest = operands = [self.tensor, *(self.like(other).tensor for other in others)]
+        shape = broadcast_shape([operand.shape for operand in operands])
+        assert shape is not None, "operations check their shapes before they expand"
+        order = next((operand.layout.order for operand in operands if operand.shape == shape), None)
+        y = self.formula.scratch.tensor(shape, self.working_type, order)
+        self.formula.add(Pointwise(PointwiseDesc(mode, self.working_type), x, y, *rest))  # type: ignore[arg-type]
+        return replace(self, tensor=y)
+
+    def like(self, other: "Operand") -> "Term":
+        """A term in the same formula and type. A scalar takes this term's rank."""
+        ones = (1,) * len(self.shape)
+        if isinstance(other, Term):
+            return other
+        if not isinstance(other, Tensor):
+            uid = self.formula.scratch.new_id()
+            other = Tensor(uid, ones, ones, self.working_type, is_by_value=True, const_value=other)
+        elif other.packed_element_count == 1:
+            other = replace(other, dim=ones, stride=ones)
+        return replace(self, tensor=other)
+
+    def __add__(self, other: "Operand") -> "Term":
+        return self.apply(PointwiseMode.ADD, other)
+
+    def __sub__(self, other: "Operand") -> "Term":
+        return self.apply(PointwiseMode.SUB, other)
+
+    def __mul__(self, other: "Operand") -> "Term":
+        return self.apply(PointwiseMode.MUL, other)
+
+    def __truediv__(self, other: "Operand") -> "Term":
+        return self.apply(PointwiseMode.DIV, other)
+
+    def reduce(self, shape: Sequence[int], kind: ReduceKind = ReduceKind.SUM, divisor: int = 1) -> "Term":
+        y = self.formula.scratch.tensor(shape, self.working_type, self.tensor.layout.order)
+        return self.reduce_into(y, kind, divisor)
+
+    def mean(self, shape: Sequence[int]) -> "Term":
+        return self.reduce(shape, divisor=math.prod(self.shape) // math.prod(shape))
+
+    def reduce_into(self, y: Tensor, kind: ReduceKind = ReduceKind.SUM, divisor: int = 1, root: bool = False) -> "Term":
+        if y.shape == self.shape:  # nothing to combine
+            self.apply(PointwiseMode.SQRT if root else PointwiseMode.IDENTITY).store(y)
+        else:
+            self.formula.add(Reduce(kind, self.tensor, y, self.working_type, divisor, root))
+        return replace(self, tensor=y)
+
+    def store(self, y: Tensor | None) -> None:
+        """Write an output, if the caller asked for it."""
+        if y is not None:
+            self.formula.copy(self.tensor, y)
+
+
+Operand = Term | Tensor | float

@@ -1,0 +1,217 @@
+"""The tensor descriptor."""
+
+import enum
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ...layouts import DataType, Layout, fields, int8x32
+from ...layouts.algebra import packed_strides
+from ...layouts.dtypes import scalar
+from ...layouts.errors import BadParamError, NotSupportedError
+
+MAX_RANK = 8
+MAX_ELEMENTS = 2**40  # also from the first to the last, gaps included
+VECTOR_BYTES = 16  # the widest load, and all the alignment that any kernel asks for
+
+
+class TensorReordering(enum.Enum):
+    NONE = 0
+    INT8x32 = 1
+
+
+def tensor_id(value: object, what: str) -> int:
+    """An id from a non-negative integer or, as in C++, one character."""
+    if isinstance(value, str):
+        if len(value) != 1:
+            raise BadParamError(f"{what} is {value!r}, expected an integer or a single character")
+        return ord(value)
+    return fields.integer(value, what, least=0)
+
+
+def tensor_name(uid: int) -> str:
+    """How messages call a tensor. Negative ids belong to a plan's own temporaries."""
+    if uid < 0:
+        return f"scratch {-uid}"
+    return f"tensor {chr(uid)!r}" if uid < 128 and chr(uid).isalpha() else f"tensor {uid}"
+
+
+def check_rank(dim: Sequence[object], name: str) -> None:
+    if not 1 <= len(dim) <= MAX_RANK:
+        raise BadParamError(f"{name}: dim has {len(dim)} axes, expected 1 to {MAX_RANK}")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Shape, layout, type and role of a tensor, without its data.
+
+    `dim` and `stride` are as in cuDNN: for a vectorised tensor they count whole vectors. `shape` and `layout` count
+    elements. An `alignment` of None promises nothing.
+    """
+
+    id: int
+    dim: tuple[int, ...]
+    stride: tuple[int, ...]
+    data_type: DataType
+    alignment: int | None = None
+    is_virtual: bool = False
+    is_by_value: bool = False
+    const_value: int | float | None = None
+    vector_count: int = 1
+    vector_dimension: int = -1
+    reorder_type: TensorReordering = TensorReordering.NONE
+
+    def __post_init__(self) -> None:
+        self._check_extents()
+        self._check_vectors()
+        if self.is_by_value:
+            self._check_by_value()
+        if self.reorder_type is TensorReordering.INT8x32:
+            self._int8x32_layout()
+
+    @classmethod
+    def scratch(
+        cls, uid: int, shape: Sequence[int], data_type: DataType, order: Sequence[int] | None = None
+    ) -> "Tensor":
+        """A packed virtual tensor."""
+        return cls(uid, tuple(shape), packed_strides(shape, order), data_type, is_virtual=True)
+
+    @property
+    def name(self) -> str:
+        return tensor_name(self.id)
+
+    @property
+    def dim_count(self) -> int:
+        return len(self.dim)
+
+    @property
+    def packed_element_count(self) -> int:
+        return math.prod(self.dim) * self.vector_count
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """The logical extents: `dim`, with the lanes multiplied back in."""
+        return tuple(n * self.vector_count if axis == self.vector_dimension else n for axis, n in enumerate(self.dim))
+
+    @cached_property
+    def layout(self) -> Layout:
+        if self.reorder_type is TensorReordering.INT8x32:
+            return self._int8x32_layout()
+        vectors = Layout.strided(self.dim, self.stride)
+        return vectors.vectorize(self.vector_dimension, self.vector_count) if self.vector_count > 1 else vectors
+
+    @cached_property
+    def nbytes(self) -> int:
+        """Bytes from the first element to the last, gaps included."""
+        return self.layout.span * self.data_type.size
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether kernels may use full-width loads. Execution sees to it for tensors that promise nothing."""
+        return self.is_virtual or self.alignment is None or self.alignment >= VECTOR_BYTES
+
+    @property
+    def torch_shape(self) -> tuple[int, ...]:
+        """The shape of the torch tensor to bind: `dim`, then the lanes if there are any."""
+        return (*self.dim, self.vector_count) if self.vector_count > 1 else self.dim
+
+    @property
+    def torch_stride(self) -> tuple[int, ...]:
+        return (*(s * self.vector_count for s in self.stride), 1) if self.vector_count > 1 else self.stride
+
+    @cached_property
+    def view_key(self) -> tuple[int, Layout]:
+        """Equal for two descriptors exactly when they put the same element at every coordinate."""
+        return self.id, self.layout
+
+    def unsqueeze(self, before: int, after: int = 0) -> "Tensor":
+        """The same tensor with more axes of extent 1."""
+        return replace(
+            self,
+            dim=(1,) * before + self.dim + (1,) * after,
+            stride=(1,) * before + self.stride + (1,) * after,
+            vector_dimension=self.vector_dimension + before if self.vector_count > 1 else -1,
+        )
+
+    def describe(self) -> str:
+        traits = {
+            f"{self.vector_count} lanes on axis {self.vector_dimension}": self.vector_count > 1,
+            f"reordered {self.reorder_type.name}": self.reorder_type is not TensorReordering.NONE,
+            f"aligned to {self.alignment}": self.alignment is not None,
+            "virtual": self.is_virtual,
+            "by value": self.is_by_value,
+            f"constant {self.const_value}": self.const_value is not None,
+        }
+        shown = "".join(f", {trait}" for trait, holds in traits.items() if holds)
+        return f"{self.name}: {self.data_type}, dim {list(self.dim)}, stride {list(self.stride)}{shown}"
+
+    def _check_extents(self) -> None:
+        check_rank(self.dim, self.name)
+        if len(self.stride) != len(self.dim):
+            raise BadParamError(
+                f"{self.name}: stride {list(self.stride)} has {len(self.stride)} axes, "
+                f"expected {len(self.dim)} like dim {list(self.dim)}"
+            )
+        vectors = 1 + sum((extent - 1) * step for extent, step in zip(self.dim, self.stride, strict=True))
+        if (size := max(self.packed_element_count, vectors * self.vector_count)) > MAX_ELEMENTS:
+            raise NotSupportedError(
+                f"{self.name}: dim {list(self.dim)} with stride {list(self.stride)} covers {size} elements, "
+                f"and the limit is {MAX_ELEMENTS}"
+            )
+        if self.alignment is not None and self.alignment.bit_count() != 1:
+            raise BadParamError(f"{self.name}: alignment is {self.alignment}, expected a power of two")
+
+    def _check_vectors(self) -> None:
+        if self.vector_count > 1 and not 0 <= self.vector_dimension < len(self.dim):
+            raise BadParamError(
+                f"{self.name}: the vector dimension is {self.vector_dimension}, expected 0 to {len(self.dim) - 1}"
+            )
+
+    def _check_by_value(self) -> None:
+        if self.packed_element_count != 1:
+            raise BadParamError(f"{self.name}: dim is {list(self.shape)}, expected all ones for a by-value tensor")
+        if self.is_virtual:
+            raise BadParamError(f"{self.name}: it is both virtual and by-value, expected at most one")
+        if self.const_value is not None:
+            scalar(self.const_value, self.data_type, f"{self.name}: the constant value")
+
+    def _int8x32_layout(self) -> Layout:
+        if Layout.strided(self.dim, self.stride) != Layout.strided(self.dim, packed_strides(self.dim)):
+            raise BadParamError(
+                f"{self.name}: stride is {list(self.stride)}, "
+                f"expected the packed {list(packed_strides(self.dim))} for a tensor reordered as INT8x32"
+            )
+        if self.data_type is DataType.FLOAT and max(self.shape) == self.packed_element_count:
+            (channels,) = int8x32.bias_layout(self.packed_element_count, self.name).axes
+            return Layout.of(*(channels if extent > 1 else () for extent in self.shape))
+        if self.data_type is not DataType.INT8 or self.vector_count != 32 or self.vector_dimension not in (1, 2):
+            raise BadParamError(
+                f"{self.describe()}; expected the INT8x32 order on a FLOAT bias with one axis above 1, "
+                "or on an INT8 filter with set_vector_count_and_dimension(32, 1)"
+            )
+        if self.vector_dimension == 1:
+            return int8x32.filter_layout(self.shape, self.name)
+        groups, filters, *rest = self.shape
+        layout = int8x32.filter_layout([groups * filters, *rest], self.name)
+        try:
+            return layout.split(0, groups)
+        except NotSupportedError:
+            raise NotSupportedError(
+                f"{self.name}: groups of {filters} filters straddle the int8x32 order's blocks of 8; "
+                f"describe the same bytes without the group axis, as K = {groups * filters}"
+            ) from None
+
+
+class Scratch:
+    """Hands out temporaries. Their ids count down from `first`, which is negative, so they never meet a user's."""
+
+    def __init__(self, first: int = -1) -> None:
+        self._ids = itertools.count(first, -1)
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def tensor(self, shape: Sequence[int], data_type: DataType, order: Sequence[int] | None = None) -> Tensor:
+        return Tensor.scratch(self.new_id(), shape, data_type, order)

@@ -1,0 +1,100 @@
+"""A fusion group: the operations that one engine runs together."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from ...layouts import Layout
+from ...layouts.algebra import packed_strides
+from ..ir.anchor import Anchor
+from ..ir.operation import Operation
+from ..ir.pointwise import Pointwise
+from ..ir.reduce import Reduce
+from ..ir.tensor import Tensor
+
+Member = TypeVar("Member", bound=Operation)
+
+
+@dataclass(frozen=True)
+class Group:
+    anchor: Anchor | None
+    epilogue: tuple[Pointwise | Reduce, ...]
+    stored: tuple[Tensor, ...]
+    """The results that go to memory: outputs of the graph, and what other groups read."""
+    domain: tuple[int, ...]
+    """The shape that the epilogue runs over. All its tensors broadcast to this."""
+    prologue: tuple[Pointwise, ...] = ()
+
+    @property
+    def operations(self) -> tuple[Operation, ...]:
+        return (*self.prologue, self.anchor, *self.epilogue) if self.anchor else self.epilogue
+
+    @property
+    def reductions(self) -> list[Reduce]:
+        return [operation for operation in self.epilogue if isinstance(operation, Reduce)]
+
+    def anchor_as(self, kind: type[Member]) -> Member:
+        assert isinstance(self.anchor, kind)
+        return self.anchor
+
+    def prologue_of(self, operand: Tensor) -> list[Pointwise]:
+        return sources(self.prologue, [operand])
+
+    def prologue_inputs(self, operand: Tensor) -> list[Tensor]:
+        """The tensors in memory that an operand is computed from. Without a prologue, that is the operand."""
+        prologue = self.prologue_of(operand)
+        made = {operation.y.view_key for operation in prologue}
+        read = [tensor for operation in prologue for tensor in operation.operands_read] if prologue else [operand]
+        return [tensor for tensor in dict.fromkeys(read) if tensor.view_key not in made and not tensor.is_by_value]
+
+    def behind_views(self, operand: Tensor) -> Tensor:
+        """What is in memory, if the operand's prologue only renames that. Otherwise the operand."""
+        copies = self.prologue_of(operand)
+        is_view = all(copy.is_copy and copy.x.data_type is copy.compute_type is copy.y.data_type for copy in copies)
+        return copies[0].x if copies and is_view and not copies[0].x.is_by_value else operand
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """What the group takes from outside."""
+        found: dict[int, Tensor] = {}
+        head = (*self.prologue, self.anchor) if self.anchor else ()
+        # The prologue's results never reach the epilogue, which computes or loads whatever it shares with them.
+        for part, known in ((head, ()), (self.epilogue, head[-1:])):
+            made = {tensor.view_key for operation in (*known, *part) for tensor in operation.outputs}
+            found |= {
+                t.id: t
+                for operation in part
+                for t in operation.inputs
+                if t.view_key not in made and t.const_value is None
+            }
+        return tuple(found.values())
+
+    @property
+    def traffic(self) -> int:
+        """Bytes moved, if each tensor is read or written once."""
+        return sum(min(t.nbytes, t.packed_element_count * t.data_type.size) for t in (*self.inputs, *self.stored))
+
+    @property
+    def full_layouts(self) -> list[Layout]:
+        """Of the tensors in memory that span the whole domain, outputs first. There is always at least one."""
+        layouts = [tensor.layout for tensor in (*self.stored, *self.inputs) if tensor.shape == self.domain]
+        return layouts or [Layout.strided(self.domain, packed_strides(self.domain))]
+
+    @property
+    def narrowest_element(self) -> int:
+        """The fewest bytes per element among the tensors in memory."""
+        return min(tensor.data_type.size for tensor in (*self.inputs, *self.stored) if not tensor.is_by_value)
+
+    def describe(self) -> str:
+        return " + ".join(operation.tag for operation in self.operations)
+
+
+def sources(operations: Sequence[Member], wanted: Iterable[Tensor]) -> list[Member]:
+    """The operations, in order, that compute these tensors. The search includes a reduction, and stops there."""
+    views, found = {tensor.view_key for tensor in wanted}, []
+    for operation in reversed(operations):
+        if operation.output_tensor.view_key in views:
+            found.append(operation)
+            views.update(tensor.view_key for tensor in operation.inputs if not isinstance(operation, Reduce))
+    return found[::-1]

@@ -1,0 +1,217 @@
+"""Cut a graph into fusion groups.
+
+An anchor is a primitive with a kernel of its own, such as a convolution. Its group also holds the operations that run
+on its result while that is still in registers (the epilogue) and those that compute its operands as they are loaded
+(the prologue). A group without an anchor holds pointwise operations, and reductions that keep the same axes.
+
+Pointwise work that follows no anchor or reduction floats: it is computed inside each group that needs it, and gets a
+group of its own only if it must be in memory.
+
+Groups run in the order in which they were opened. An operation joins the latest group that it depends on, so no group
+can ever wait for a later one.
+
+Groups and floating work are both cut off at a fixed size. That keeps each kernel's source and parameters within what
+compiles quickly, and the total work linear in the graph's size.
+"""
+
+import math
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from ..ir.anchor import Anchor
+from ..ir.graph import Graph
+from ..ir.operation import Operation, fits
+from ..ir.pointwise import Pointwise
+from ..ir.reduce import Reduce
+from ..ir.tensor import Tensor
+from .expand import primitives
+from .group import Group
+
+Member = TypeVar("Member", bound=Operation)
+
+_LONGEST_PROLOGUE = 8  # operations; they are repeated for every tile and tap that reads the operand
+_LONGEST_REPEAT = 16  # floating operations; the results of more are kept for later groups that need them
+FULL_GROUP = 128  # operations, after which a group takes no more and floating work goes to memory
+_LOOK_BACK = 4  # groups, in the search for one that can take more work
+
+
+def partition(graph: Graph) -> tuple[Group, ...]:
+    return _Partitioner(primitives(graph)).groups()
+
+
+@dataclass
+class _Draft:
+    anchor: Anchor | None
+    domain: tuple[int, ...]
+    kept: tuple[int, ...] | None = None
+    """The shape of its reductions' results, if it has reductions and no anchor."""
+    prologue: dict[int, Pointwise] = field(default_factory=dict)
+    epilogue: dict[int, Pointwise | Reduce] = field(default_factory=dict)
+    """Both are by the id of the result."""
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.epilogue) < FULL_GROUP
+
+
+class _Partitioner:
+    """A tensor's stage is 2g while it is in the registers of group g, and 2g + 1 if g must finish first."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.drafts: list[_Draft] = []
+        self.home: dict[int, int] = {}  # the group that stores a tensor, if it is stored
+        self.stage: dict[int, int] = {}
+        self.floating: dict[int, Pointwise] = {}
+        self.depends_on: dict[int, set[int]] = {}  # for a floating tensor, at least the floating work behind it
+        self.widest_use = _widest_uses(graph)
+
+    def groups(self) -> tuple[Group, ...]:
+        for operation in self.graph.operations:
+            if isinstance(operation, Pointwise):
+                self.place_pointwise(operation)
+            elif isinstance(operation, Reduce):
+                self.place_reduction(operation)
+            else:
+                assert isinstance(operation, Anchor)
+                self.place_anchor(operation)
+        for tensor in reversed(self.graph.outputs):
+            self.materialize(tensor)
+        return self.finish()
+
+    def place_anchor(self, anchor: Anchor) -> None:
+        draft = _Draft(anchor, anchor.output_tensor.shape)
+        for port, tensor in anchor.ports.items():
+            if port not in anchor.output_ports:
+                prologue = self.prologue_for(tensor)
+                if prologue and (port in anchor.prologue_ports or (anchor.prologue_ports and _is_view(prologue))):
+                    draft.prologue |= prologue
+                else:
+                    self.materialize(tensor)
+        self.drafts.append(draft)
+        for position, tensor in enumerate(anchor.outputs):
+            self.home[tensor.id] = len(self.drafts) - 1
+            self.stage[tensor.id] = 2 * self.home[tensor.id] + (position > 0)
+
+    def prologue_for(self, tensor: Tensor) -> dict[int, Pointwise]:
+        """The operations that compute an operand, if they are few and none has to store its result."""
+        found = {} if self.is_another_view(tensor) else self.floating_sources([tensor], len(self.drafts), {})
+        worthwhile = len(found) <= _LONGEST_PROLOGUE and all(operation.y.is_virtual for operation in found.values())
+        return found if worthwhile else {}
+
+    def place_pointwise(self, operation: Pointwise) -> None:
+        stage = max(map(self.stage_of, operation.inputs))
+        if stage % 2 == 0 and (draft := self.drafts[stage // 2]).has_room and fits(operation.y.shape, draft.domain):
+            self.join(operation, stage // 2)
+            return
+        self.floating[operation.y.id] = operation
+        self.stage[operation.y.id] = stage | 1
+        behind = (self.depends_on.get(tensor.id, ()) for tensor in operation.inputs if tensor.id not in self.home)
+        self.depends_on[operation.y.id] = {operation.y.id}.union(*behind)
+        if len(self.depends_on[operation.y.id]) >= FULL_GROUP:
+            self.materialize(operation.y)
+
+    def place_reduction(self, reduction: Reduce) -> None:
+        stage = self.stage_of(reduction.x)
+        if stage % 2 == 0 and self.ends_with(self.drafts[stage // 2], reduction):
+            self.join(reduction, stage // 2)
+            self.stage[reduction.y.id] = stage + 1
+            return
+        index = self.group_for(reduction.x.shape, stage, reduction.y.shape)
+        self.drafts[index].kept = reduction.y.shape
+        self.join(reduction, index)
+
+    def ends_with(self, draft: _Draft, reduction: Reduce) -> bool:
+        """Whether an anchor's epilogue can take a reduction, and should.
+
+        A result that is broadcast back over its source, as in a softmax, does better in one kernel with that work.
+        """
+        if not (draft.anchor and draft.anchor.bands and draft.domain == reduction.x.shape and draft.has_room):
+            return False
+        in_step = all(
+            len({reduction.y.shape[axis] == 1 for axis in band if draft.domain[axis] > 1}) <= 1
+            for band in draft.anchor.bands
+        )
+        return in_step and self.widest_use.get(reduction.y.id, 0) < math.prod(draft.domain)
+
+    def is_another_view(self, tensor: Tensor) -> bool:
+        """Whether a result is read in another arrangement than it was written, which takes a trip through memory."""
+        return tensor.id in self.stage and tensor.layout != self.graph.tensors[tensor.id].layout
+
+    def stage_of(self, tensor: Tensor) -> int:
+        if self.is_another_view(tensor):
+            self.materialize(tensor)
+            return 2 * self.home[tensor.id] + 1
+        return self.stage.get(tensor.id, -1)
+
+    def materialize(self, tensor: Tensor) -> None:
+        """See that some group stores a floating tensor."""
+        if tensor.id in self.floating and tensor.id not in self.home:
+            operation = self.floating[tensor.id]
+            self.join(operation, self.group_for(operation.y.shape, self.stage[tensor.id]))
+
+    def group_for(self, domain: tuple[int, ...], stage: int, kept: tuple[int, ...] | None = None) -> int:
+        """A recent group that runs over `domain` and is late enough, or else a new one. `kept` is a reduction's."""
+        for index in reversed(range(len(self.drafts))[-_LOOK_BACK:]):
+            draft = self.drafts[index]
+            takes_reductions = draft.anchor is None and draft.kept in (None, kept)
+            if draft.domain == domain and draft.has_room and stage <= 2 * index and (kept is None or takes_reductions):
+                return index
+        self.drafts.append(_Draft(None, domain))
+        return len(self.drafts) - 1
+
+    def join(self, operation: Pointwise | Reduce, index: int) -> None:
+        """Add an operation to a group, with the floating ones that it needs."""
+        epilogue = self.drafts[index].epilogue
+        pulled = self.floating_sources(operation.inputs, index, epilogue)
+        epilogue.update({**pulled, operation.y.id: operation})
+        self.home[operation.y.id] = index
+        self.stage[operation.y.id] = 2 * index
+        for member in pulled.values():
+            if not member.y.is_virtual or len(pulled) > _LONGEST_REPEAT:
+                self.home.setdefault(member.y.id, index)
+
+    def floating_sources(self, tensors: Iterable[Tensor], index: int, present: Container[int]) -> dict[int, Pointwise]:
+        """The floating operations that group `index` must run to have these tensors, beyond those `present`."""
+        found: dict[int, Pointwise] = {}
+        pending = list(tensors)
+        while pending:
+            uid = pending.pop().id
+            in_memory = self.home.get(uid, index) < index
+            if uid in self.floating and not (in_memory or uid in found or uid in present):
+                found[uid] = self.floating[uid]
+                pending += found[uid].inputs
+        return found
+
+    def finish(self) -> tuple[Group, ...]:
+        position = {uid: index for index, uid in enumerate(self.graph.writers)}
+
+        def in_order(members: Mapping[int, Member]) -> tuple[Member, ...]:
+            return tuple(members[uid] for uid in sorted(members, key=position.__getitem__))
+
+        groups = [Group(d.anchor, in_order(d.epilogue), (), d.domain, in_order(d.prologue)) for d in self.drafts]
+        shared = {tensor.id for group in groups for tensor in group.inputs}
+
+        def stored(index: int) -> tuple[Tensor, ...]:
+            made = (tensor for operation in groups[index].operations for tensor in operation.outputs)
+            wanted = (t for t in made if self.home.get(t.id) == index and (t.id in shared or not t.is_virtual))
+            return tuple(dict.fromkeys(wanted))
+
+        complete = (replace(group, stored=stored(index)) for index, group in enumerate(groups))
+        return tuple(group for group in complete if group.stored)
+
+
+def _is_view(prologue: Mapping[int, Pointwise]) -> bool:
+    return all(operation.is_copy and operation.x.data_type is operation.y.data_type for operation in prologue.values())
+
+
+def _widest_uses(graph: Graph) -> dict[int, int]:
+    """For each tensor, the most elements of any result that pointwise operations make from it."""
+    widest: dict[int, int] = {}
+    for operation in reversed(graph.operations):
+        if isinstance(operation, Pointwise):
+            size = max(operation.y.packed_element_count, widest.get(operation.y.id, 0))
+            for tensor in operation.inputs:
+                widest[tensor.id] = max(size, widest.get(tensor.id, 0))
+    return widest

@@ -1,0 +1,1 @@
+"""What planning produces, as plain data, and the devices and Tritons that it plans for."""

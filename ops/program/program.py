@@ -1,0 +1,127 @@
+"""A program is plain data: the steps of a plan and the workspace that they share. Making one needs no GPU."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from ..ir.operation import Operation
+from ..ir.tensor import Tensor
+from .launch import Launch
+
+WORKSPACE_ALIGNMENT = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """Operations that the torch evaluator runs in the place of a launch."""
+
+    operations: tuple[Operation, ...]
+    reads: tuple[Tensor, ...]
+    writes: tuple[Tensor, ...]
+
+    def describe(self) -> str:
+        return f"torch, {len(self.operations)} operation(s)"
+
+
+@dataclass(frozen=True, eq=False)
+class Transform:
+    """`torch.fft` between real blocks `[count, channels, ...]` and their spectra, whose last axis has two parts."""
+
+    source: Tensor
+    destination: Tensor
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return (self.source,)
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        return (self.destination,)
+
+    @property
+    def is_inverse(self) -> bool:
+        return len(self.source.shape) > len(self.destination.shape)
+
+    @property
+    def allocated_bytes(self) -> int:
+        """An allowance for what torch takes from its allocator meanwhile: a result, an input copy and a work area."""
+        return 3 * max(self.source.nbytes, self.destination.nbytes) + 3 * 512
+
+    def run(self, source: torch.Tensor, destination: torch.Tensor) -> None:
+        source, destination = source.view(self.source.shape), destination.view(self.destination.shape)
+        if self.is_inverse:
+            torch.fft.irfftn(torch.view_as_complex(source), destination.shape[2:], out=destination)
+        else:
+            torch.fft.rfftn(source, source.shape[2:], out=torch.view_as_complex(destination))
+
+    def describe(self) -> str:
+        return f"torch.fft.{'irfftn' if self.is_inverse else 'rfftn'}, allocating up to {self.allocated_bytes} bytes"
+
+
+Step = Launch | Evaluation | Transform
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    steps: tuple[Step, ...]
+    held: frozenset[int] = frozenset()
+    """Virtual tensors that have storage of their own, outside the workspace."""
+
+    @cached_property
+    def tensors(self) -> dict[int, Tensor]:
+        """The widest view of each."""
+        used = (tensor for step in self.steps for tensor in (*step.reads, *step.writes))
+        return {tensor.id: tensor for tensor in sorted(used, key=lambda tensor: tensor.nbytes)}
+
+    @property
+    def launches(self) -> tuple[Launch, ...]:
+        return tuple(step for step in self.steps if isinstance(step, Launch))
+
+    @cached_property
+    def offsets(self) -> dict[int, int]:
+        """Where each temporary lies in the workspace. Those that are never alive together share room."""
+        last_use = {t.id: index for index, step in enumerate(self.steps) for t in (*step.reads, *step.writes)}
+        offsets: dict[int, int] = {}
+        alive: list[Tensor] = []
+        for index, step in enumerate(self.steps):
+            alive = [tensor for tensor in alive if last_use[tensor.id] >= index]
+            for tensor in step.writes:
+                if tensor.is_virtual and tensor.id not in offsets and tensor.id not in self.held:
+                    offsets[tensor.id] = _first_gap(sorted((offsets[t.id], t.nbytes) for t in alive), tensor.nbytes)
+                    alive.append(tensor)
+        return offsets
+
+    @cached_property
+    def workspace_size(self) -> int:
+        return max((offset + self.tensors[uid].nbytes for uid, offset in self.offsets.items()), default=0)
+
+    @property
+    def transform_memory(self) -> int:
+        return max((step.allocated_bytes for step in self.steps if isinstance(step, Transform)), default=0)
+
+    def hoist(self, constants: Collection[int]) -> tuple["Program", "Program"]:
+        """Split into the steps that depend on these tensors alone, to run once, and the rest."""
+        known, once, rest = set(constants), [], []
+        writers = Counter(tensor.id for step in self.steps for tensor in step.writes)  # several, for a buffer of chunks
+        for step in self.steps:
+            is_settled = all(tensor.id in known for tensor in step.reads) and (step.reads or constants)
+            if is_settled and all(tensor.is_virtual and writers[tensor.id] == 1 for tensor in step.writes):
+                known.update(tensor.id for tensor in step.writes)
+                once.append(step)
+            else:
+                rest.append(step)
+        held = frozenset(t.id for step in rest for t in step.reads if t.is_virtual and t.id in known)
+        return Program(tuple(once), held | self.held), Program(tuple(rest), held)
+
+
+def _first_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
+    """The lowest aligned offset at which `size` bytes fit among sorted (offset, size) pairs."""
+    offset = 0
+    for start, length in taken:
+        if offset + size <= start:
+            break
+        offset = -(-(start + length) // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+    return offset

@@ -1,0 +1,454 @@
+"""Each engine compiles for the GPUs that it claims, fits their shared memory and uses their tensor cores.
+
+None of this needs a GPU. It runs in a second process, because one that interprets cannot compile.
+"""
+
+import os
+import re
+from unittest import mock
+
+import pytest
+import torch
+import triton
+from support.compiling import machine_code, new_process, parameter_sizes
+from support.directions import convolution
+from support.graphs import OTHER_ALGORITHMS, conv, conv_desc, operation, pointwise, tensor, virtual
+from support.pointwise_references import REFERENCES
+
+import tridnn.frontend as fe
+from tridnn.ops import selection
+from tridnn.ops.ir.graph import Graph
+from tridnn.ops.passes.partition import partition
+from tridnn.ops.program import device, tritons
+from tridnn.ops.program.launch import Immediate, TensorMap
+from tridnn.ops.runtime import compiler
+
+needs_known_triton = pytest.mark.skipif(not tritons.installed(), reason="the Hopper engine declines")
+
+
+@pytest.fixture
+def compiled(compiler_process):
+    """Gives the binaries of a graph, for each config of an engine that `wanted` selects."""
+    return lambda *arguments, **options: compiler_process.submit(compile_graph, *arguments, **options).result()
+
+
+def on_tensor_cores(ptx):
+    return any(name in ptx for name in ("mma.sync", "wgmma.mma_async", "tcgen05.mma"))
+
+
+def compile_graph(operations, gpu, engine, wanted=slice(1), tf32=False):
+    (group,) = partition(Graph.of(operations))
+    choices = [c for c in selection.survey(group, gpu).choices if c.engine.name == engine and c.uses_tf32 == tf32]
+    assert choices, selection.survey(group, gpu).declined
+    programs = [selection.program_for([group], [choice], gpu) for choice in choices[wanted]]
+    return [[checked(launch, gpu) for launch in program.launches] for program in programs]
+
+
+def checked(launch, gpu):
+    """The launcher lays out the parameters itself: a tensor map, then its extents and strides. Triton adds two."""
+    binary = compiler.compile_launch(launch, gpu)
+    expected = []
+    for leaf in launch.leaves:
+        if isinstance(leaf, TensorMap):
+            expected += [128, *[4] * len(leaf.shape), *[8] * len(leaf.shape)]
+        else:
+            expected.append(4 if isinstance(leaf, Immediate) else 8)
+    assert parameter_sizes(binary.ptx) == [*expected, 8, 8]
+    for products in (
+        re.findall(r"wgmma\.fence(.*?)wgmma\.commit_group", binary.ptx, re.DOTALL) * launch.kernel.is_gluon()
+    ):
+        sums = set(re.findall(r"%r\d+", " ".join(re.findall(r"mma_async\S* \{([^}]*)\}", products))))
+        assert sums.isdisjoint(re.findall(r"mov\.\w+\s+(%r\d+),", products)), "sums are written after their fence"
+    if "wgmma" in binary.ptx:
+        assert not early_reads(binary), "sums are read before the wait for them"
+    return binary
+
+
+def early_reads(binary):
+    """The machine instructions that touch a sum while the tensor cores may still be writing it."""
+    busy, found = set(), []
+    for instruction in machine_code(binary):
+        if product := re.search(r"GMMA\.64x(\d+)x\S+ R(\d+)", instruction):
+            busy.update(range(int(product[2]), int(product[2]) + int(product[1]) // 2))
+        elif "DEPBAR.LE gsb0, 0x0" in instruction:
+            busy.clear()
+        elif busy.intersection(map(int, re.findall(r"\bR(\d+)", instruction))):
+            found.append(instruction)
+    return found
+
+
+def layer(dtype, layout="nhwc", x_shape=(32, 128, 28, 28), w_shape=(128, 128, 3, 3), **geometry):
+    """Convolution, residual, bias and ReLU."""
+    mark = {"reorder_type": fe.TensorReordering.INT8x32} if layout == "x32" else {}
+    geometry = geometry or {"pre": [extent // 2 for extent in w_shape[2:]]}
+    shape = list(
+        torch.convolution(
+            torch.empty(x_shape, device="meta"),
+            torch.empty(w_shape, device="meta"),
+            None,
+            geometry.get("stride", [1]),
+            geometry["pre"],
+            [1],
+            False,
+            [0],
+            x_shape[1] // w_shape[1],
+        ).shape
+    )
+    x, w = tensor("x", x_shape, dtype, layout), tensor("w", w_shape, dtype, layout, **mark)
+    z, y = tensor("z", shape, dtype, layout), tensor("y", shape, dtype, layout)
+    bias = tensor("b", [1, shape[1], *[1] * (len(shape) - 2)], **mark)
+    c, added, shifted = (virtual(uid, shape) for uid in range(3))
+    return [
+        conv(x, w, c, **geometry),
+        pointwise("ADD", added, c, z),
+        pointwise("ADD", shifted, added, bias),
+        pointwise("RELU_FWD", y, shifted),
+    ]
+
+
+@pytest.mark.parametrize("gpu", [device.A100, device.H100, device.B200], ids=["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize(
+    ("dtype", "layout", "tf32"),
+    [
+        (torch.float16, "nhwc", False),
+        (torch.bfloat16, "nchw", False),
+        (torch.int8, "x32", False),
+        (torch.int8, "x4", False),
+        (torch.float32, "nhwc", True),
+        (torch.float32, "nchw", False),
+        (torch.float64, "nhwc", False),
+    ],
+    ids=str,
+)
+def test_implicit_gemm(compiled, gpu, dtype, layout, tf32):
+    ((*_, binary),) = compiled(layer(dtype, layout), gpu, "implicit_gemm", tf32=tf32)
+    assert binary.shared_bytes <= gpu.shared_bytes
+    if dtype != torch.float64:
+        assert on_tensor_cores(binary.ptx) == (tf32 or dtype != torch.float32)
+    if layout in ("nhwc", "x32"):
+        assert "cp.async" in binary.ptx
+
+
+@needs_known_triton
+@pytest.mark.parametrize(
+    ("dtype", "layout"), [(torch.float16, "nhwc"), (torch.int8, "nhwc"), (torch.int8, "x32")], ids=str
+)
+def test_hopper_configs(compiled, dtype, layout):
+    for *_, binary in compiled(layer(dtype, layout), device.H100, "hopper_conv", slice(None, None, 2)):
+        assert binary.shared_bytes <= device.H100.shared_bytes
+        assert "wgmma.mma_async" in binary.ptx
+        assert "cp.async.bulk.tensor.5d.global.shared" in binary.ptx  # the output leaves by TMA
+
+
+def halo_binaries(operations):
+    (group,) = partition(Graph.of(operations))
+    best = next(c for c in selection.survey(group, device.H100).choices if getattr(c.config, "halo", 0))
+    return [checked(launch, device.H100) for launch in selection.program_for([group], [best], device.H100).launches]
+
+
+@needs_known_triton
+@pytest.mark.every_triton
+@pytest.mark.parametrize(
+    "operations",
+    [
+        layer(torch.float16),
+        layer(torch.int8, "x32"),
+        layer(torch.int8, "nhwc", (128, 256, 28, 28), (256, 256, 3, 3), stride=[2, 2], pre=[1, 1]),
+    ],
+    ids=["fp16", "x32", "strided"],
+)
+def test_the_halo_has_no_fence_in_its_main_loop(compiler_process, operations):
+    *_, binary = compiler_process.submit(halo_binaries, operations).result()
+    loops = [block for block in re.split(r"^\$L__BB", binary.ptx, flags=re.MULTILINE) if "wgmma.mma_async" in block]
+    assert loops
+    assert not any("fence.proxy" in block for block in loops)
+
+
+@needs_known_triton
+@pytest.mark.parametrize(
+    "operations",
+    [
+        layer(torch.bfloat16, "nchw"),
+        layer(torch.int8, "x4"),
+        layer(torch.float16, "nhwc", (2, 3, 33, 35), (20, 3, 7, 7), stride=[2, 3], pre=[3, 1]),
+        layer(torch.float16, "nhwc", (2, 128, 5, 9, 9), (256, 64, 3, 3, 3)),
+        layer(torch.int8, "x32", (2, 64, 100), (64, 64, 1)),
+        layer(torch.int8, "nhwc", (64, 32, 28, 28), (128, 32, 1, 1)),
+        layer(torch.int8, "nhwc", (128, 256, 28, 28), (256, 256, 3, 3), stride=[2, 2], pre=[1, 1]),
+    ],
+    ids=["nchw", "x4", "stem", "grouped 3-D", "1-D", "one step", "strided"],
+)
+def test_hopper_beyond_the_plain_case(compiled, operations):
+    ((*_, binary),) = compiled(operations, device.H100, "hopper_conv")
+    assert "wgmma.mma_async" in binary.ptx
+
+
+@needs_known_triton
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.every_triton
+def test_hopper_runs_a_prologue_in_its_own_launch(compiled, dtype):
+    shape, half = [128, 256, 28, 28], torch.float16
+    x, scale = tensor("x", shape, dtype, "nhwc"), tensor("s", [1, 256, 1, 1], half)
+    w, y = tensor("w", [256, 256, 1, 1], half, "nhwc"), tensor("y", shape, half, "nhwc")
+    scaled = virtual("v", shape, layout="nhwc")
+    ((binary,),) = compiled([pointwise("MUL", scaled, x, scale), conv(scaled, w, y)], device.H100, "hopper_conv")
+    assert binary.threads == 512
+
+
+@needs_known_triton
+@pytest.mark.every_triton
+def test_hopper_waits_for_sums_that_it_only_rounds(compiled):
+    """`checked` reads the machine code."""
+    x, y = (tensor(uid, [1, 16, 640, 361], torch.bfloat16) for uid in "xy")
+    operations = [conv(x, tensor("w", [16, 16, 3, 3], torch.bfloat16), y, pre=[1, 1])]
+    for *_, binary in compiled(operations, device.H100, "hopper_conv", slice(2)):
+        assert "wgmma.mma_async" in binary.ptx
+
+
+@pytest.mark.parametrize("wanted", "yw")
+def test_depthwise_with_one_row_of_taps_and_one_column_a_thread(compiled, wanted):
+    graph, _, _ = convolution(fe.Handle(), wanted, ([3, 6, 4], [6, 1, 4], {}), torch.float16)
+    ((*_, binary),) = compiled(graph.ops, device.H100, "depthwise")
+    assert binary.cubin
+
+
+@pytest.mark.parametrize(
+    ("engine", "dtype"),
+    [
+        *(("pointwise", dtype) for dtype in (torch.float32, torch.float64, torch.int32)),
+        pytest.param("hopper_conv", torch.float32, marks=needs_known_triton),
+    ],
+    ids=str,
+)
+@pytest.mark.every_triton
+def test_every_pointwise_mode(compiled, engine, dtype):
+    shape = [1, 16, 4, 4]
+    x, b = tensor("x", shape, torch.float16, "nhwc"), tensor("b", [1, 16, 1, 1], torch.int8)
+    operations, last = [], x
+    if engine == "hopper_conv":
+        operations.append(conv(x, tensor("w", [16, 16, 1, 1], torch.float16), last := virtual("c", shape)))
+    results = [torch.float32, torch.bfloat16, torch.int8, torch.float16, torch.int64, torch.uint8, torch.float8_e4m3fn]
+    for uid, (mode, (arity, _)) in enumerate(REFERENCES.items()):
+        y = tensor(uid, shape, results[uid % len(results)], "nhwc", virtual=uid < 49 and uid % 8 > 0)
+        operations.append(pointwise(mode, y, *[last, b, x][:arity], compute_type=dtype, axis=2))
+        last = y
+    ((binary,),) = compiled(operations, device.H100, engine)
+    assert binary.cubin
+
+
+@needs_known_triton
+@pytest.mark.parametrize(
+    ("engine", "wanted", "shapes"),
+    [
+        ("hopper_conv", "x", ([8, 64, 15, 14], [128, 64, 3, 3], {"stride": [2, 2]})),
+        ("hopper_filter_gradient", "w", ([8, 64, 16, 16], [64, 64, 3, 3], {"pre": [1, 1]})),
+        ("folded_pixels", "x", ([2, 3, 32, 32], [64, 3, 7, 7], {"stride": [2, 2]})),
+        ("merged_filter_gradient", "w", ([2, 128, 8, 8], [128, 4, 3, 3], {})),
+    ],
+    ids=["data gradient", "filter gradient", "folded", "merged"],
+)
+@pytest.mark.every_triton
+def test_hopper_gradients(compiled, engine, wanted, shapes):
+    graph, *_ = convolution(fe.Handle("cpu"), wanted, shapes, torch.float16)
+    (binaries,) = compiled(graph.ops, device.H100, engine)
+    assert any("wgmma.mma_async" in binary.ptx for binary in binaries)
+
+
+@needs_known_triton
+def test_hopper_multiplies_floats_as_tf32_only(compiled):
+    ((binary,),) = compiled(layer(torch.float32), device.H100, "hopper_conv", tf32=True)
+    assert ".tf32.tf32" in binary.ptx
+    (group,) = partition(Graph.of(layer(torch.float32)))
+    assert all(c.uses_tf32 for c in selection.survey(group, device.H100).choices if not c.engine.portable)
+
+
+@pytest.mark.parametrize(("gpu", "wanted"), [(device.A100, "y"), (device.H100, "w"), (device.B200, "x")], ids=str)
+@pytest.mark.every_triton
+def test_depthwise(compiled, gpu, wanted):
+    graph, *_ = convolution(fe.Handle("cpu"), wanted, ([4, 64, 14, 14], [64, 1, 3, 3], {"stride": [2, 2]}), torch.half)
+    (binaries,) = compiled(graph.ops, gpu, "depthwise")
+    assert any(binary.name.startswith("depthwise") and "fma.rn.f32" in binary.ptx for binary in binaries)
+
+
+FAR_APART = conv(
+    *(tensor(uid, [64, 64, size], torch.half, "nhwc") for uid, size in (("x", 28), ("w", 2), ("y", 28))),
+    dilation=[2**30],
+    pre=[2**30],
+    post=[0],
+)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "operations", "reason"),
+    [
+        (device.A100, layer(torch.float16), r"compute capability 9\.0, and NVIDIA A100 has 8\.0"),
+        (device.B200, layer(torch.float16), r"compute capability 9\.0"),
+        pytest.param(device.H100, layer(torch.float64), "not DOUBLE", marks=needs_known_triton),
+        pytest.param(device.H100, [FAR_APART], "reach in 32 bits", marks=needs_known_triton),
+        pytest.param(
+            device.H100, layer(torch.float16, stride=[9, 1], pre=[0, 0]), "stride is 9", marks=needs_known_triton
+        ),
+        pytest.param(
+            device.H100, layer(torch.float16, w_shape=(128, 1, 3, 3)), "groups of 1 ", marks=needs_known_triton
+        ),
+    ],
+)
+def test_the_hopper_engine_declines_with_a_reason(gpu, operations, reason):
+    (group,) = partition(Graph.of(operations))
+    found = selection.survey(group, gpu)
+    assert "implicit_gemm" in {choice.engine.name for choice in found.choices}
+    assert re.search(reason, found.declined["hopper_conv"])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "layout"),
+    [
+        (device.A100, torch.bfloat16, "nhwc"),
+        pytest.param(device.H100, torch.float32, "nchw", marks=pytest.mark.every_triton),
+        (device.B200, torch.float16, "nhwc"),
+    ],
+    ids=["sm_80", "sm_90", "sm_100"],
+)
+@pytest.mark.parametrize("engine", sorted(OTHER_ALGORITHMS))
+def test_the_other_algorithms(compiled, gpu, dtype, layout, engine):
+    (binaries,) = compiled(layer(dtype, layout, (4, 64, 28, 28), (64, 64, 3, 3)), gpu, engine)
+    multiplies_matrices = dtype != torch.float32 and engine not in ("direct", "fft", "fft_tiling")
+    assert any(on_tensor_cores(binary.ptx) for binary in binaries) == multiplies_matrices
+
+
+@pytest.mark.parametrize("gpu", [device.A100, device.H100], ids=["sm_80", "sm_90"])
+@pytest.mark.every_triton
+def test_narrow_operands_multiplied_as_doubles(compiled, gpu):
+    x, w, y = tensor("x", [2, 16, 8], torch.half), tensor("w", [16, 16, 3], torch.half), tensor("y", [2, 16, 6])
+    product = operation("CONVOLUTION_FORWARD", x_desc=x, w_desc=w, y_desc=y, c_desc=conv_desc(torch.float64))
+    ((binary,),) = compiled([product], gpu, "implicit_gemm")
+    assert ".f64.f64" in binary.ptx
+
+
+@pytest.mark.every_triton
+def test_a_single_element_rounded_to_int8(compiled):
+    ((binary,),) = compiled(
+        [pointwise("NEG", tensor("y", [1], torch.int8), tensor("x", [1]))], device.H100, "pointwise"
+    )
+    assert binary.cubin
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype"),
+    [(device.A100, torch.float8_e5m2), (device.A100, torch.bfloat16), (device.H100, torch.float8_e5m2)],
+    ids=["sm_80-e5m2", "sm_80-bf16", "sm_90-e5m2"],
+)
+def test_a_narrow_result_that_is_used_again(gpu, dtype):
+    """In a new process, since Triton keeps the FP8 conversions of the first GPU that it compiled one for."""
+    x, narrow = tensor("x", [4096], torch.float16), tensor("n", [4096], dtype)
+    operations = [pointwise("MUL", narrow, x, x), pointwise("ADD", tensor("y", [4096]), narrow, x)]
+    with new_process() as pool:
+        ((binary,),) = pool.submit(compile_graph, operations, gpu, "pointwise").result()
+    assert (".reg .b16 a, b" in binary.ptx) == (gpu is device.H100 or dtype == torch.bfloat16)
+
+
+def compile_without_a_cache(folder):
+    (folder / "file").touch()
+    places = {"TRITON_CACHE_DIR": str(folder / "file"), "TRIDNN_CACHE_DIR": str(folder / "file")}
+    with mock.patch.dict(os.environ, places), triton.knobs.cache.scope():
+        return compile_graph([pointwise("NEG", tensor("y", [977]), tensor("x", [977]))], device.A100, "pointwise")
+
+
+def test_compiling_needs_no_writable_cache(compiler_process, tmp_path):
+    ((binary,),) = compiler_process.submit(compile_without_a_cache, tmp_path).result()
+    assert binary.cubin
+
+
+def gradients(g, dtype):
+    x, w, dy = g.input([8, 64, 15, 14], dtype), g.input([32, 64, 3, 3], dtype), g.input([8, 32, 8, 7], dtype)
+    dx = x.relu_backward((dy * 2).conv_backward_data(w, x.shape, stride=2, padding=1))
+    return (
+        dx,
+        dx.sum([0, 2, 3]),
+        dy.conv_backward_filter(x, w.shape, stride=2, padding=1),
+        dy.conv_backward_data(w, [8, 64, 10, 9]),
+    )
+
+
+def products(g, dtype):
+    c = g.input([3, 200, 96], dtype).abs().to(dtype) @ g.input([1, 100, 96], dtype).transpose()
+    return c, c.sum(0), c.min(1), c.prod(2), c.abs_max()
+
+
+def statistics(g, dtype):
+    y = (g.input([4, 64, 9, 9], dtype) + 1).to(dtype).conv(g.input([64, 64, 3, 3], dtype))
+    return y, *y.gen_stats(), y.max(1), y.abs_max()
+
+
+def norms(g, dtype):
+    x, scale = g.input([16, 32, 40, 40], dtype), g.input([32], dtype)
+    batch = x.norm(fe.NormMode.BATCH_NORM, scale, running=(scale, scale))
+    return (
+        batch.y,
+        batch.running_var,
+        x.softmax(1),
+        x.layer_norm(),
+        *x.norm_backward(fe.NormMode.GROUP_NORM, x, scale, groups=4),
+    )
+
+
+def resampling(g, dtype):
+    x = g.input([2, 32, 12, 12], dtype)
+    y, index = x.max_pool_with_index(3, 2, 1)
+    backward = y.max_pool_backward(index, x.shape, 3, 2, 1), y.avg_pool_backward(x.shape, 3, 2, 1, False)
+    scaled = [(x.interpolate(17, mode), y.interpolate_backward(x.shape, mode)) for mode in ("nearest", "bilinear")]
+    return y, index, x.avg_pool(2), *backward, *scaled[0], *scaled[1]
+
+
+def noise(g, dtype):
+    return g.normal([5, 7], seed=g.scalar(torch.int64)).to(dtype), g.bernoulli([1], offset=g.input([1], torch.int64))
+
+
+def compile_engines(build, dtype, gpu):
+    """The PTX of each engine's best config for every group, by engine."""
+    g, found = fe.GraphBuilder(fe.Handle("cpu")), {}
+    for symbol in build(g, dtype):
+        symbol.output()
+    for group in g.build().groups:
+        choices = [c for c in selection.survey(group, gpu).choices if c.engine.name not in OTHER_ALGORITHMS]
+        for choice in {c.engine: c for c in reversed(choices) if not c.uses_tf32}.values():
+            for launch in selection.program_for([group], [choice], gpu).launches:
+                found[choice.engine.name] = found.get(choice.engine.name, "") + compiler.compile_launch(launch, gpu).ptx
+    return found
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype"),
+    [
+        (device.A100, torch.bfloat16),
+        pytest.param(device.H100, torch.float16, marks=pytest.mark.every_triton),
+        (device.H100, torch.float64),
+        (device.B200, torch.float16),
+    ],
+    ids=["sm_80-bf16", "sm_90-fp16", "sm_90-fp64", "sm_100-fp16"],
+)
+@pytest.mark.parametrize(
+    ("build", "names"),
+    [
+        (gradients, ["data_gradient", "filter_gradient"]),
+        (products, ["matmul"]),
+        (statistics, ["implicit_gemm"]),
+        (norms, ["rows", "split_reduction"]),
+        (resampling, ["resample"]),
+        (noise, ["rng"]),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_the_other_engines(compiler_process, gpu, dtype, build, names):
+    ptx = compiler_process.submit(compile_engines, build, dtype, gpu).result()
+    assert ptx.keys() >= set(names)
+    if build in (gradients, products, statistics) and dtype != torch.float64:
+        assert all(on_tensor_cores(ptx[name]) for name in names)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+@pytest.mark.parametrize("build", [products, statistics])
+@pytest.mark.every_triton
+def test_products_of_bytes(compiler_process, build, dtype):
+    ptx = compiler_process.submit(compile_engines, build, dtype, device.H100).result()
+    assert on_tensor_cores(ptx["matmul" if build is products else "implicit_gemm"])

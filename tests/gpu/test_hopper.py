@@ -1,0 +1,191 @@
+"""The Hopper kernels' modes, each forced by its knobs. They cannot be interpreted, so this needs the GPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.directions import convolution
+from support.geometries import GEOMETRIES
+from support.graphs import assert_matches, engine_of, plan_of, run, short_graph, with_knobs
+
+from tridnn.ops.engine.protocol import Declined
+from tridnn.ops.hopper.support import require_hopper
+
+pytestmark = pytest.mark.gpu
+
+TRANSPOSED = {"block_m": 256, "block_n": 64, "consumers": 2, "warps": 4, "transposed": 1}
+UPRIGHT = {"block_m": 128, "block_n": 32, "consumers": 2, "warps": 4, "transposed": 0}
+LARGE = {
+    "odd": ([37, 96, 29, 31], [160, 96, 3, 3], {"pre": [1, 1]}),
+    "dilated, flipped": ([9, 48, 40, 33], [64, 48, 4, 2], {"dilation": [2, 3], "pre": [5, 0], "flip": True}),
+    "3-D, grouped": ([3, 128, 9, 22, 21], [128, 64, 2, 3, 3], {"pre": [1, 1, 0], "post": [0, 2, 1]}),
+}
+STRIDED = {
+    "3x3": ([37, 96, 29, 32], [160, 96, 3, 3], {"stride": [2, 2], "pre": [1, 1]}),
+    "1x1, which leaves zeros": ([37, 64, 29, 32], [128, 64, 1, 1], {"stride": [2, 2]}),
+    "3-D": GEOMETRIES["3-D"],
+    "odd sizes": GEOMETRIES["strided, odd sizes"],
+}
+
+
+@pytest.fixture(autouse=True)
+def needs_hopper(handle):
+    try:
+        require_hopper(handle.description)
+    except Declined as reason:
+        pytest.skip(str(reason))
+
+
+def plan_with(graph, engine, knobs):
+    return plan_of(with_knobs(engine_of(graph, engine), **knobs))
+
+
+def check_knobs(graph, values, expected, knobs, engine="hopper_conv"):
+    plan = plan_with(graph, engine, knobs)
+    for desc, actual in run(plan, values).items():
+        assert_matches(actual, expected[desc], actual.dtype == torch.float32, plan.engine_config.describe())
+
+
+@pytest.mark.parametrize("shape", [TRANSPOSED, UPRIGHT], ids=["transposed", "upright"])
+@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize("wanted", "yx")
+def test_halo(handle, wanted, name, shape):
+    check_knobs(*convolution(handle, wanted, LARGE[name], torch.float16), shape | {"halo": 1})
+
+
+@pytest.mark.parametrize(("dtype", "layout"), [(torch.float16, "nhwc"), (torch.int8, "x32")], ids=str)
+@pytest.mark.parametrize(("taps", "stride", "dilation"), [(3, 2, 1), (7, 3, 1), (4, 2, 3), (3, 2, 2)])
+def test_a_strided_halo(handle, taps, stride, dilation, dtype, layout):
+    geometry = {"stride": [stride, 2], "dilation": [dilation, 1], "pre": [2, 1]}
+    problem = convolution(handle, "y", ([21, 96, 49, 31], [64, 96, taps, 3], geometry), dtype, layout, 2**-12)
+    check_knobs(*problem, UPRIGHT | {"halo": 1, "repack": 0})
+
+
+@pytest.mark.parametrize("knobs", [UPRIGHT, TRANSPOSED, UPRIGHT | {"consumers": 1, "warps": 8}], ids=["1", "2", "3"])
+@pytest.mark.parametrize(("stride", "halo"), [(1, 0), (1, 1), (2, 1)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn], ids=str)
+def test_a_prologue_in_the_kernel(handle, dtype, stride, halo, knobs):
+    """The padding stays zero whatever the prologue makes of it, and so do the channels past the last."""
+    x, w, scale, shift = (
+        torch.randint(-2, 3, shape).half().contiguous(memory_format=torch.channels_last)
+        for shape in ([37, 112, 29, 31], [96, 112, 3, 3], [37, 112, 1, 1], [1, 112, 1, 1])
+    )
+
+    def layer(x, w, scale, shift):
+        return (x * scale + shift + 1).relu().conv(w, padding=1, stride=stride).output(torch.float16)
+
+    graph, data, y = short_graph(handle, layer, x.to(dtype), w, scale, shift)
+    plan = plan_with(graph, "hopper_conv", knobs | {"halo": halo, "repack": 0})
+    assert len(plan.launches) == 1
+    assert_matches(plan(data)[y].cpu(), F.conv2d((x * scale + shift + 1).relu().double(), w.double(), None, stride, 1))
+
+
+@pytest.mark.parametrize("columns", [28, 30, 31])
+def test_an_epilogue_along_the_pixels(handle, columns):
+    x, w, z = (torch.randint(-2, 3, s).half() for s in ([21, 64, 29, columns], [96, 64, 3, 3], [21, 96, 29, columns]))
+    exact = F.conv2d(x.double(), w.double(), padding=1) + z
+
+    def layer(x, w, z):
+        return (y := x.conv(w, padding=1) + z).output(), y.sum([0, 2, 3]).output()
+
+    graph, data, (y, total) = short_graph(handle, layer, x, w, z)
+    results = plan_with(graph, "hopper_conv", TRANSPOSED | {"width": 16})(data)
+    assert_matches(results[y].cpu(), exact)
+    assert_matches(results[total].cpu(), exact.sum((0, 2, 3), keepdim=True))
+
+
+@pytest.mark.parametrize("shape", [TRANSPOSED, UPRIGHT], ids=["transposed", "upright"])
+def test_two_outputs_through_one_buffer(handle, shape):
+    a, b = (torch.randint(-2, 3, extents).half() for extents in ([1, 4500, 72], [1, 72, 1096]))
+    graph, data, symbols = short_graph(handle, lambda a, b: ((c := a @ b).output(), c.relu().output()), a, b)
+    results, exact = plan_with(graph, "hopper_conv", shape)(data), a.double() @ b.double()
+    for symbol, expected in zip(symbols, (exact, exact.relu()), strict=True):
+        assert_matches(results[symbol].cpu(), expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [(torch.int8, "nhwc"), (torch.int8, "x32"), (torch.bfloat16, "nchw"), (torch.float32, "nhwc_gaps")],
+    ids=str,
+)
+@pytest.mark.parametrize("wanted", "yx")
+def test_transposed_types_and_layouts(handle, wanted, dtype, layout):
+    problem = convolution(handle, wanted, LARGE["odd"], dtype, layout, alpha=2**-12, beta=1.0)
+    check_knobs(*problem, TRANSPOSED | {"block_m": 128, "halo": 0})
+
+
+@pytest.mark.parametrize("shape", [TRANSPOSED, UPRIGHT], ids=["transposed", "upright"])
+@pytest.mark.parametrize("channels", [64, 160])
+def test_a_halo_of_vectors(handle, channels, shape):
+    shapes = [21, channels, 29, 31], [96, channels, 3, 3], {"pre": [1, 1]}
+    check_knobs(*convolution(handle, "y", shapes, torch.int8, "x32", 2**-12), shape | {"halo": 1, "repack": 0})
+
+
+@pytest.mark.parametrize(
+    ("wanted", "shapes"),
+    [
+        ("y", ([1, 64, 1, 4, 4], [64, 64, 3, 3, 3], {"pre": [2, 1, 1]})),
+        ("x", ([8, 64, 1, 28, 28], [64, 64, 3, 3, 3], {"pre": [1, 1, 1], "stride": [2, 2, 2]})),
+    ],
+)
+def test_vectors_with_a_depth_of_one(handle, wanted, shapes):
+    check_knobs(*convolution(handle, wanted, shapes, torch.float16, "x32"), {})
+
+
+@pytest.mark.parametrize("beta", [0.0, 1.0])
+@pytest.mark.parametrize("name", STRIDED)
+def test_strided_data_gradient(handle, name, beta):
+    check_knobs(*convolution(handle, "x", STRIDED[name], torch.float16, beta=beta), UPRIGHT | {"halo": 0})
+
+
+@pytest.mark.parametrize(
+    ("shapes", "knobs"),
+    [(shapes, {"halo": 0}) for shapes in (*LARGE.values(), *STRIDED.values())]
+    + [(LARGE["odd"], {"halo": 1}), (LARGE["3-D, grouped"], {"halo": 1})]
+    + [
+        (
+            ([16, 256, 14, 14], [320, 256, 1, 1], {}),
+            {"block_m": 128, "block_n": 256, "block_pixels": 64, "warps": 8, "splits": 5},
+        )
+    ],
+)
+def test_filter_gradient(handle, shapes, knobs):
+    check_knobs(*convolution(handle, "w", shapes, torch.bfloat16, beta=0.5), knobs, "hopper_filter_gradient")
+
+
+@pytest.mark.parametrize("shape", [TRANSPOSED, UPRIGHT], ids=["transposed", "upright"])
+@pytest.mark.parametrize("b_is_transposed", [False, True])
+def test_matmul_with_reductions(handle, b_is_transposed, shape):
+    a, b = (torch.randint(-2, 3, extents).half() for extents in ([3, 1500, 520], [1, 520, 1096]))
+    exact = a.double() @ b.double()
+
+    def layer(a, b):
+        return (c := a @ b).output(), c.sum([0, 1]).output(), c.max(2).output()
+
+    graph, data, symbols = short_graph(handle, layer, a, b.mT.contiguous().mT if b_is_transposed else b)
+    plan = plan_with(graph, "hopper_conv", shape)
+    assert len(plan.launches) == 3  # b is read in place
+    results = plan(data)
+    for symbol, expected in zip(symbols, (exact, exact.sum((0, 1)), exact.amax(2)), strict=True):
+        assert_matches(results[symbol].cpu(), expected.reshape(symbol.shape))
+
+
+def test_sums_that_are_only_rounded_and_stored_one_by_one(handle):
+    shapes = [2, 16, 640, 361], [16, 16, 3, 3], {"pre": [1, 1]}
+    knobs = UPRIGHT | {"block_m": 256, "block_n": 16, "halo": 1, "width": 16}
+    check_knobs(*convolution(handle, "y", shapes, torch.bfloat16, "nchw"), knobs)
+
+
+def test_widening_where_the_tiles_have_different_taps(handle):
+    x, w = (torch.randint(-2, 3, shape).double() for shape in ([128, 64, 20, 20], [64, 64, 3, 3]))
+    operands = (t.contiguous(memory_format=torch.channels_last).to(torch.float8_e4m3fn) for t in (x, w))
+    graph, data, y = short_graph(handle, lambda x, w: x.conv(w, padding=1).output(torch.float16), *operands)
+    plan = plan_with(graph, "hopper_conv", UPRIGHT | {"halo": 1, "repack": 0})
+    assert_matches(plan(data)[y].cpu(), F.conv2d(x, w, padding=1))
+
+
+@pytest.mark.parametrize("halo", [0, 1])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16], ids=str)
+def test_interleaved_maps(handle, dtype, halo):
+    shapes = [21, 96, 29, 31], [96, 96, 3, 3], {"pre": [1, 1]}
+    problem = convolution(handle, "y", shapes, dtype, "x32", alpha=2**-12, beta=1.0)
+    check_knobs(*problem, UPRIGHT | {"halo": halo, "width": 4, "repack": 0})

@@ -1,0 +1,70 @@
+"""The Hopper engine's boxes and schedule. Its kernel cannot be interpreted, but these decide what it computes."""
+
+import math
+import random
+
+import pytest
+
+from tridnn.ops.convolution.descriptor import Window
+from tridnn.ops.gemm.hopper import tiling
+
+
+def random_window(rng, stride=8, dilation=4):
+    while True:
+        window = Window(*(rng.randint(1, most) for most in (70, 5, stride, dilation)), *rng.choices(range(10), k=2))
+        if window.outputs > 0:
+            return window
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_each_output_is_in_one_box_which_visits_the_taps_that_reach_it(backward):
+    rng = random.Random(0)
+    for _ in range(500):
+        window = random_window(rng, dilation=1) if backward else random_window(rng)
+        axis = tiling.boxed_axis((Window.backward_axis if backward else Window.forward_axis)(window), rng.randint(1, 9))
+        pairs = {  # of y's position, x's position and the tap between them
+            (o, i, tap)
+            for o in range(window.outputs)
+            for tap in range(window.taps)
+            if 0 <= (i := o * window.stride - window.pre_padding + tap * window.dilation) < window.size
+        }
+        visited, covered = set(), []
+        for origin, taps in zip(tiling.origins(axis), tiling.live_taps(axis), strict=True):
+            covered += (outputs := range(origin, axis.outputs, axis.input_dilation)[: axis.box])
+            for o, tap in ((o, tap) for o in outputs for tap in taps):
+                read, left = divmod(o * axis.stride - axis.padding + tap * axis.dilation, axis.input_dilation)
+                assert not left
+                if 0 <= read < axis.size:
+                    visited.add((read, o, axis.taps - 1 - tap) if backward else (o, read, tap))
+        assert sorted(covered) == list(range(axis.outputs))
+        assert visited == pairs
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("halo", [False, True])
+def test_boxes_fit_the_copy_engine_and_the_schedule_holds_each_tile_once(exact, halo):
+    rng = random.Random(1)
+    for _ in range(30):
+        rows = Window(rng.randint(8, 70), rng.randint(2, 5)) if halo else random_window(rng)
+        sweeps = tuple(map(Window.forward_axis, (Window(rng.randint(1, 40)), Window(), rows, random_window(rng))))
+        block_m = rng.choice([64, 128, 256])
+        axes = tiling.choose_box(sweeps, block_m, exact, rng.choice([1, 4]), halo)
+        pixels = math.prod(axis.box for axis in axes)
+        assert pixels == block_m if exact else pixels <= block_m
+        assert all(shift % 8 == 0 for load in tiling.loads_of(axes, halo) for shift in load.shifts)
+        assert all((axis.box - 1) * axis.stride < 256 and axis.box * axis.tiles >= axis.outputs for axis in axes)
+        taps = tiling.tile_taps(axes, 2)
+        assert sorted(tile for row in tiling.balance_tiles(taps, 132) for tile in row) == list(range(len(taps)))
+
+
+def test_a_column_s_loads_hold_the_rows_that_each_of_its_taps_reads():
+    rng = random.Random(0)
+    for _ in range(200):
+        rows, height = Window.forward_axis(random_window(rng, stride=4)), rng.randint(1, 6)
+        found = {}
+        for load in tiling.column_loads(rows, height):
+            held = [load.start + row * rows.stride for row in range(load.rows)]
+            found |= {tap: held[shift : shift + height] for tap, shift in zip(load.taps, load.shifts, strict=True)}
+        assert found == {
+            tap: [row * rows.stride + tap * rows.dilation for row in range(height)] for tap in range(rows.taps)
+        }
