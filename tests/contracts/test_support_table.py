@@ -12,7 +12,7 @@ from support.graphs import assert_matches, configs_of, conv_desc, graph_of, oper
 
 import tridnn.frontend as fe
 
-PAGE = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "reference" / "operations.md").read_text()
 (_, *COLUMNS), _, *ROWS = (
     [cell.strip() for cell in line.strip("|").split("|")]
     for line in re.search(r"## What runs.*?((?:\n\|[^\n]*)+)", PAGE, re.DOTALL)[1].split("\n")[1:]
