@@ -12,12 +12,13 @@ class Builder:
         self._fields: dict[str, Any] = {}
 
     def _set(self, **values: object) -> Self:
-        # An iterator or a list is copied now, so that what happens to it later does not reach the builder.
-        self._fields.update({k: tuple(v) if _is_mutable_sequence(v) else v for k, v in values.items()})  # type: ignore[arg-type]
+        """Record fields. An iterator or a list is copied now, so that later changes do not reach the builder."""
+        for name, value in values.items():
+            self._fields[name] = tuple(value) if _is_mutable_sequence(value) else value  # type: ignore[arg-type]
         return self
 
     def _required(self, field: str, owner: str = "") -> Any:
-        """`field` is named as in its setter."""
+        """The value of a field that must have been set. `field` is named as in its setter."""
         if field not in self._fields:
             raise BadParamError(f"{owner or type(self).__name__}: {field} is not set; call set_{field} before build")
         return self._fields[field]

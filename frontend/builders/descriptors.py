@@ -23,8 +23,10 @@ Fractions = Sequence[int | Fraction | tuple[int, int]]
 
 
 class _ComputingBuilder(Builder):
+    """The base of the builders whose descriptors have a compute type."""
+
     def set_compute_type(self, compute_type: DataType | torch.dtype) -> Self:
-        """FLOAT by default. Products of int8 need INT32, and those of float64 need DOUBLE."""
+        """The type of the arithmetic, FLOAT by default. Products of int8 need INT32, and those of float64 DOUBLE."""
         return self._set(compute_type=compute_type)
 
     def _compute_type(self, owner: str) -> DataType:
@@ -32,7 +34,7 @@ class _ComputingBuilder(Builder):
 
 
 class ConvDescBuilder(_ComputingBuilder):
-    """Every field has a default. As in cuDNN, the math mode's is CONVOLUTION, which flips the filter."""
+    """Builds a `ConvDesc`. Every field has a default; as in cuDNN, the mode's is CONVOLUTION, which flips the filter."""
 
     def set_math_mode(self, mode: ConvolutionMode) -> Self:
         return self._set(math_mode=mode)
@@ -50,11 +52,12 @@ class ConvDescBuilder(_ComputingBuilder):
         return self._set(pre_padding=padding)
 
     def set_post_padding(self, padding: Sequence[int]) -> Self:
-        """Independent of the pre-padding, and 0 unless it is set."""
+        """The padding after each spatial axis. It is 0 unless it is set, whatever the pre-padding."""
         return self._set(post_padding=padding)
 
     def build(self) -> ConvDesc:
-        given, owner = self._fields, "the convolution's"
+        given = self._fields
+        owner = "the convolution's"
         count = given.get("spatial_dim_count")
         least = {"spatial_stride": 1, "dilation": 1, "pre_padding": 0, "post_padding": 0}
         return ConvDesc(
@@ -66,10 +69,10 @@ class ConvDescBuilder(_ComputingBuilder):
 
 
 class PointwiseDescBuilder(_ComputingBuilder):
-    """Needs a mode."""
+    """Builds a `PointwiseDesc`. It needs a mode."""
 
     def set_mode(self, mode: PointwiseMode | NanPropagation) -> Self:
-        """As in C++, this also takes RELU's NaN propagation, which is on by default."""
+        """The pointwise mode or, as in C++, RELU's NaN propagation, which is on by default."""
         return self._set(nan_propagation=mode) if isinstance(mode, NanPropagation) else self._set(mode=mode)
 
     def set_relu_lower_clip(self, clip: float) -> Self:
@@ -109,7 +112,7 @@ def pointwise_desc(
     axis: object = -1,
     **numbers: object,
 ) -> PointwiseDesc:
-    """A descriptor from unchecked values."""
+    """A pointwise descriptor from unchecked values."""
     owner = "the pointwise descriptor's"
     known = [name for name, value in vars(PointwiseDesc).items() if isinstance(value, float)]
     attributes: dict[str, Any] = {name: fields.real(value, f"{owner} {name}") for name, value in numbers.items()}
@@ -128,6 +131,8 @@ def pointwise_desc(
 
 
 class MatMulDescBuilder(_ComputingBuilder):
+    """Builds a `MatMulDesc`. It needs no field."""
+
     def set_padding_value(self, value: float) -> Self:
         raise NotSupportedError("the padding value belongs to matmul size overrides, which are not supported")
 
@@ -136,7 +141,7 @@ class MatMulDescBuilder(_ComputingBuilder):
 
 
 class ReductionDescBuilder(_ComputingBuilder):
-    """Needs a reduction op."""
+    """Builds a `ReductionDesc`. It needs a reduction op."""
 
     def set_reduction_op(self, mode: ReductionMode) -> Self:
         return self._set(reduction_op=mode)
@@ -151,8 +156,10 @@ class ReductionDescBuilder(_ComputingBuilder):
 
 
 class SoftmaxDescBuilder(_ComputingBuilder):
+    """Builds a `SoftmaxDesc`. It needs no field."""
+
     def set_axis(self, axis: int) -> Self:
-        """The last by default."""
+        """The axis to normalise over, the last by default."""
         return self._set(axis=axis)
 
     def set_log(self, log: bool = True) -> Self:
@@ -166,13 +173,16 @@ class SoftmaxDescBuilder(_ComputingBuilder):
 
 
 class ResampleDescBuilder(_ComputingBuilder):
-    """Needs a mode, and for pooling a window. For interpolation a value may be a Fraction, or a pair for one."""
+    """Builds a `ResampleDesc`. It needs a mode, and for pooling a window.
+
+    For interpolation a value may be a Fraction, or a (numerator, denominator) pair.
+    """
 
     def set_resample_mode(self, mode: ResampleMode) -> Self:
         return self._set(resample_mode=mode)
 
     def set_padding_mode(self, mode: PaddingMode) -> Self:
-        """By default NEG_INF_PAD for MAXPOOL, and otherwise ZERO_PAD."""
+        """What the padding holds: by default NEG_INF_PAD for MAXPOOL, and otherwise ZERO_PAD."""
         return self._set(padding_mode=mode)
 
     def set_nan_propagation(self, propagation: NanPropagation) -> Self:
@@ -192,7 +202,8 @@ class ResampleDescBuilder(_ComputingBuilder):
         return self._set(post_padding=padding)
 
     def build(self) -> ResampleDesc:
-        given, owner = self._fields, "the resampling's"
+        given = self._fields
+        owner = "the resampling's"
         mode = fields.instance(self._required("resample_mode"), ResampleMode, f"{owner} mode")
         natural = PaddingMode.NEG_INF_PAD if mode is ResampleMode.MAXPOOL else PaddingMode.ZERO_PAD
         propagation = given.get("nan_propagation", NanPropagation.PROPAGATE_NAN)
@@ -207,6 +218,8 @@ class ResampleDescBuilder(_ComputingBuilder):
 
 
 def _fractions(values: object, what: str) -> tuple[int | Fraction, ...]:
+    """Checked values, with pairs turned into fractions and whole fractions into integers."""
+
     def exact(value: object) -> int | Fraction:
         if isinstance(value, tuple | list) and len(value) == 2:
             value = Fraction(
@@ -220,7 +233,10 @@ def _fractions(values: object, what: str) -> tuple[int | Fraction, ...]:
 
 
 class RngDescBuilder(Builder):
-    """Needs a distribution. The defaults are the standard normal, uniform on [0, 1), and a fair coin."""
+    """Builds an `RngDesc`. It needs a distribution.
+
+    The parameters default to the standard normal, uniform on [0, 1), and a fair coin.
+    """
 
     def set_rng_distribution(self, distribution: RngDistribution) -> Self:
         return self._set(rng_distribution=distribution)
@@ -235,7 +251,7 @@ class RngDescBuilder(Builder):
         return self._set(normal_dist_std_dev=std_dev)
 
     def set_uniform_dist_params(self, maximum: float, minimum: float) -> Self:
-        """The maximum comes first, as in cuDNN."""
+        """The bounds of the uniform distribution. The maximum comes first, as in cuDNN."""
         return self._set(uniform_dist_max=maximum, uniform_dist_min=minimum)
 
     def set_uniform_dist_max(self, maximum: float) -> Self:
@@ -245,7 +261,7 @@ class RngDescBuilder(Builder):
         return self._set(uniform_dist_min=minimum)
 
     def set_bernoulli_dist_probability(self, probability: float) -> Self:
-        """Of a 1, so dropout passes one less its rate."""
+        """The probability of a 1, so dropout passes one less its rate."""
         return self._set(bernoulli_dist_probability=probability)
 
     def build(self) -> RngDesc:

@@ -28,6 +28,8 @@ from .base import Builder
 
 
 class _Kind(NamedTuple):
+    """A kind of operation: its class, and how the builder's ports map to that class's fields."""
+
     operation: type[Operation]
     renamed: Mapping[str, str] = {}
     """From a port to the operation's field, where the two differ. Ports that share a field are spellings of it."""
@@ -66,12 +68,15 @@ _IRREGULAR_SETTERS = {
 
 
 def operation_class(kind: OperationType) -> type[Operation]:
+    """The class of an operation type. Raises NotSupportedError for a type that has none."""
     if kind not in _KINDS:
         raise NotSupportedError(f"{kind.name} is not supported; gather the pages into one tensor first")
     return _KINDS[kind].operation
 
 
 class OperationBuilder(Builder):
+    """Builds one operation of a given type. `build` names any port that is missing or does not apply."""
+
     def __init__(self, kind: OperationType) -> None:
         super().__init__()
         self._kind = fields.instance(kind, OperationType, "the operation's kind")
@@ -176,11 +181,11 @@ class OperationBuilder(Builder):
         return self._port("set_bn_finalize_mode", BNFinalizeMode, bn_finalize_mode=bn_finalize_mode)
 
     def set_compute_type(self, compute_type: DataType | torch.dtype) -> Self:
-        """For the norms and their statistics, which have no descriptor to hold it."""
+        """The compute type of a norm or of its statistics, which have no descriptor to hold it."""
         return self._port("set_compute_type", DataType, compute_type=DataType.for_compute(compute_type, "compute_type"))
 
     def set_group_count(self, groups: int) -> Self:
-        """For GROUP_NORM. It can be left out if saved statistics of dim [N, G, 1, ...] give it."""
+        """GROUP_NORM's number of groups. It can be left out if saved statistics of dim [N, G, 1, ...] give it."""
         return self._port("set_group_count", int, group_count=fields.integer(groups, "the group count", least=1))
 
     def set_sum_desc(self, sum: Tensor) -> Self:
@@ -267,7 +272,8 @@ class OperationBuilder(Builder):
         values: dict[str, Any] = {}
         setters: dict[str, str] = {}
         for port, value in self._fields.items():
-            name, setter = kind.renamed.get(port, port), self._setters[port]
+            name = kind.renamed.get(port, port)
+            setter = self._setters[port]
             if name in setters:
                 raise BadParamError(f"{self._kind.name}: {setters[name]} and {setter} spell one port; call only one")
             if name in accepted:
@@ -282,6 +288,7 @@ class OperationBuilder(Builder):
         return kind.operation(**values)
 
     def _port(self, setter: str, kind: type, **values: object) -> Self:
+        """Fill ports with values checked to be of `kind`, and remember the setter's name for messages."""
         for port, value in values.items():
             fields.instance(value, kind, f"{self._kind.name}: the {port} given to {setter}")
             self._setters[port] = setter

@@ -14,7 +14,7 @@ from .base import Builder
 
 
 class TensorBuilder(Builder):
-    """Needs an id, dims and a data type."""
+    """Builds a `Tensor` descriptor. It needs an id, dims and a data type."""
 
     def set_id(self, uid: int | str) -> Self:
         """A non-negative integer or one character. Descriptors with the same id are the same tensor."""
@@ -28,7 +28,7 @@ class TensorBuilder(Builder):
         return self._set(dim=dim)
 
     def set_stride(self, stride: Sequence[int]) -> Self:
-        """In elements, or in vectors if the tensor is vectorised. The default is packed row-major."""
+        """Strides in elements, or in vectors if the tensor is vectorised. The default is packed row-major."""
         return self._set(stride=stride)
 
     def set_alignment(self, alignment: int) -> Self:
@@ -69,12 +69,14 @@ class TensorBuilder(Builder):
         given = self._fields
         uid = tensor_id(self._required("id"), "a tensor's id")
         name = tensor_name(uid)
-        check_rank(extents := fields.ordered(self._required("dim", name), f"{name}: dim"), name)
+        extents = fields.ordered(self._required("dim", name), f"{name}: dim")
+        check_rank(extents, name)
         dim = fields.integers(extents, f"{name}: dim", least=1)
         data_type = DataType.of(self._required("data_type", name), f"{name}: data_type")
         lanes = fields.integer(given.get("vector_count", 1), f"{name}: the vector count", least=1)
         axis = fields.integer(given.get("vector_dimension", -1), f"{name}: the vector dimension")
-        alignment, value = given.get("alignment"), given.get("const_value")
+        alignment = given.get("alignment")
+        value = given.get("const_value")
         reorder_type = given.get("reorder_type", TensorReordering.NONE)
         return Tensor(
             uid,

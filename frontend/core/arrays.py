@@ -23,6 +23,8 @@ class Array(Protocol):
 
 
 class _DLTensor(ctypes.Structure):
+    """The leading fields of DLPack's `DLTensor`."""
+
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device", ctypes.c_int32 * 2),
@@ -34,6 +36,8 @@ class _DLTensor(ctypes.Structure):
 
 
 class _DLManagedTensorVersioned(ctypes.Structure):
+    """DLPack's `DLManagedTensorVersioned`, whose flags say whether an array is read-only."""
+
     _fields_ = (
         ("version", ctypes.c_uint32 * 2),
         ("manager_ctx", ctypes.c_void_p),
@@ -61,7 +65,7 @@ class _CheckedExport:
             if self._written and managed.flags & _READ_ONLY:
                 raise BadParamError(f"{self._what} is a read-only array, expected one that can be written")
             tensor = managed.dl_tensor
-        else:  # the first form of export, which may not be of a read-only array
+        else:  # the unversioned export, which read-only arrays may not use
             tensor = _DLTensor.from_address(address)
         strides = tensor.strides[: tensor.ndim] if tensor.strides else []
         if min(strides, default=0) < 0:
@@ -70,6 +74,7 @@ class _CheckedExport:
 
 
 def as_tensor(array: object, what: str, written: bool = False) -> torch.Tensor:
+    """A torch tensor that shares the array's memory. With `written`, a read-only array is refused."""
     if isinstance(array, torch.Tensor):
         return array
     if not hasattr(array, "__dlpack__"):

@@ -16,9 +16,10 @@ _thread = threading.local()
 
 @dataclass(frozen=True, init=False)
 class Handle:
-    """`Handle("cuda")`, `Handle("cuda:1")` or `Handle("cpu")`. The default is CUDA where there is one.
+    """The device that plans are made for, and the stream that they run on.
 
-    Plans run on `stream`, or without one on whichever stream is torch's current one at each call.
+    Write `Handle("cuda")`, `Handle("cuda:1")` or `Handle("cpu")`; the default is CUDA where there is one. Plans run on
+    `stream`, or without one on whichever stream is torch's current one at each call.
     """
 
     device: torch.device
@@ -56,12 +57,13 @@ class Handle:
 
     @classmethod
     def on(cls, device: torch.device) -> "Handle":
-        """The thread's default if it is for this device, and otherwise a new handle."""
+        """A handle for a device: the thread's default if it is for that device, and otherwise a new one."""
         chosen = getattr(_thread, "handle", None)
         return chosen if chosen and chosen.device == device else cls(device)
 
     @property
     def description(self) -> Device:
+        """What planning knows of the device, or of the target."""
         return TARGETS[self.target] if self.target else describe_device(self.device)
 
     @property
@@ -93,7 +95,7 @@ def default_handle() -> Handle:
 
 
 def set_default_handle(handle: Handle | None) -> None:
-    """For this thread alone. None goes back to following torch."""
+    """Set the default handle of this thread alone. None goes back to following torch."""
     _thread.handle = None if handle is None else Handle.of(handle)
 
 
@@ -106,6 +108,7 @@ def is_available() -> bool:
 
 
 def _resolve(given: torch.device | str | int | None) -> torch.device:
+    """The CPU, or a CUDA device that exists, with its index filled in."""
     if given is None:
         given = "cuda" if torch.cuda.is_available() else "cpu"
     try:

@@ -10,17 +10,19 @@ from .handle import Handle
 
 
 class Workspace:
-    """Pass it wherever a workspace tensor goes. It grows to the largest size asked of it, and never shrinks.
+    """Scratch memory that plans share. It grows to the largest size asked of it, and never shrinks.
 
-    Work on two streams, or from two threads, can interleave, so each stream of each thread gets memory of its own.
+    Pass it wherever a workspace tensor goes. Work on two streams, or from two threads, can interleave, so each stream
+    of each thread gets memory of its own.
     """
 
     def __init__(self) -> None:
         self._thread = threading.local()
 
     def get(self, size: int, device: torch.device | str | None = None) -> torch.Tensor:
-        """At least `size` bytes, for work on the device's current stream."""
-        size, device = fields.integer(size, "the workspace's size", least=0), Handle(device).device
+        """A buffer of at least `size` bytes, for work on the device's current stream."""
+        size = fields.integer(size, "the workspace's size", least=0)
+        device = Handle(device).device
         stream = 0
         if device.type == "cuda":
             if torch.cuda.is_current_stream_capturing():  # the CUDA graph must own what it will go on using
@@ -33,5 +35,5 @@ class Workspace:
 
     @property
     def nbytes(self) -> int:
-        """What it holds for this thread."""
+        """The bytes held for this thread."""
         return sum(buffer.nbytes for buffer in vars(self._thread).get("buffers", {}).values())

@@ -14,6 +14,8 @@ from .engine_config import EngineConfig
 
 
 class AliasRules:
+    """Decides which of a plan's tensors may overlap in memory."""
+
     def __init__(self, config: EngineConfig, tensors: Sequence[Tensor]) -> None:
         self._graph, self._groups, self._tensors = config.graph, config.groups, tensors
         self._is_written = [tensor.id in self._graph.writers for tensor in tensors]
@@ -21,27 +23,33 @@ class AliasRules:
         self._hazard = functools.lru_cache(maxsize=256 + 2 * len(tensors))(self._find_hazard)
 
     def check(self, addresses: Sequence[int]) -> None:
-        """`addresses` follow the order of the tensors."""
-        sizes, reach, earlier = self._sizes, 0, []
+        """Raise if an output overlaps another tensor unsafely. `addresses` follow the order of the tensors."""
+        sizes = self._sizes
+        reach = 0  # the furthest end of any tensor so far
+        earlier: list[int] = []
         for index in sorted(range(len(sizes)), key=addresses.__getitem__):
             start = addresses[index]
             if start >= reach:
-                reach, earlier = start + sizes[index], [index]
+                reach = start + sizes[index]
+                earlier = [index]
                 continue
             earlier = [other for other in earlier if start < addresses[other] + sizes[other]]
             for other in earlier:
-                self._check_pair(*((index, other) if self._is_written[index] else (other, index)), addresses)
+                if self._is_written[index]:
+                    self._check_pair(index, other, addresses)
+                elif self._is_written[other]:
+                    self._check_pair(other, index, addresses)
             reach = max(reach, start + sizes[index])
             earlier.append(index)
 
     def _check_pair(self, written: int, other: int, addresses: Sequence[int]) -> None:
-        if self._is_written[written] and (
-            reason := self._hazard(written, other, addresses[other] - addresses[written])
-        ):
+        reason = self._hazard(written, other, addresses[other] - addresses[written])
+        if reason:
             names = self._tensors[written].name, self._tensors[other].name
             raise BadParamError(f"output {names[0]} shares memory with {names[1]}, {reason}")
 
     def _find_hazard(self, written: int, read: int, distance: int) -> str | None:
+        """Why an output may not overlap a tensor that starts `distance` bytes after it, or None if it may."""
         output, other = self._tensors[written], self._tensors[read]
         if _interleaved(output, other, distance):
             return None

@@ -30,7 +30,8 @@ def check_data(tensor: Tensor, data: torch.Tensor, device: torch.device) -> None
             f"{tensor.name} is a sparse, nested or lazily negated tensor, expected plain strided memory"
         )
     address_of(data, tensor.name)
-    span, has_gaps = tensor.layout.span, tensor.layout.span > tensor.packed_element_count
+    span = tensor.layout.span
+    has_gaps = span > tensor.packed_element_count
     if data.ndim == 1 and data.is_contiguous() and (data.numel() >= span if has_gaps else data.numel() == span):
         return
     given = [axis for axis in zip(data.shape, data.stride(), strict=True) if axis[0] != 1]
@@ -42,7 +43,7 @@ def check_data(tensor: Tensor, data: torch.Tensor, device: torch.device) -> None
 
 
 def address_of(data: torch.Tensor, name: str) -> int:
-    """Raises for a tensor that has a shape but no memory, on which a kernel would fault."""
+    """The address of a tensor's first element. Raises if it has no memory, on which a kernel would fault."""
     try:
         address = data.data_ptr()
     except RuntimeError:
@@ -56,6 +57,7 @@ def address_of(data: torch.Tensor, name: str) -> int:
 
 
 def allocate(tensor: Tensor, device: torch.device) -> torch.Tensor:
+    """An uninitialised torch tensor with a descriptor's shape, strides and type."""
     return torch.empty_strided(tensor.torch_shape, tensor.torch_stride, dtype=tensor.data_type.dtype, device=device)
 
 
@@ -98,7 +100,8 @@ class Binder:
             ):
                 data = bound[tensor.id] = as_tensor(data, name, written=tensor.id in self._graph.writers)
                 check_data(tensor, data, self._device)
-            addresses.append(address := address_of(data, name))
+            address = address_of(data, name)
+            addresses.append(address)
             if address % alignment:
                 if tensor.alignment:
                     raise BadParamError(
@@ -130,6 +133,7 @@ class Binder:
                 raise BadParamError(f"the workspace overlaps {tensor.name}, expected memory of its own")
 
     def _refuse_ids(self, given: Mapping[int, Data]) -> None:
+        """Raise an error that names each id that is missing, and each that should not be bound."""
         faults = [f"{tensor.name} is not bound" for uid, tensor in self.tensors.items() if uid not in given]
         for uid in sorted(given.keys() - self.tensors.keys()):
             if uid in self._prepared:

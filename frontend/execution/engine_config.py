@@ -17,6 +17,8 @@ from ..storage.files import dump_plan, parse_plan
 
 @dataclass(frozen=True)
 class EngineConfig:
+    """One way to run a graph on a device: an engine and its knobs for each fusion group."""
+
     handle: Handle
     graph: Graph = field(repr=False)
     choices: tuple[Choice, ...]
@@ -36,7 +38,7 @@ class EngineConfig:
 
     @property
     def knobs(self) -> tuple[dict[str, int], ...]:
-        """For each group."""
+        """The knobs' values by name, for each fusion group."""
         return tuple(choice.config._asdict() for choice in self.choices)
 
     @property
@@ -45,21 +47,23 @@ class EngineConfig:
 
     @property
     def behavior_notes(self) -> frozenset[BehaviorNote]:
-        compiles = self.handle.description.backend is Backend.CUDA
-        return frozenset([BehaviorNote.RUNTIME_COMPILATION] * compiles)
+        if self.handle.description.backend is Backend.CUDA:
+            return frozenset([BehaviorNote.RUNTIME_COMPILATION])
+        return frozenset()
 
     @cached_property
     def program(self) -> Program:
+        """The steps that the choices lower to, not yet compiled."""
         return program_for(self.groups, self.choices, self.handle.description)
 
     @property
     def workspace_size(self) -> int:
-        """In bytes. Asking compiles nothing."""
+        """The bytes of workspace that one execution needs. Asking compiles nothing."""
         return self.program.workspace_size
 
     @property
     def memory(self) -> int:
-        """The workspace, and what the FFT engines' transforms take from torch's allocator."""
+        """The bytes of the workspace, and of what the FFT engines' transforms take from torch's allocator."""
         return self.workspace_size + self.program.transform_memory
 
     def describe(self) -> str:
@@ -79,10 +83,10 @@ def parse_config(text: str | bytes, handle: Handle) -> EngineConfig:
 def ranked_configs(
     handle: Handle, graph: Graph, groups: tuple[Group, ...], preferred: Callable[[Choice], bool] = lambda _: True
 ) -> tuple[EngineConfig, ...]:
-    """Exact configs, then those with TF32, then Winograd's and FFT's. In each tier, the n-th config takes each
-    group's n-th choice.
+    """A graph's configs, best first: the exact ones, then those with TF32, then Winograd's and FFT's.
 
-    A group with no `preferred` choice in a tier takes its best exact one.
+    In each tier, the n-th config takes each group's n-th choice, or its first where it has fewer. A group with no
+    `preferred` choice in a tier takes its best exact one.
     """
 
     def tier_of(choice: Choice) -> int:
@@ -94,6 +98,13 @@ def ranked_configs(
     for tier in range(3):
         options = [[c for c in choices if tier_of(c) == tier and preferred(c)] for choices in surveys]
         for rank in range(max(map(len, options))):
-            chosen = ((found[rank:] or found or best)[0] for found, best in zip(options, exact, strict=True))
+            chosen = []
+            for found, best in zip(options, exact, strict=True):
+                if rank < len(found):
+                    chosen.append(found[rank])
+                elif found:
+                    chosen.append(found[0])
+                else:
+                    chosen.append(best[0])
             configs.append(EngineConfig(handle, graph, tuple(chosen), groups))
     return tuple(configs)

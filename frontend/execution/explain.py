@@ -10,7 +10,10 @@ from .engine_config import EngineConfig
 
 
 def explain(config: EngineConfig, prepared: Collection[int] = (), source: bool = False) -> str:
-    """Steps that depend on the `prepared` ids alone were run once, and are marked so. Nothing is compiled."""
+    """A config's groups, engines, steps and declined engines, as text. Nothing is compiled.
+
+    Steps that depend on the `prepared` ids alone were run once, and are marked so.
+    """
     stages = lower(config.groups, config.choices, config.handle.description)
     _, program = Program(tuple(step for steps in stages for step in steps)).hoist(prepared)
     lines = [

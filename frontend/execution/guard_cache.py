@@ -11,21 +11,31 @@ _MOST_REMEMBERED = 64
 
 
 class GuardCache:
-    """The checks depend on the tensors' forms and addresses alone. It keeps no tensor alive."""
+    """The calls of one plan that have passed their checks.
+
+    The checks depend on the tensors' specs (shape, strides, type and device) and addresses alone, so only those are
+    remembered, and no tensor is kept alive.
+    """
 
     def __init__(self) -> None:
+        # The roles, torch's guard on the specs, and the addresses seen. One tuple, so that threads swap it whole.
         self._known: tuple[tuple[int, ...], Any, set[tuple[int, ...]]] = ((), None, set())
 
     def includes(self, given: Mapping[int, Any], workspace: torch.Tensor | None) -> bool:
-        (roles, distinct), (known_roles, guard, seen) = _roles(given, workspace), self._known
+        """Whether a call with these specs and addresses has passed its checks."""
+        roles, distinct = _roles(given, workspace)
+        known_roles, guard, seen = self._known
         return roles == known_roles and guard(*distinct) and tuple(map(torch.Tensor.data_ptr, distinct)) in seen
 
     def add(self, given: Mapping[int, Any], workspace: torch.Tensor | None) -> None:
-        (roles, distinct), (known_roles, guard, seen) = _roles(given, workspace), self._known
+        """Remember a call that has passed its checks. One with new specs replaces all earlier calls."""
+        roles, distinct = _roles(given, workspace)
+        known_roles, guard, seen = self._known
         if not all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in distinct):
             return
         if roles != known_roles or not guard(*distinct):
-            guard, seen = tensor_guard(distinct), set()
+            guard = tensor_guard(distinct)
+            seen = set()
             if guard is None:  # every call is then checked in full
                 return
             self._known = roles, guard, seen
@@ -35,7 +45,10 @@ class GuardCache:
 
 
 def _roles(given: Mapping[int, Any], workspace: torch.Tensor | None) -> tuple[tuple[int, ...], Collection[Any]]:
-    """The ids, and which object each is bound to; and those objects. torch's guards take each object only once."""
+    """A key that says which ids are bound to the same object, and the distinct objects.
+
+    torch's guards take each object only once.
+    """
     tensors = (*given.values(),) if workspace is None else (*given.values(), workspace)
     if len(set(map(id, tensors))) == len(tensors):
         return (*given, len(tensors)), tensors

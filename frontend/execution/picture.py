@@ -10,24 +10,28 @@ _HEADER = """digraph plan {
 
 
 def picture(config: EngineConfig) -> str:
-    """A box per group holds its operations. Tensors in memory stand outside, with dashes if in the workspace."""
-    lines, in_memory = [], dict[int, Tensor]()
+    """A config as DOT text, with a box around each fusion group's operations.
+
+    Tensors in memory stand outside the boxes, with dashes if they are in the workspace.
+    """
+    lines = []
+    in_memory: dict[int, Tensor] = {}
     for number, (group, choice) in enumerate(zip(config.groups, config.choices, strict=True), start=1):
         in_memory |= {tensor.id: tensor for tensor in (*group.inputs, *group.stored) if tensor.id not in in_memory}
-        nodes, edges, makers = [], [], dict[object, str]()
+        nodes, edges = [], []
+        makers: dict[object, str] = {}
         for index, operation in enumerate(group.operations):
             node = f"g{number}_{index}"
-            nodes.append(f'  {node} [label="{operation.tag}"{", fillcolor=lightblue" * (operation is group.anchor)}]')
+            fill = ", fillcolor=lightblue" if operation is group.anchor else ""
+            nodes.append(f'  {node} [label="{operation.tag}"{fill}]')
             sources = (makers.get(t.view_key, _node(t)) for t in operation.inputs if t.const_value is None)
             edges += [f"{source} -> {node}" for source in dict.fromkeys(sources)]
             edges += [f"{node} -> {_node(tensor)}" for tensor in operation.outputs if tensor in group.stored]
             makers |= {tensor.view_key: node for tensor in operation.outputs}
         lines += [f"subgraph cluster_{number} {{", f'  label="{number}: {choice.engine.name}"', *nodes, "}", *edges]
     for tensor in in_memory.values():
-        label, style = (
-            f"{tensor.name}\\n{tensor.data_type} {list(tensor.shape)}",
-            "dashed" if tensor.is_virtual else "solid",
-        )
+        label = f"{tensor.name}\\n{tensor.data_type} {list(tensor.shape)}"
+        style = "dashed" if tensor.is_virtual else "solid"
         lines.append(f'{_node(tensor)} [label="{label}", style={style}]')
     return _HEADER + "".join(f"  {line}\n" for line in lines) + "}\n"
 

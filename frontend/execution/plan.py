@@ -39,7 +39,7 @@ class Results(dict[Key, torch.Tensor]):
 
 @dataclass(frozen=True, eq=False)
 class _Prepared:
-    """The inputs that a plan holds, and what it keeps of them: their packed forms, or else plain copies."""
+    """The inputs that a plan holds, and what it keeps of them: packed copies, or else plain copies."""
 
     ids: frozenset[int]
     held: Mapping[int, Any]
@@ -58,7 +58,8 @@ class ExecutionPlan:
     _guards: GuardCache = field(default_factory=GuardCache, init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        config, prepared = self.engine_config, self._prepared or _Prepared(frozenset(), {})
+        config = self.engine_config
+        prepared = self._prepared or _Prepared(frozenset(), {})
         _, program = config.program.hoist(prepared.ids)
         if self.handle.target:
             executor: Executor = CompileOnlyExecutor(program, self.handle.description)
@@ -81,12 +82,12 @@ class ExecutionPlan:
 
     @property
     def workspace_size(self) -> int:
-        """In bytes."""
+        """The bytes of workspace that one execution needs."""
         return self._executor.program.workspace_size
 
     @property
     def memory(self) -> int:
-        """The workspace, and what the FFT engines' transforms take from torch's allocator."""
+        """The bytes of the workspace, and of what the FFT engines' transforms take from torch's allocator."""
         return self.workspace_size + self._executor.program.transform_memory
 
     @property
@@ -177,6 +178,7 @@ class ExecutionPlan:
         return f"plan {self.tag} on {self.handle.place}, workspace {self.workspace_size} bytes"
 
     def _run(self, given: Mapping[int, Data], workspace: Any) -> None:
+        """Run with data by id, skipping the checks for a call that the guard cache knows."""
         if isinstance(workspace, Workspace):
             workspace = workspace.get(self.workspace_size, self.handle.device) if self.workspace_size else None
         elif workspace is not None:
@@ -188,7 +190,7 @@ class ExecutionPlan:
             self._check_and_run(given, workspace)
 
     def _mark_outputs(self, bound: Mapping[int, Any]) -> None:
-        """So that autograd refuses a gradient whose saved values are overwritten, as after any in-place operation."""
+        """Count a write to each output, so that autograd refuses a gradient whose saved values are overwritten."""
         increment_version([bound[tensor.id] for tensor in self.engine_config.graph.outputs])
 
     def _check_and_run(self, given: Mapping[int, Data], workspace: torch.Tensor | None) -> None:
@@ -214,6 +216,7 @@ def _items(data: Mapping[Any, Data]) -> Any:
 
 
 def _for_device(handle: object, own: Handle) -> Handle:
+    """`handle`, checked to be for the same device or target as `own`."""
     given = Handle.of(handle)
     if (given.device, given.target) != (own.device, own.target):
         raise BadParamError(f"the plan's handle is for {given.place}, expected the graph's {own.place}")
@@ -221,15 +224,17 @@ def _for_device(handle: object, own: Handle) -> Handle:
 
 
 class ExecutionPlanBuilder(Builder):
+    """Builds an `ExecutionPlan` from an engine config, or loads one from JSON."""
+
     def set_handle(self, handle: Handle) -> Self:
-        """Optional. It must be for the graph's device, and the plan then runs on its stream."""
+        """An optional handle, on whose stream the plan then runs. It must be for the graph's device."""
         return self._set(handle=handle)
 
     def set_engine_config(self, config: EngineConfig) -> Self:
         return self._set(engine_config=config)
 
     def build(self) -> ExecutionPlan:
-        """Compiles the kernels."""
+        """Compile the config's kernels into a plan."""
         config = fields.instance(self._required("engine_config"), EngineConfig, "the engine config")
         return ExecutionPlan(
             replace(config, handle=_for_device(self._fields.get("handle", config.handle), config.handle))

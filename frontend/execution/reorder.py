@@ -66,13 +66,15 @@ def _check_buffers(
     shape: tuple[int, ...],
     device: torch.device | None,
 ) -> None:
+    """Raise unless the source and destination are contiguous tensors of this type and shape, on one device."""
     if destination is None:
         raise BadParamError(f"the {what} is given without a destination, expected a tensor for the reordered {what}")
     for name, given in ((f"the {what}", source), (f"the reordered {what}", destination)):
         data = fields.instance(given, torch.Tensor, name)
         if data.dtype != dtype:
             raise BadParamError(f"{name} has dtype {data.dtype}, expected {dtype}")
-        if data.device != (device := device or data.device):
+        device = device or data.device
+        if data.device != device:
             raise BadParamError(f"{name} is on device {data.device}, expected {device}")
         # A plain [K, C, R, S] filter has the right number of bytes, in the wrong places.
         inner = [extent for extent in shape[1:] if extent != 1]

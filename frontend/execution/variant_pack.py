@@ -16,6 +16,8 @@ from ..core.workspace import Workspace
 
 
 class HasId(Protocol):
+    """Anything that carries a tensor's id: a descriptor or a symbol."""
+
     @property
     def id(self) -> int: ...
 
@@ -31,17 +33,18 @@ def id_of(key: Key) -> int:
 
 
 def by_id(pairs: Iterable[tuple[Key, Data]]) -> dict[int, Data]:
+    """The data by tensor id. Raises if two keys name one tensor."""
     listed = [(id_of(key), data) for key, data in pairs]
     found = dict(listed)
     if len(found) < len(listed):
-        ((repeated, _),) = Counter(uid for uid, _ in listed).most_common(1)
+        repeated, _ = Counter(uid for uid, _ in listed).most_common(1)[0]
         raise BadParamError(f"{tensor_name(repeated)} is bound more than once")
     return found
 
 
 @dataclass(frozen=True, eq=False)
 class VariantPack:
-    """Packs compare by identity, as the tensors in them do."""
+    """The data and the workspace of one execution. Packs compare by identity, as the tensors in them do."""
 
     uids: tuple[int, ...]
     data_pointers: tuple[Data, ...]
@@ -57,7 +60,7 @@ class VariantPack:
 
 
 class VariantPackBuilder(Builder):
-    """As in C++, repeated calls append."""
+    """Builds a `VariantPack`. As in C++, repeated calls of `set_uids` and `set_data_pointers` append."""
 
     def set_uids(self, uids: Sequence[Key]) -> Self:
         return self._append("uids", fields.sequence(uids, "the uids"))

@@ -1,1 +1,1 @@
-"""Graphs, plans and tuned winners as versioned JSON. Loading builds values through the builders, and runs no code."""
+"""Graphs, plans and the tuning cache as versioned JSON. Loading goes through the builders, and runs no code."""

@@ -17,7 +17,7 @@ MAX_DEPTH = 32
 
 
 def dump(kind: str, **content: object) -> str:
-    """One line per item of a list, which keeps a graph readable."""
+    """The JSON text of a document of this kind, with one line per item of a list to keep a graph readable."""
 
     def shown(value: object) -> str:
         if isinstance(value, list) and value:
@@ -29,6 +29,7 @@ def dump(kind: str, **content: object) -> str:
 
 
 def parse(text: object, what: str) -> object:
+    """The value of a JSON text, within the limits on size and depth. `what` names the text in errors."""
     if not isinstance(text, str | bytes):
         hint = "; read the file first" if isinstance(text, os.PathLike) else ""
         raise BadParamError(f"{what} is a {type(text).__name__}, expected JSON text{hint}")
@@ -53,7 +54,8 @@ def content_of(document: object, what: str, *kinds: str) -> dict[str, Any]:
         named = f"has the format {found[:40]!r}" if isinstance(found, str) else "names no format"
         raise BadParamError(f"{what} {named}, expected {' or '.join(map(repr, formats))}")
     assert isinstance(document, dict)
-    if (version := fields.integer(document.get("version"), f"{what}'s version", least=1)) > FORMAT_VERSION:
+    version = fields.integer(document.get("version"), f"{what}'s version", least=1)
+    if version > FORMAT_VERSION:
         raise NotSupportedError(
             f"{what} has format version {version}, and this tridnn reads up to {FORMAT_VERSION}; upgrade tridnn"
         )
@@ -61,7 +63,7 @@ def content_of(document: object, what: str, *kinds: str) -> dict[str, Any]:
 
 
 def record(value: object, what: str, required: Collection[str], optional: Collection[str] = ()) -> dict[str, Any]:
-    """A JSON object with these keys and no others."""
+    """`value`, checked to be a JSON object with these keys and no others."""
     if not isinstance(value, dict):
         raise BadParamError(f"{what} is a {type(value).__name__}, expected a JSON object")
     if missing := [key for key in required if key not in value]:
@@ -73,6 +75,7 @@ def record(value: object, what: str, required: Collection[str], optional: Collec
 
 
 def array(value: object, what: str) -> list[Any]:
+    """`value`, checked to be a JSON array."""
     if not isinstance(value, list):
         raise BadParamError(f"{what} is a {type(value).__name__}, expected a JSON array")
     return value
@@ -100,6 +103,7 @@ def _is_too_deep(document: object) -> bool:
 
 
 def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """A JSON object from its pairs. Raises ValueError for a repeated key, of which `json` would keep the last."""
     found: dict[str, object] = {}
     for key, value in pairs:
         if key in found:

@@ -21,7 +21,7 @@ def dump_graph(graph: Graph) -> str:
 
 
 def parse_graph(text: str | bytes) -> Graph:
-    """The text of a plan gives its graph."""
+    """The graph in the JSON text of a graph or of a plan."""
     content = document.content_of(document.parse(text, "the graph"), "the graph", "graph", "plan")
     return decode_graph(document.record(content, "the graph", _GRAPH_KEYS, _PLAN_KEYS))
 
@@ -31,7 +31,7 @@ def dump_plan(graph: Graph, choices: Sequence[Choice], device: Device) -> str:
 
 
 def parse_plan(text: str | bytes, device: Device) -> tuple[Graph, tuple[Choice, ...], tuple[Group, ...]]:
-    """The graph, the choices and the fusion groups that they are for. It serves on any device where its engines do."""
+    """A saved plan's graph, choices and fusion groups. A plan serves on any device where its engines do."""
     content = document.content_of(document.parse(text, "the plan"), "the plan", "plan")
     graph = decode_graph(document.record(content, "the plan", (*_GRAPH_KEYS, *_PLAN_KEYS)))
     groups = partition(graph)

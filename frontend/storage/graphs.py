@@ -34,7 +34,10 @@ _INFERRED = ("stride", "padding_mode")  # always written, but their builders hav
 
 
 def encode_graph(graph: Graph, renumber: bool = False) -> dict[str, list[Any]]:
-    """With `renumber`, ids count up in order of appearance, so graphs that differ only in them come out equal."""
+    """A graph's tensors and operations as JSON values.
+
+    With `renumber`, ids count up in order of appearance, so graphs that differ only in them come out equal.
+    """
     positions: dict[Tensor, int] = defaultdict(itertools.count().__next__)
     operations = [{"type": operation.type.name, **_encode(operation, positions)} for operation in graph.operations]
     tensors = [_encode(tensor, {}) for tensor in positions]
@@ -45,6 +48,7 @@ def encode_graph(graph: Graph, renumber: bool = False) -> dict[str, list[Any]]:
 
 
 def decode_graph(content: Mapping[str, Any]) -> Graph:
+    """The graph of a document's "tensors" and "operations", checked as the builders check one."""
     listed = document.array(content["operations"], "operations")
     check_size(len(listed))
     entries = document.array(content["tensors"], "tensors")
@@ -55,6 +59,8 @@ def decode_graph(content: Mapping[str, Any]) -> Graph:
 
 
 def _encode(record: Any, positions: Mapping[Tensor, int]) -> dict[str, Any]:
+    """A dataclass's fields as JSON values, less those at their defaults. A tensor becomes its position."""
+
     def plain(value: object) -> object:
         match value:
             case Tensor():
@@ -75,6 +81,7 @@ def _encode(record: Any, positions: Mapping[Tensor, int]) -> dict[str, Any]:
 
 @functools.cache
 def _field_types(kind: type) -> dict[str, tuple[Any, ...]]:
+    """For each field of a dataclass, the members of its union type, or else its one type."""
     hints = typing.get_type_hints(kind)
     return {
         field.name: typing.get_args(hints[field.name]) or (hints[field.name],) for field in dataclasses.fields(kind)
@@ -82,10 +89,11 @@ def _field_types(kind: type) -> dict[str, tuple[Any, ...]]:
 
 
 def _decoded_fields(kind: type, entry: object, what: str, also: Sequence[str] = ()) -> dict[str, Any]:
-    """The fields, with names turned into enum members and numbers."""
+    """A dataclass's fields from a JSON object, with names turned into enum members and numbers."""
     required = [field.name for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING]
     required = [name for name in required if name not in _INFERRED]
-    given, values = document.record(entry, what, required, [*_field_types(kind), *also]), {}
+    given = document.record(entry, what, required, [*_field_types(kind), *also])
+    values = {}
     for name, types in _field_types(kind).items():
         if name in given:
             value = values[name] = given[name]
@@ -97,10 +105,14 @@ def _decoded_fields(kind: type, entry: object, what: str, also: Sequence[str] = 
 
 
 def _member(kind: Any, name: object, what: str) -> Any:
-    return kind[name] if isinstance(name, str) and name in kind.__members__ else fields.instance(name, kind, what)
+    """The member of the enum `kind` that has this name."""
+    if isinstance(name, str) and name in kind.__members__:
+        return kind[name]
+    return fields.instance(name, kind, what)
 
 
 def _built(kind: type, entry: object, what: str) -> Any:
+    """A descriptor of class `kind` from a JSON object, made by its builder."""
     builder = TensorBuilder() if kind is Tensor else getattr(descriptors, f"{kind.__name__}Builder")()
     renamed = _BUILDER_NAMES.get(kind.__name__, {})
     values = {renamed.get(name, name): value for name, value in _decoded_fields(kind, entry, what).items()}
@@ -111,12 +123,14 @@ def _built(kind: type, entry: object, what: str) -> Any:
 
 
 def _operation(entry: object, tensors: Sequence[Tensor], what: str) -> Operation:
+    """An operation from a JSON object whose ports are positions in `tensors`."""
     if not isinstance(entry, dict) or "type" not in entry:
         raise BadParamError(f"{what} is not a JSON object with the key 'type'")
     kind = operation_class(_member(OperationType, entry["type"], f"{what}: type"))
     values = _decoded_fields(kind, entry, what, also=["type"])
     for name, value in values.items():
-        expected, where = _field_types(kind)[name][0], f"{what}: {name}"
+        expected = _field_types(kind)[name][0]
+        where = f"{what}: {name}"
         if expected is Tensor:
             values[name] = tensors[fields.integer(value, f"{where}, a position in tensors,", 0, len(tensors) - 1)]
         elif dataclasses.is_dataclass(expected):

@@ -1,4 +1,4 @@
-"""Tuned winners on disk: one file for each graph, device, set of limits and pair of versions."""
+"""The tuning cache on disk: one file of tuned choices for each graph, device, set of limits and pair of versions."""
 
 import json
 import logging
@@ -26,10 +26,12 @@ Key = dict[str, Any]
 
 
 def folder() -> Path:
+    """The directory of the tuning cache's files."""
     return store.cache_directory() / "tuning"
 
 
 def key_for(handle: Handle, graph: Graph, limits: dict[str, Any]) -> Key:
+    """The cache key: all that a tuned choice depends on. Tensor ids are no part of it."""
     device = handle.description
     return {
         "graph": store.digest(json.dumps(encode_graph(graph, renumber=True), sort_keys=True)),
@@ -43,6 +45,7 @@ def key_for(handle: Handle, graph: Graph, limits: dict[str, Any]) -> Key:
 
 
 def read(data: bytes) -> dict[str, Any]:
+    """The content of a cache file, checked for its format, version and keys."""
     content = document.content_of(document.parse(data, "it"), "it", "tuning")
     return document.record(content, "it", ["format", "version", "key", "graph_tag", "choices"])
 
@@ -50,9 +53,10 @@ def read(data: bytes) -> dict[str, Any]:
 def load(
     key: Key, groups: Sequence[Group], device: Device, admits: Callable[[Group, Choice], bool]
 ) -> tuple[Choice, ...] | None:
-    """A file that cannot be used is a miss."""
+    """The cached choices for a key, or None. A file that cannot be used is a miss."""
     path = _path(key)
-    if (data := store.read(path)) is None:
+    data = store.read(path)
+    if data is None:
         return None
     try:
         content = read(data)
@@ -69,7 +73,7 @@ def load(
 
 
 def save(key: Key, graph: Graph, choices: Sequence[Choice]) -> None:
-    """A damaged file is replaced. A sound one of another format or a later version is not ours to replace."""
+    """Write a key's choices. A damaged file is replaced, and a sound one of another format or version is kept."""
     path = _path(key)
     if not _is_foreign(store.read(path)):
         text = document.dump("tuning", key=key, graph_tag=graph.tag, choices=encode_choices(choices))
@@ -81,9 +85,11 @@ def _path(key: Key) -> Path:
 
 
 def _is_foreign(data: bytes | None) -> bool:
+    """Whether a file is valid JSON of another format or of a later version."""
     parsed = None
     try:
-        document.content_of(parsed := document.parse(data, "it"), "it", "tuning")
+        parsed = document.parse(data, "it")
+        document.content_of(parsed, "it", "tuning")
     except Error:
         return parsed is not None
     return False

@@ -29,12 +29,15 @@ class Style(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SymbolCore:
+    """A tensor of a `GraphBuilder` with its output style: the base of `Symbol`'s groups of methods."""
+
     builder: Recorder = field(repr=False)
     tensor: Tensor
     style: Style = field(repr=False)
 
     @classmethod
     def of(cls, builder: Recorder, tensor: Tensor) -> Self:
+        """The symbol for a descriptor, whose style is the descriptor's own type and layout."""
         return cls(builder, tensor, Style(tensor.data_type, tensor.layout.order, tensor.vector_count))
 
     @property
@@ -43,7 +46,7 @@ class SymbolCore:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """In elements, also where the channels are vectorised."""
+        """The extents in elements, also where the channels are vectorised."""
         return self.tensor.shape
 
     def output(
@@ -95,6 +98,7 @@ class SymbolCore:
         raise BadParamError("a symbol has no value until a plan runs; use where() to choose between values")
 
     def _own(self, other: object, what: str) -> Self:
+        """`other`, checked to be a symbol of the same builder."""
         if isinstance(other, torch.Tensor):
             raise BadParamError(f"{what} is a torch tensor, expected a symbol; declare it with input_like")
         symbol = fields.instance(other, type(self), what)
@@ -103,6 +107,7 @@ class SymbolCore:
         return symbol
 
     def _axis(self, axis: object) -> int:
+        """An axis counted from 0, from one that may count from the end."""
         rank = len(self.shape)
         return fields.integer(axis, "the axis", -rank, rank - 1) % rank
 
@@ -111,20 +116,31 @@ class SymbolCore:
 
     def _result(self, shape: Sequence[int] | None = None, data_type: DataType | None = None) -> Self:
         """A new virtual tensor in this one's style. By default it has this shape, and a float type that holds it."""
-        shape, wide = tuple(shape or self.shape), promote(self.tensor.data_type, DataType.FLOAT)
-        style = (
-            self.style
-            if self.style.data_type.is_float and data_type is None
-            else self.style._replace(data_type=data_type or wide)
-        )
-        if len(shape) != len(self.shape) or any(new > 1 == old for new, old in zip(shape, self.shape, strict=True)):
-            return self.of(self.builder, self._virtual(shape, data_type or wide, None))._stored_as(style.data_type)
-        style = style if shape[1:2] == self.shape[1:2] else style._replace(lanes=1)
-        return type(self)(self.builder, self._virtual(shape, data_type or wide, self.tensor.layout.order), style)
+        shape = tuple(shape or self.shape)
+        style = self.style
+        if data_type is None:
+            data_type = promote(self.tensor.data_type, DataType.FLOAT)
+            if not style.data_type.is_float:
+                style = style._replace(data_type=data_type)
+        else:
+            style = style._replace(data_type=data_type)
+        if not self._has_order_for(shape):
+            return self.of(self.builder, self._virtual(shape, data_type, None))._stored_as(style.data_type)
+        if shape[1:2] != self.shape[1:2]:
+            style = style._replace(lanes=1)
+        return type(self)(self.builder, self._virtual(shape, data_type, self.tensor.layout.order), style)
+
+    def _has_order_for(self, shape: Sequence[int]) -> bool:
+        """Whether this symbol's axis order can serve for `shape`. An axis of extent 1 has no true place in it."""
+        if len(shape) != len(self.shape):
+            return False
+        return not any(old == 1 and new > 1 for new, old in zip(shape, self.shape, strict=True))
 
     def _stored_as(self, data_type: DataType) -> Self:
+        """The same value, with another default type for `output`."""
         return type(self)(self.builder, self.tensor, self.style._replace(data_type=data_type))
 
     def _copy_to(self, destination: Tensor) -> Self:
+        """Record a copy into `destination`, and return that tensor's symbol."""
         self.builder.add_operation(Pointwise.copy(self.tensor, destination))
         return type(self)(self.builder, destination, self.style._replace(data_type=destination.data_type))

@@ -12,7 +12,7 @@ Padding = int | str | Sequence[int | Sequence[int]]
 
 
 def per_axis(value: PerAxis, count: int, what: str, least: int) -> tuple[int, ...]:
-    """One number for every axis, or one each."""
+    """A value for each of `count` axes, from one number for all or from one each."""
     values = fields.integers([value] * count if isinstance(value, numbers.Number) else value, what, least)
     if len(values) != count:
         raise BadParamError(f"{what} is {list(values)}, expected one number or {count}")
@@ -27,7 +27,9 @@ def paddings(padding: Padding, windows: Sequence[Window]) -> tuple[tuple[int, ..
     if isinstance(padding, str):
         if padding not in ("same", "valid"):
             raise BadParamError(f"padding is {padding!r}, expected 'same', 'valid' or numbers")
-        totals = [max(0, w.reach - 1 - (w.size - 1) % w.stride) * (padding == "same") for w in windows]
+        if padding == "valid":
+            return (0,) * len(windows), (0,) * len(windows)
+        totals = [max(0, window.reach - 1 - (window.size - 1) % window.stride) for window in windows]
         return tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
     axes = [padding] * len(windows) if isinstance(padding, numbers.Number) else fields.ordered(padding, "padding")
     if len(axes) != len(windows):

@@ -63,11 +63,13 @@ class GraphBuilder(Recorder):
             raise BadParamError(
                 f"the example given to input_like has shape {list(example.shape)}, expected at least one element"
             )
-        dim, stride, lanes = list(example.shape) or [1], list(example.stride()) or [1], 1
+        dim = list(example.shape) or [1]
+        stride = list(example.stride()) or [1]
+        lanes = 1
         if vectorized or (reordered and example.dtype == torch.int8):
-            lanes = dim.pop()
-            whole = all(step % lanes == 0 for extent, step in zip(dim, stride, strict=False) if extent > 1)
-            if len(dim) < 2 or (stride.pop() != 1 and lanes > 1) or not whole:
+            lanes, lane_stride = dim.pop(), stride.pop()
+            whole = all(step % lanes == 0 for extent, step in zip(dim, stride, strict=True) if extent > 1)
+            if len(dim) < 2 or (lane_stride != 1 and lanes > 1) or not whole:
                 raise BadParamError(
                     f"a vectorized input has shape {list(example.shape)} and strides {list(example.stride())}, "
                     "expected [N, C/lanes, ..., lanes] with the lanes innermost, as to_vect_c gives"
@@ -81,7 +83,7 @@ class GraphBuilder(Recorder):
         return self.unaligned(symbol) if example.data_ptr() % VECTOR_BYTES else symbol
 
     def unaligned(self, symbol: Symbol) -> Symbol:
-        """An input like this one, which may start at any element and is still read in place."""
+        """An input like `symbol`, which may start at any element and is still read in place."""
         tensor = symbol.tensor
         return Symbol.of(self, dataclasses.replace(tensor, id=self.new_id(), alignment=tensor.data_type.size))
 
@@ -90,22 +92,28 @@ class GraphBuilder(Recorder):
         return Symbol.of(self, self._describe([1], dtype).set_by_value().build())
 
     def constant(self, value: float, dtype: DataType | torch.dtype = DataType.FLOAT) -> Symbol:
+        """A scalar that is fixed in the graph, and never bound."""
         return Symbol.of(self, self._describe([1], dtype).set_const_value(value).build())
 
     def bernoulli(self, shape: Sequence[int], p: float = 0.5, *, seed: Counter = 0, offset: Counter = 0) -> Symbol:
-        """1 with probability p, else 0. The seed and offset are integers, or symbols such as `scalar(torch.int64)`."""
+        """Random values: 1 with probability p, else 0.
+
+        The seed and offset are integers, or symbols such as `scalar(torch.int64)`.
+        """
         desc = RngDescBuilder().set_rng_distribution(RngDistribution.BERNOULLI).set_bernoulli_dist_probability(p)
         return self._random(desc.build(), shape, seed, offset)
 
     def uniform(
         self, shape: Sequence[int], low: float = 0, high: float = 1, *, seed: Counter = 0, offset: Counter = 0
     ) -> Symbol:
+        """Random values, uniform on [low, high). The seed and offset are integers or symbols."""
         desc = RngDescBuilder().set_rng_distribution(RngDistribution.UNIFORM).set_uniform_dist_params(high, low)
         return self._random(desc.build(), shape, seed, offset)
 
     def normal(
         self, shape: Sequence[int], mean: float = 0, std: float = 1, *, seed: Counter = 0, offset: Counter = 0
     ) -> Symbol:
+        """Random values from a normal distribution. The seed and offset are integers or symbols."""
         desc = RngDescBuilder().set_rng_distribution(RngDistribution.NORMAL).set_normal_dist_params(mean, std)
         return self._random(desc.build(), shape, seed, offset)
 
@@ -133,6 +141,7 @@ class GraphBuilder(Recorder):
         lanes: int = 1,
         reordered: bool = False,
     ) -> TensorBuilder:
+        """A tensor builder with a new id and these fields."""
         builder = TensorBuilder().set_id(self.new_id()).set_dim(dim).set_data_type(dtype)
         builder.set_vector_count_and_dimension(lanes, 1)
         builder.set_reorder_type(TensorReordering.INT8x32 if reordered else TensorReordering.NONE)
@@ -148,27 +157,28 @@ def _tidied(operations: Sequence[Operation]) -> list[Operation]:
     for operation in operations:
         for tensor in operation.inputs:
             readers.setdefault(tensor.id, []).append(operation)
-    tidy, absorbed = [], set()
+    tidy = []
+    absorbed = set()
     for operation in operations:
         changes: dict[str, Any] = {}
         for port in set(operation.output_ports) & operation.ports.keys():
             tensor = operation.ports[port]
             users = readers.get(tensor.id, [])
-            is_late = isinstance(operation, Reduction | GenStats) or (
-                isinstance(operation, ResampleForward) and port == "idx"
-            )
             if tensor.is_virtual and not users:
                 changes[port] = None
-            elif (
-                is_late
-                and len(users) == 1
-                and isinstance(copy := users[0], Pointwise)
-                and copy.is_copy
-                and copy.x == tensor
-            ):
-                if not copy.y.is_virtual and (port != "idx" or copy.y.data_type is tensor.data_type):
-                    changes[port] = copy.y
-                    absorbed.add(id(copy))
+            elif len(users) == 1 and _absorbs_copy(operation, port, users[0]):
+                changes[port] = users[0].output_tensor
+                absorbed.add(id(users[0]))
         if id(operation) not in absorbed:
             tidy.append(dataclasses.replace(operation, **changes) if changes else operation)
     return tidy
+
+
+def _absorbs_copy(operation: Operation, port: str, reader: Operation) -> bool:
+    """Whether `reader` only copies a late result at `port` to an output, which `operation` can write itself."""
+    tensor = operation.ports[port]
+    if not isinstance(reader, Pointwise) or not reader.is_copy or reader.x != tensor or reader.y.is_virtual:
+        return False
+    if isinstance(operation, ResampleForward) and port == "idx":
+        return reader.y.data_type is tensor.data_type
+    return isinstance(operation, Reduction | GenStats)

@@ -17,7 +17,7 @@ _TRAILING = (NormMode.LAYER_NORM, NormMode.RMS_NORM, NormMode.ADA_LAYER_NORM)
 
 
 class Normalized(NamedTuple, Generic[S]):
-    """Only what is used gets computed. What the mode or the arguments do not give is None."""
+    """A norm's result and statistics. Only those that are used get computed, and those that it lacks are None."""
 
     y: S
     mean: S | None
@@ -27,13 +27,15 @@ class Normalized(NamedTuple, Generic[S]):
 
 
 class NormGradients(NamedTuple, Generic[S]):
+    """A norm's gradients with respect to its input, its scale and its bias."""
+
     dx: S
     d_scale: S
     d_bias: S
 
 
 class Finalized(NamedTuple, Generic[S]):
-    """The norm is x * scale + bias."""
+    """A batch norm's statistics, and the per-channel scale and bias that make the norm `x * scale + bias`."""
 
     scale: S
     bias: S
@@ -44,7 +46,7 @@ class Finalized(NamedTuple, Generic[S]):
 
 
 class BackwardWeights(NamedTuple, Generic[S]):
-    """dx is dy * dy_scale + x * x_scale + bias."""
+    """A batch norm's parameter gradients, and the weights that make dx `dy * dy_scale + x * x_scale + bias`."""
 
     d_scale: S
     d_bias: S
@@ -54,6 +56,8 @@ class BackwardWeights(NamedTuple, Generic[S]):
 
 
 class NormMethods(SymbolCore):
+    """`Symbol`'s normalisations, their gradients and their statistics."""
+
     def norm(
         self,
         mode: NormMode,
@@ -71,7 +75,8 @@ class NormMethods(SymbolCore):
         Layer and RMS norm cover `trailing_axes`: by default those of the scale or bias, or else the last.
         """
         shape = self._statistics_shape(mode, scale if scale is not None else bias, groups, trailing_axes)
-        y, mean, inv_std = self._result(), self._statistic(shape), self._statistic(shape)
+        y = self._result()
+        mean, inv_std = self._statistic(shape), self._statistic(shape)
         ports, updated = self._running(running, momentum)
         has_mean = mode is not NormMode.RMS_NORM
         self.builder.add_operation(
@@ -92,16 +97,19 @@ class NormMethods(SymbolCore):
         return Normalized(y, mean if has_mean else None, inv_std, *updated)
 
     def layer_norm(self, scale: Self | None = None, bias: Self | None = None, **options: Any) -> Self:
-        """The options, here and below, are those of `norm`."""
+        """Normalise over the trailing axes. The options are those of `norm`."""
         return self.norm(NormMode.LAYER_NORM, scale, bias, **options).y
 
     def rms_norm(self, scale: Self | None = None, **options: Any) -> Self:
+        """Divide by the root mean square over the trailing axes. The options are those of `norm`."""
         return self.norm(NormMode.RMS_NORM, scale, **options).y
 
     def instance_norm(self, scale: Self | None = None, bias: Self | None = None, **options: Any) -> Self:
+        """Normalise each channel of each image. The options are those of `norm`."""
         return self.norm(NormMode.INSTANCE_NORM, scale, bias, **options).y
 
     def group_norm(self, groups: int, scale: Self | None = None, bias: Self | None = None, **options: Any) -> Self:
+        """Normalise each group of channels of each image. The options are those of `norm`."""
         return self.norm(NormMode.GROUP_NORM, scale, bias, groups=groups, **options).y
 
     def batch_norm(
@@ -112,7 +120,7 @@ class NormMethods(SymbolCore):
         bias: Self | None = None,
         eps: Self | float = DEFAULT_EPSILON,
     ) -> Self:
-        """Inference, from the running mean and variance. `norm` does a training pass."""
+        """Batch norm for inference, from the running mean and variance. `norm` does a training pass."""
         y = self._result()
         self.builder.add_operation(
             NormForward(
@@ -141,25 +149,28 @@ class NormMethods(SymbolCore):
         groups: int | None = None,
         trailing_axes: int | None = None,
     ) -> NormGradients[Self]:
-        """With this symbol as dy. Without `inv_std`, the statistics are computed again."""
-        x, gain = self._own(x, "x"), self._parameter(scale, fields.instance(mode, NormMode, "mode"))
+        """A norm's gradients, with this symbol as dy. Without `inv_std`, the statistics are computed again."""
+        x = self._own(x, "x")
+        scale_tensor = self._parameter(scale, fields.instance(mode, NormMode, "mode"))
         if inv_std is None:
             _, mean, inv_std, *_ = x.norm(
                 mode, eps=eps, groups=groups, trailing_axes=self._trailing(scale, trailing_axes)
             )
         kept = self._own(inv_std, "inv_std").shape
-        natural = (
-            per_channel(x.shape)
-            if mode not in _TRAILING
-            else tuple(n if k == 1 else 1 for n, k in zip(x.shape, kept, strict=False))
-        )
-        dx, d_scale, d_bias = self._result(), *(self._statistic(gain.shape if gain else natural) for _ in range(2))
+        if scale_tensor is not None:
+            parameter_shape = scale_tensor.shape
+        elif mode in _TRAILING:
+            parameter_shape = tuple(n if k == 1 else 1 for n, k in zip(x.shape, kept, strict=False))
+        else:
+            parameter_shape = per_channel(x.shape)
+        dx = self._result()
+        d_scale, d_bias = self._statistic(parameter_shape), self._statistic(parameter_shape)
         self.builder.add_operation(
             NormBackward(
                 normalization_mode=mode,
                 x=x.tensor,
                 dy=self.tensor,
-                scale=gain,
+                scale=scale_tensor,
                 saved_mean=self._parameter(mean),
                 saved_inv_var=self._parameter(inv_std),
                 group_count=_group_count(groups),
@@ -187,7 +198,7 @@ class NormMethods(SymbolCore):
         running: tuple[Self, Self] | None = None,
         momentum: Self | float = 0.1,
     ) -> Finalized[Self]:
-        """With this symbol as the sums of `count` values per channel."""
+        """Finish a batch norm's statistics, with this symbol as the sums of `count` values per channel."""
         eq_scale, eq_bias, mean, inv_std = (self._statistic(self.shape) for _ in range(4))
         ports, updated = self._running(running, momentum)
         self.builder.add_operation(
@@ -210,17 +221,18 @@ class NormMethods(SymbolCore):
     def bn_backward_weights(
         self, x: Self, mean: Self, inv_std: Self, scale: Self | None = None
     ) -> BackwardWeights[Self]:
-        """With this symbol as dy."""
+        """The per-channel terms of a batch norm's backward pass, with this symbol as dy."""
         results = [self._statistic(per_channel(self.shape)) for _ in BackwardWeights._fields]
         given = (self._own(x, "x").tensor, self.tensor, *map(self._parameter, (mean, inv_std, scale)))
         self.builder.add_operation(BNBackwardWeights(*given, *(result.tensor for result in results)))  # type: ignore[arg-type]
         return BackwardWeights(*results)
 
     def _statistic(self, shape: Sequence[int]) -> Self:
+        """A new virtual tensor for a statistic, in FLOAT or wider."""
         return self._result(shape, promote(self.tensor.data_type, DataType.FLOAT))
 
     def _parameter(self, symbol: Self | None, mode: NormMode = NormMode.BATCH_NORM) -> Tensor | None:
-        """At this symbol's rank: along the last axes for layer and RMS norm, and otherwise along the channels."""
+        """A parameter at this symbol's rank: along the last axes for layer and RMS norm, else along the channels."""
         if symbol is None:
             return None
         tensor = self._own(symbol, "a norm's parameter").tensor
@@ -229,6 +241,7 @@ class NormMethods(SymbolCore):
         return self.builder.unsqueeze(tensor, before, missing - before)
 
     def _trailing(self, parameter: Self | None, trailing_axes: int | None) -> int:
+        """The number of last axes that a layer or RMS norm covers."""
         if trailing_axes is not None:
             return fields.integer(trailing_axes, "trailing_axes", 1, len(self.shape))
         shape = () if parameter is None else self._own(parameter, "a norm's parameter").shape
@@ -249,7 +262,8 @@ class NormMethods(SymbolCore):
         """The ports of the running statistics, and their new values."""
         if running is None:
             return {}, (None, None)
-        if len(given := fields.ordered(running, "running")) != 2:
+        given = fields.ordered(running, "running")
+        if len(given) != 2:
             raise BadParamError(f"running has {len(given)} entries, expected the mean and the variance")
         mean, var = (self._statistic(per_channel(self.shape)) for _ in range(2))
         old_mean, old_var = (self._parameter(self._own(symbol, "a running statistic")) for symbol in given)

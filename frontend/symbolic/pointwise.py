@@ -27,11 +27,15 @@ def _binary(mode: PointwiseMode) -> Callable[[S, S | float], S]:
 
 
 def _reflected(mode: PointwiseMode) -> Callable[[S, float], S]:
+    """The method for a binary mode with a number on the left, as in `2 - x`."""
     return lambda self, other: self.operand(other).pointwise(mode, self)
 
 
 class PointwiseMethods(SymbolCore):
-    """`minimum` and `maximum` drop a NaN operand, as cuDNN does. The other backward modes go through `pointwise`."""
+    """`Symbol`'s pointwise operations.
+
+    `minimum` and `maximum` drop a NaN operand, as cuDNN does. Backward modes but ReLU's go through `pointwise`.
+    """
 
     def pointwise(self, mode: PointwiseMode, *others: Self | float, **attributes: object) -> Self:
         """Any mode, with `PointwiseDesc`'s attributes by name. Operands broadcast as in torch.
@@ -61,8 +65,9 @@ class PointwiseMethods(SymbolCore):
         full = sorted((o for o in operands if o.shape == shape), key=lambda o: not o.style.has_channels)
         style = full[0].style if full else Style(result_type, tuple(range(len(shape))))
         y = self._virtual(shape, result_type, full[0].tensor.layout.order if full else None)
-        x, b, t = (*tensors, None, None)[:3]
-        self.builder.add_operation(Pointwise(desc, x, y, b, t))  # type: ignore[arg-type]
+        b = tensors[1] if rule.arity > 1 else None
+        t = tensors[2] if rule.arity > 2 else None
+        self.builder.add_operation(Pointwise(desc, tensors[0], y, b, t))
         return type(self)(self.builder, y, style._replace(data_type=_stored_type(operands[:2], result_type)))
 
     add = __add__ = _binary(PointwiseMode.ADD)
@@ -115,8 +120,9 @@ class PointwiseMethods(SymbolCore):
         return self.pointwise(PointwiseMode.RELU_FWD, relu_lower_clip_slope=negative_slope)
 
     def clamp(self, min: float | None = -math.inf, max: float | None = math.inf) -> Self:
-        """Integers stay integers between integer bounds."""
-        low, high = -math.inf if min is None else min, math.inf if max is None else max
+        """This value limited to [min, max]. Integers stay integers between integer bounds."""
+        low = -math.inf if min is None else min
+        high = math.inf if max is None else max
         are_whole = (isinstance(low, numbers.Integral) or low == -math.inf) and (
             isinstance(high, numbers.Integral) or high == math.inf
         )
@@ -150,8 +156,10 @@ class PointwiseMethods(SymbolCore):
 
 
 def _at_one_rank(operands: Sequence[SymbolCore]) -> list[Tensor]:
+    """The operands' descriptors, each given axes of extent 1 up to the highest rank among them."""
     widest = max(operands, key=lambda operand: (len(operand.shape), operand.style.has_channels))
-    rank, tensors = len(widest.shape), []
+    rank = len(widest.shape)
+    tensors = []
     for operand in operands:
         per_channel = widest.style.has_channels and operand.shape == widest.shape[1:2]
         after = rank - 2 if per_channel else 0
@@ -160,6 +168,6 @@ def _at_one_rank(operands: Sequence[SymbolCore]) -> list[Tensor]:
 
 
 def _stored_type(operands: Sequence[SymbolCore], result_type: DataType) -> DataType:
-    """As in torch: float tensors promote each other, and scalars do not widen them."""
+    """The type that a result is stored in. As in torch, floats promote each other, and scalars do not widen them."""
     floats = {o.style.data_type for o in operands if o.style.data_type.is_float and not o.tensor.is_by_value}
     return floats.pop() if len(floats) == 1 and result_type.is_float else result_type

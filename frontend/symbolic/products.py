@@ -20,6 +20,8 @@ CORRELATION = ConvolutionMode.CROSS_CORRELATION
 
 
 class ProductMethods(PointwiseMethods):
+    """`Symbol`'s convolutions and matrix products."""
+
     def conv(
         self,
         w: Self,
@@ -43,7 +45,8 @@ class ProductMethods(PointwiseMethods):
         self.builder.add_operation(ConvolutionForward(problem.desc, x.tensor, w.tensor, y.tensor))
         if bias is None:
             return y
-        shifted, shape = y.add(bias), y.operand(bias).shape
+        shifted = y.add(bias)
+        shape = y.operand(bias).shape
         if shifted.shape != y.shape or (len(shape) == 1 and shape[0] not in (1, problem.K)):
             raise BadParamError(f"the bias has shape {list(shape)}, expected [{problem.K}], one value per filter")
         return shifted
@@ -58,7 +61,7 @@ class ProductMethods(PointwiseMethods):
         dilation: PerAxis = 1,
         mode: ConvolutionMode = CORRELATION,
     ) -> Self:
-        """dx, with this symbol as dy. It is also the transposed convolution."""
+        """The data gradient (dgrad), with this symbol as dy. It is also the transposed convolution."""
         dy, w, sums = self._factors(w, "the filter")
         dx = dy._convolved(w, fields.integers(x_shape, "x_shape", least=1), sums)
         desc = _problem(dx.tensor, w.tensor, sums, stride, padding, dilation, mode).desc
@@ -75,7 +78,7 @@ class ProductMethods(PointwiseMethods):
         dilation: PerAxis = 1,
         mode: ConvolutionMode = CORRELATION,
     ) -> Self:
-        """dw, with this symbol as dy."""
+        """The filter gradient (wgrad), with this symbol as dy."""
         dy, x, sums = self._factors(x, "x")
         dw = x._convolved(dy, fields.integers(w_shape, "w_shape", least=1), sums)
         desc = _problem(x.tensor, dw.tensor, sums, stride, padding, dilation, mode).desc
@@ -83,7 +86,7 @@ class ProductMethods(PointwiseMethods):
         return dw
 
     def matmul(self, other: Self) -> Self:
-        """Both have two axes or more, and the batch axes broadcast as in torch."""
+        """The matrix product. Both factors have two axes or more, and the batch axes broadcast as in torch."""
         a, b, sums = self._factors(other, "the second factor")
         rank = max(len(a.shape), len(b.shape))
         if min(len(a.shape), len(b.shape)) < 2:
@@ -99,16 +102,23 @@ class ProductMethods(PointwiseMethods):
 
     def _factors(self, other: Self, what: str) -> tuple[Self, Self, DataType]:
         """Both operands, with float intermediates rounded to the type they would have in torch, and the sums' type."""
-        a, b = (
-            s.to(s.style.data_type) if s.style.data_type.is_float and s.style.data_type is not s.tensor.data_type else s
-            for s in (self, self._own(other, what))
-        )
+        other = self._own(other, what)
+        a, b = self._rounded(), other._rounded()
         return a, b, promote(a.tensor.data_type, b.tensor.data_type)
 
+    def _rounded(self) -> Self:
+        """This value in the float type that it would be stored in. Integers are left as they are."""
+        stored = self.style.data_type
+        if stored.is_float and stored is not self.tensor.data_type:
+            return self.to(stored)
+        return self
+
     def _product_type(self, sums: DataType) -> DataType:
+        """The type that a product is stored in: this symbol's, or the accumulator's for one-byte operands."""
         return self.style.data_type if self.style.data_type.size > 1 else sums
 
     def _convolved(self, other: Self, shape: Sequence[int], sums: DataType) -> Self:
+        """A convolution's virtual result. As an output it is channels-last if either operand is."""
         channels_last = (0, *range(2, len(shape)), 1)[: len(shape)]
         keeps = any(s.style.order[-1] == 1 and max(s.shape[2:], default=1) > 1 for s in (self, other))
         order = channels_last if keeps else tuple(range(len(shape)))
@@ -119,10 +129,12 @@ class ProductMethods(PointwiseMethods):
 def _problem(
     x: Tensor, w: Tensor, sums: DataType, stride: PerAxis, padding: Padding, dilation: PerAxis, mode: ConvolutionMode
 ) -> Problem:
+    """The checked sizes of a convolution, from arguments as torch takes them."""
     desc = ConvDesc(sums, fields.instance(mode, ConvolutionMode, "mode"))
     check_ranks(desc, x, w)
     count = len(x.shape) - 2
-    steps, gaps = per_axis(stride, count, "stride", least=1), per_axis(dilation, count, "dilation", least=1)
-    desc = replace(desc, spatial_stride=steps, dilation=gaps)
+    strides = per_axis(stride, count, "stride", least=1)
+    dilations = per_axis(dilation, count, "dilation", least=1)
+    desc = replace(desc, spatial_stride=strides, dilation=dilations)
     before, after = paddings(padding, desc.windows(x.shape[2:], w.shape[2:]))
     return Problem(replace(desc, pre_padding=before, post_padding=after), x, w)

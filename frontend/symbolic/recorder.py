@@ -31,7 +31,9 @@ class Recorder:
         """`tensor` with more axes of extent 1. Pointwise results are computed anew at that rank, so they still fuse."""
         if not (before or after):
             return tensor
-        lifted, pending, writers = self._lifted.setdefault((before, after), {}), [tensor], {}
+        lifted = self._lifted.setdefault((before, after), {})
+        pending = [tensor]
+        writers = {}
         while pending:
             source = pending.pop()
             writer = self._writers.get(source.id)
@@ -44,7 +46,8 @@ class Recorder:
             return dataclasses.replace(source.unsqueeze(before, after), id=lifted.get(source.id, source.id))
 
         for uid in sorted(writers):  # the order in which they were made
-            lifted[uid], writer = self.new_id(), writers[uid]
+            lifted[uid] = self.new_id()
+            writer = writers[uid]
             ports: dict[str, Any] = {port: lift(operand) for port, operand in writer.ports.items()}
             self.add_operation(dataclasses.replace(writer, **ports))
         return lift(tensor)

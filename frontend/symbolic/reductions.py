@@ -11,16 +11,24 @@ from ...ops.reduction.softmax import SoftmaxBackward, SoftmaxDesc, SoftmaxForwar
 from .core import SymbolCore
 
 Axes = int | Sequence[int] | None
-"""None means all of them."""
+"""The axes to reduce. None means all of them."""
 
 
 class ReductionMethods(SymbolCore):
+    """`Symbol`'s reductions and softmax. Reduced axes stay, with extent 1."""
+
     def reduce(self, mode: ReductionMode, axes: Axes = None) -> Self:
-        """The result is stored in FLOAT, or in DOUBLE or an integer type where the input is."""
-        listed = [axes] if isinstance(axes, numbers.Number) else range(len(self.shape)) if axes is None else axes
+        """Reduce over `axes`. The result is stored in FLOAT, or in DOUBLE or an integer type where the input is."""
+        listed: object = axes
+        if axes is None:
+            listed = range(len(self.shape))
+        elif isinstance(axes, numbers.Number):
+            listed = [axes]
         reduced = set(map(self._axis, fields.sequence(listed, "the axes")))
-        is_real = fields.instance(mode, ReductionMode, "mode") in (ReductionMode.AVG, ReductionMode.NORM2)
-        working = promote(self.tensor.data_type, *[DataType.FLOAT] * is_real)
+        if fields.instance(mode, ReductionMode, "mode") in (ReductionMode.AVG, ReductionMode.NORM2):
+            working = promote(self.tensor.data_type, DataType.FLOAT)
+        else:
+            working = promote(self.tensor.data_type)
         y = self._result([1 if axis in reduced else extent for axis, extent in enumerate(self.shape)], working)
         self.builder.add_operation(Reduction(ReductionDesc(mode, working), self.tensor, y.tensor))
         return y
@@ -53,8 +61,9 @@ class ReductionMethods(SymbolCore):
         return self.softmax(axis, log=True)
 
     def softmax_backward(self, y: Self, axis: int = -1, *, log: bool = False) -> Self:
-        """dx, with this symbol as dy and `y` as the forward result."""
-        dx, y = self._result(), self._own(y, "y")
+        """Softmax's gradient dx, with this symbol as dy and `y` as the forward result."""
+        dx = self._result()
+        y = self._own(y, "y")
         self.builder.add_operation(SoftmaxBackward(self._softmax(axis, log, dx), y.tensor, self.tensor, dx.tensor))
         return dx
 

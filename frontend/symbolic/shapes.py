@@ -18,7 +18,10 @@ from .geometry import Padding, PerAxis, paddings, per_axis
 
 
 class ShapeMethods(SymbolCore):
-    """As in torch, a pooling's stride defaults to its window. A backward method takes this symbol as dy."""
+    """`Symbol`'s pooling, interpolation, reshaping and transposing.
+
+    As in torch, a pooling's stride defaults to its window. A backward method takes this symbol as dy.
+    """
 
     def max_pool(self, window: PerAxis, stride: PerAxis | None = None, padding: Padding = 0) -> Self:
         return self.max_pool_with_index(window, stride, padding)[0]
@@ -26,7 +29,7 @@ class ShapeMethods(SymbolCore):
     def max_pool_with_index(
         self, window: PerAxis, stride: PerAxis | None = None, padding: Padding = 0
     ) -> tuple[Self, Self]:
-        """The index is each maximum's row-major position inside its window."""
+        """The maxima, and each one's row-major position inside its window."""
         desc = self._resampling(ResampleMode.MAXPOOL, self.shape, window, stride, padding)
         y = self._picked(self._pooled_shape(desc))
         index = self._result(y.shape, DataType.INT8 if math.prod(desc.window_dim) <= 128 else DataType.INT32)
@@ -40,7 +43,7 @@ class ShapeMethods(SymbolCore):
         return self._forward(desc, self._result(self._pooled_shape(desc)))
 
     def interpolate(self, size: PerAxis, mode: str = "nearest") -> Self:
-        """To a spatial `size`, by "nearest" or "bilinear" (in one to three axes, with `align_corners=False`)."""
+        """Resize to a spatial `size`, by "nearest" or "bilinear" (in one to three axes, with `align_corners=False`)."""
         shape = self.shape[:2] + per_axis(size, _spatial_count(self.shape), "size", least=1)
         desc = self._resampling(_interpolation(mode), self.shape)
         return self._forward(desc, self._picked(shape) if desc.mode is ResampleMode.NEAREST else self._result(shape))
@@ -65,7 +68,7 @@ class ShapeMethods(SymbolCore):
         return self._backward(self._resampling(_interpolation(mode), x_shape), x_shape)
 
     def reshape(self, shape: Sequence[int]) -> Self:
-        """In row-major order. One extent may be -1."""
+        """The same elements in another shape, in row-major order. One extent may be -1."""
         extents = fields.integers(shape, "the shape", least=-1)
         known = -math.prod(extents)
         if extents.count(-1) == 1 and known > 0:
@@ -75,13 +78,15 @@ class ShapeMethods(SymbolCore):
         return self.of(self.builder, y)._stored_as(self.style.data_type)
 
     def permute(self, axes: Sequence[int]) -> Self:
-        order = list(map(self._axis, given := fields.ordered(axes, "the axes")))
+        given = fields.ordered(axes, "the axes")
+        order = [self._axis(axis) for axis in given]
         if sorted(order) != list(range(len(self.shape))):
             raise BadParamError(f"the axes are {list(given)}, expected each of {len(self.shape)} once")
         x = self.tensor
         if x.layout != Layout.strided(x.dim, x.stride) or x.layout.may_overlap:  # vectorised, reordered or expanded
             x = self.to(x.data_type).tensor
-        dim, stride = (tuple(values[axis] for axis in order) for values in (x.dim, x.stride))
+        dim = tuple(x.dim[axis] for axis in order)
+        stride = tuple(x.stride[axis] for axis in order)
         y = Tensor(self.builder.new_id(), dim, stride, x.data_type, is_virtual=True)
         self.builder.add_operation(Reshape(x, y))
         return type(self)(self.builder, y, Style(self.style.data_type, tuple(range(len(dim)))))
@@ -98,31 +103,35 @@ class ShapeMethods(SymbolCore):
         stride: PerAxis | None = None,
         padding: Padding = 0,
     ) -> ResampleDesc:
+        """The descriptor of a pooling or an interpolation, from arguments as torch takes them."""
         shape = fields.integers(x_shape, "x_shape", least=1)
         count = _spatial_count(shape)
         builder = ResampleDescBuilder().set_resample_mode(mode)
         if mode.is_pooling:
             taps = per_axis(window, count, "window", least=1)
-            steps = taps if stride is None else per_axis(stride, count, "stride", least=1)
-            before, after = paddings(padding, list(map(Window, shape[2:], taps, steps)))
-            builder.set_spatial_dim(taps).set_spatial_stride(steps).set_pre_padding(before).set_post_padding(after)
+            strides = taps if stride is None else per_axis(stride, count, "stride", least=1)
+            before, after = paddings(padding, list(map(Window, shape[2:], taps, strides)))
+            builder.set_spatial_dim(taps).set_spatial_stride(strides).set_pre_padding(before).set_post_padding(after)
         return builder.set_compute_type(promote(self.tensor.data_type)).build()
 
     def _pooled_shape(self, desc: ResampleDesc) -> tuple[int, ...]:
-        """A window that does not fit is left for the operation to refuse."""
+        """The shape of a pooling's result. A window that does not fit is left for the operation to refuse."""
         return self.shape[:2] + tuple(max(1, size) for size in desc.output_sizes(self.shape[2:]))
 
     def _picked(self, shape: Sequence[int]) -> Self:
-        """For a result whose elements are some of this symbol's, so that integers keep their type."""
+        """A result whose elements are some of this symbol's, so that integers keep their type."""
         own = self.tensor.data_type
         return self._result(shape, None if own.is_float else own)._stored_as(self.style.data_type)
 
     def _forward(self, desc: ResampleDesc, y: Self) -> Self:
+        """Record a resampling of this symbol into `y`."""
         self.builder.add_operation(ResampleForward(desc=desc, x=self.tensor, y=y.tensor))
         return y
 
     def _backward(self, desc: ResampleDesc, x_shape: Sequence[int], index: Self | None = None) -> Self:
-        dx, idx = self._result(x_shape), None if index is None else index.tensor
+        """Record a resampling's gradient with this symbol as dy, and return dx."""
+        dx = self._result(x_shape)
+        idx = None if index is None else index.tensor
         self.builder.add_operation(ResampleBackward(desc=desc, dy=self.tensor, dx=dx.tensor, idx=idx))
         return dx
 

@@ -7,7 +7,7 @@ from .shapes import ShapeMethods
 
 
 class Symbol(ProductMethods, ReductionMethods, NormMethods, ShapeMethods):
-    """Its methods add operations and infer their results.
+    """A tensor of a `GraphBuilder`, whose methods add operations and infer their results.
 
     Results stay in FLOAT (or DOUBLE, or a 32- or 64-bit integer) until `to` or `output` rounds them.
     """
