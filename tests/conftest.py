@@ -54,7 +54,7 @@ def pytest_terminal_summary(terminalreporter):
 def tuning_folder(tmp_path, monkeypatch):
     """Each test starts with nothing tuned. Compiled kernels are shared."""
     monkeypatch.setattr(tuning_cache, "folder", lambda: tmp_path / "tuning")
-    tuning._winner_slot.cache_clear()
+    tuning._cache_slot.cache_clear()
     store.warn_once.cache_clear()
     return tmp_path / "tuning"
 

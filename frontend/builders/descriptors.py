@@ -34,7 +34,7 @@ class _ComputingBuilder(Builder):
 
 
 class ConvDescBuilder(_ComputingBuilder):
-    """Builds a `ConvDesc`. Every field has a default; as in cuDNN, the mode's is CONVOLUTION, which flips the filter."""
+    """Builds a `ConvDesc`. All fields have defaults: as in cuDNN, the mode is CONVOLUTION, which flips the filter."""
 
     def set_math_mode(self, mode: ConvolutionMode) -> Self:
         return self._set(math_mode=mode)

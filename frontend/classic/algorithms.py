@@ -15,7 +15,7 @@ from ..search.trial import Outcome, deadline_after, try_choices
 
 
 class ConvolutionFwdAlgo(enum.Enum):
-    """With cuDNN's numbers."""
+    """cuDNN's eight algorithms for forward convolution, with its numbers."""
 
     IMPLICIT_GEMM = 0
     IMPLICIT_PRECOMP_GEMM = 1
@@ -28,7 +28,7 @@ class ConvolutionFwdAlgo(enum.Enum):
 
     @property
     def engine_names(self) -> tuple[str, ...]:
-        """The most general one comes first."""
+        """The engines that implement this algorithm, the most general first."""
         return _ENGINE_NAMES.get(self, (self.name.lower(),))
 
 
@@ -41,6 +41,8 @@ _ENGINE_NAMES = {
 
 
 class AlgoPerf(NamedTuple):
+    """One algorithm's result in a search: its time in milliseconds, its memory in bytes, and its status."""
+
     algo: ConvolutionFwdAlgo
     time: float
     """In milliseconds. As in cuDNN, -1 unless the status is SUCCESS."""
@@ -51,21 +53,24 @@ class AlgoPerf(NamedTuple):
 
 
 class AlgoTable(list[AlgoPerf]):
-    """A list that prints as a table."""
+    """A list of `AlgoPerf` that prints as a table."""
 
     def __repr__(self) -> str:
         lines = [f"{'algo':<22}{'time (ms)':>11}{'memory (bytes)':>16}  status"]
         for row in self:
             figures = f"{row.time:>11.4f}{row.memory:>16}" if row.status is Status.SUCCESS else f"{'-':>11}{'-':>16}"
-            lines.append(f"{row.algo.name:<22}{figures}  {row.status.name}{row.reason and ': '}{row.reason}")
+            reason = f": {row.reason}" if row.reason else ""
+            lines.append(f"{row.algo.name:<22}{figures}  {row.status.name}{reason}")
         return "\n".join(lines)
 
 
 def config_for(graph: OperationGraph, algo: ConvolutionFwdAlgo | None, tune: bool, limit: int | None) -> EngineConfig:
+    """A convolution's best config with this algorithm, or with any if None, within `limit` bytes."""
     return graph.config(tune, workspace_limit=limit, **_keeping_to(algo, graph))
 
 
 def plan_for(graph: OperationGraph, algo: ConvolutionFwdAlgo | None, tune: bool, limit: int | None) -> ExecutionPlan:
+    """A convolution's best plan with this algorithm, or with any if None, within `limit` bytes."""
     return graph.plan(tune, workspace_limit=limit, **_keeping_to(algo, graph))
 
 
@@ -74,13 +79,15 @@ def _keeping_to(algo: ConvolutionFwdAlgo | None, graph: OperationGraph) -> dict[
     if algo is None:
         return {}
     (group,) = graph.groups
-    found, names = survey(group, graph.handle.description), algo.engine_names
+    found = survey(group, graph.handle.description)
+    names = algo.engine_names
     if not any(choice.engine.name in names for choice in found.choices):
         raise NotSupportedError(found.declined[names[0]])
     return {"allow": (NumericalNote.WINOGRAD, NumericalNote.FFT), "reject": lambda c: c.engine_names[0] not in names}
 
 
 def compare(graph: OperationGraph, tune: bool, limit: int | None, technique: SamplingTechnique) -> AlgoTable:
+    """Time every algorithm on a graph of one convolution. Usable ones come first, fastest first."""
     configs, refused = {}, []
     for algo in ConvolutionFwdAlgo:
         try:

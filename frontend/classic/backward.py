@@ -30,7 +30,8 @@ def convolution_backward_data(
     **geometry: Unpack[Geometry],
 ) -> torch.Tensor:
     """dx = alpha * gradient + beta * dx. `dx` is the output or its shape, and by default the smallest that fits."""
-    inputs, (out, shape) = tensors_of(dy=dy, w=w), _output(dx, "dx", algo, geometry)
+    inputs = tensors_of(dy=dy, w=w)
+    out, shape = _output(dx, "dx", algo, geometry)
     if shape is None:
         windows = _windows(inputs[0].shape, inputs[1].shape, geometry)
         sizes = ((w.size - 1) * w.stride + w.reach - w.pre_padding - w.post_padding for w in windows)
@@ -55,7 +56,8 @@ def convolution_backward_filter(
     **geometry: Unpack[Geometry],
 ) -> torch.Tensor:
     """dw = alpha * gradient + beta * dw. `dw` is the output or its shape, which can be left out if only one fits."""
-    inputs, (out, shape) = tensors_of(x=x, dy=dy), _output(dw, "dw", algo, geometry)
+    inputs = tensors_of(x=x, dy=dy)
+    out, shape = _output(dw, "dw", algo, geometry)
     images, gradients = inputs
     if shape is None:
         windows = _windows(images.shape, gradients.shape, geometry)
@@ -69,11 +71,13 @@ def convolution_backward_filter(
 
 
 def _data(dy: Symbol, w: Symbol, x_shape: Sequence[int], groups: int | None = None, **geometry: Any) -> Symbol:
+    """The data gradient's symbol, once the forward convolution's shapes and groups are checked."""
     convolution_forward_output_dim(x_shape, w.shape, groups=groups, **geometry)
     return dy.conv_backward_data(w, x_shape, **geometry)
 
 
 def _filter(x: Symbol, dy: Symbol, w_shape: Sequence[int], groups: int | None = None, **geometry: Any) -> Symbol:
+    """The filter gradient's symbol, once the forward convolution's shapes and groups are checked."""
     convolution_forward_output_dim(x.shape, w_shape, groups=groups, **geometry)
     return dy.conv_backward_filter(x, w_shape, **geometry)
 
@@ -81,16 +85,15 @@ def _filter(x: Symbol, dy: Symbol, w_shape: Sequence[int], groups: int | None = 
 def _call(
     function: Any, inputs: list[torch.Tensor], out: torch.Tensor | None, options: Any, alpha: float, beta: float
 ) -> Call:
-    forms, output = (
-        tuple(TensorSpec.of(t, "an input") for t in inputs),
-        None if out is None else TensorSpec.of(out, "the output"),
-    )
-    return Call(function, inputs[0].device, forms, frozen(options), output, *blending(alpha, beta, out, "an output"))
+    specs = tuple(TensorSpec.of(tensor, "an input") for tensor in inputs)
+    output = None if out is None else TensorSpec.of(out, "the output")
+    return Call(function, inputs[0].device, specs, frozen(options), output, *blending(alpha, beta, out, "an output"))
 
 
 def _output(
     given: object, name: str, algo: None, geometry: Geometry
 ) -> tuple[torch.Tensor | None, tuple[int, ...] | None]:
+    """The output tensor and its shape, from an argument that is either of them or None."""
     check_keywords(geometry, Geometry)
     if algo is not None:
         raise NotSupportedError(f"algo is {algo!r}, expected None: the gradients have one algorithm each")
@@ -108,7 +111,8 @@ def _windows(first: Sequence[int], second: Sequence[int], geometry: Geometry) ->
     """The geometry along each axis, with the two shapes' extents in the places of the size and the taps."""
     if len(first) != len(second) or len(first) < 3:
         raise BadParamError(f"the inputs have shapes {list(first)} and {list(second)}, expected one rank of 3 or more")
-    if isinstance(padding := geometry.get("padding", 0), str) and padding == "same":
+    padding = geometry.get("padding", 0)
+    if isinstance(padding, str) and padding == "same":
         raise BadParamError("padding is 'same', which depends on the result's shape; give that shape")
     strides, dilations = (per_axis(geometry.get(n, 1), len(first) - 2, n, least=1) for n in ("stride", "dilation"))  # type: ignore[arg-type]
     axes = (first[2:], second[2:], strides, dilations, *paddings(padding, [Window()] * len(strides)))
@@ -116,6 +120,7 @@ def _windows(first: Sequence[int], second: Sequence[int], geometry: Geometry) ->
 
 
 def _only_filter_size(window: Window, outputs: int) -> int:
+    """The one filter size that gives this many outputs along an axis. Raises if there are none or several."""
     largest = (window.padded_size - (outputs - 1) * window.stride - 1) // window.dilation + 1
     fitting = [taps for taps in (largest, largest - 1) if taps > 0 and window._replace(taps=taps).outputs == outputs]
     if len(fitting) != 1:

@@ -23,7 +23,7 @@ from ..symbolic.symbol import Symbol
 
 
 class TensorSpec(NamedTuple):
-    """All that a plan needs to know of a tensor."""
+    """All that a plan needs to know of a torch tensor: its shape, strides, type, alignment and packing."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -40,6 +40,7 @@ class TensorSpec(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, is_aligned, vectorized, reordered)
 
     def declare(self, g: GraphBuilder) -> Symbol:
+        """Add an input with this spec to a graph."""
         example = torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
         symbol = g.input_like(example, vectorized=self.vectorized, reordered=self.reordered)
         return symbol if self.is_aligned else g.unaligned(symbol)
@@ -47,7 +48,11 @@ class TensorSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """output = alpha * function(*inputs, **options) + beta * output. alpha and beta are bound by value."""
+    """A classic call without its data, which keys the cached plans.
+
+    It computes `output = alpha * function(*inputs, **options) + beta * output`. alpha and beta are bound by value, and
+    are in the graph only with `scales` and `blends`.
+    """
 
     function: Callable[..., Symbol]
     device: torch.device
@@ -61,10 +66,11 @@ class Call:
     def built(self) -> tuple[OperationGraph, tuple[int, ...]]:
         """The graph, and the ids of the inputs, alpha, beta, the output's earlier contents and the output."""
         g = GraphBuilder(Handle(self.device))
-        symbols = [form.declare(g) for form in self.inputs]
+        symbols = [spec.declare(g) for spec in self.inputs]
         value = self.function(*symbols, **dict(self.options))
         if self.output is None:
-            dtype, stride, lanes = value.style.data_type, None, None
+            dtype = value.style.data_type
+            stride = lanes = None
         else:
             earlier = self.output.declare(g)
             if earlier.shape != value.shape:
@@ -87,11 +93,14 @@ Chooser = tuple[Callable[..., ExecutionPlan], tuple[Hashable, ...]]
 
 @functools.lru_cache(maxsize=1024)
 def _planned(call: Call, chooser: Chooser, tf32: bool) -> tuple[ExecutionPlan, tuple[int, ...]]:
-    (graph, uids), (choose, arguments) = call.built, chooser
+    """A call's plan and the ids to bind. `tf32` only keys the cache, since planning reads torch's switch."""
+    graph, uids = call.built
+    choose, arguments = chooser
     return choose(graph, *arguments), uids
 
 
 def workspace_size(call: Call, chooser: Chooser) -> int:
+    """The bytes of workspace that a call's plan needs."""
     return _planned(call, chooser, torch_allows_tf32())[0].workspace_size
 
 
@@ -104,18 +113,26 @@ def run(
     beta: float = 0,
     workspace: Array | Workspace | None = None,
 ) -> torch.Tensor:
+    """Execute a call's plan on these tensors, and return the output, which is allocated if it is None."""
     plan, uids = _planned(call, chooser, torch_allows_tf32())
     handle = Handle.on(call.device)
     if output is None:
         with handle.on_stream():
             output = allocate(plan.engine_config.graph.outputs[0], call.device)
-    data: tuple[Any, ...] = (*inputs, *[alpha] * call.scales, *[beta, output] * call.blends, output)
-    plan.execute(VariantPack(uids, data, workspace), handle)
+    data: list[Any] = list(inputs)
+    if call.scales:
+        data.append(alpha)
+    if call.blends:
+        data += [beta, output]
+    plan.execute(VariantPack(uids, (*data, output), workspace), handle)
     return output
 
 
 def shared(array: object, name: str, written: bool = False) -> torch.Tensor:
-    """DLPack makes torch's current stream wait for the array, so that must be the stream of the call."""
+    """An array as a torch tensor, without a copy.
+
+    DLPack makes torch's current stream wait for the array, so that must be the stream of the call.
+    """
     if isinstance(array, torch.Tensor):
         return array
     with default_handle().on_stream():
@@ -123,7 +140,7 @@ def shared(array: object, name: str, written: bool = False) -> torch.Tensor:
 
 
 def tensors_of(**arrays: Array) -> list[torch.Tensor]:
-    """As torch tensors, which must share a device."""
+    """Named arrays as torch tensors, which must share a device."""
     tensors = {name: shared(array, name) for name, array in arrays.items()}
     if len({tensor.device for tensor in tensors.values()}) > 1:
         places = ", ".join(f"{name} is on {tensor.device}" for name, tensor in tensors.items())
@@ -139,7 +156,7 @@ def blending(alpha: float, beta: float, output: torch.Tensor | None, name: str) 
 
 
 def frozen(options: Mapping[str, object]) -> tuple[tuple[str, Any], ...]:
-    """Stride, padding and the like in a form that hashes, and in which 1, 1.0 and True do not pass for each other."""
+    """Options such as stride and padding as hashable pairs, in which 1, 1.0 and True do not pass for each other."""
 
     def freeze(value: object, name: str, depth: int = 0) -> object:
         if value is None or isinstance(value, str) or name == "mode":

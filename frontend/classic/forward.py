@@ -21,7 +21,7 @@ from .call import Call, TensorSpec, blending, frozen, run, shared, tensors_of, w
 
 
 class Geometry(TypedDict, total=False):
-    """As `Symbol.conv` takes them. The default mode is CROSS_CORRELATION."""
+    """A convolution's keyword options, as `Symbol.conv` takes them. The default mode is CROSS_CORRELATION."""
 
     stride: PerAxis
     padding: Padding
@@ -31,6 +31,8 @@ class Geometry(TypedDict, total=False):
 
 
 class Options(Geometry, total=False):
+    """A forward convolution's keyword options: its geometry, and how its tensors are packed."""
+
     vectorized: bool
     """The tensors are NCHW_VECT_C, with a last axis of lanes."""
     reordered: bool
@@ -38,6 +40,7 @@ class Options(Geometry, total=False):
 
 
 def check_keywords(given: Geometry, kind: type) -> None:
+    """Raise for a keyword that the TypedDict `kind` does not have."""
     if unknown := given.keys() - kind.__annotations__.keys():
         raise BadParamError(f"there is no option {min(unknown)!r}, expected one of {', '.join(kind.__annotations__)}")
 
@@ -46,7 +49,8 @@ def convolution_forward_output_dim(
     x_dim: Sequence[int], w_dim: Sequence[int], **geometry: Unpack[Geometry]
 ) -> tuple[int, ...]:
     check_keywords(geometry, Geometry)
-    x_dim, g = fields.integers(x_dim, "x_dim", least=0), GraphBuilder(Handle("cpu"))
+    x_dim = fields.integers(x_dim, "x_dim", least=0)
+    g = GraphBuilder(Handle("cpu"))
     x, w = g.input([1, *x_dim[1:]], torch.float32), g.input(w_dim, torch.float32)
     return x_dim[:1] + x.conv(w, **geometry).shape[1:]
 
@@ -96,7 +100,7 @@ def get_convolution_forward_workspace_size(
     workspace_limit: int | None = None,
     **options: Unpack[Options],
 ) -> int:
-    """In bytes. For FFT and FFT_TILING it includes what the transforms take from torch's allocator."""
+    """The bytes of workspace needed. For FFT and FFT_TILING they include what the transforms take from torch."""
     graph, _ = _with_a_batch(_call(x, w, y, options)[0]).built
     try:
         return config_for(graph, _algo(algo), tune, workspace_limit).memory
@@ -122,7 +126,7 @@ def find_convolution_forward_algorithm(
 
 
 def empty_result(call: Call, out: torch.Tensor | None) -> torch.Tensor:
-    """An empty batch launches nothing, and is checked like a batch of one."""
+    """The result for an empty batch, which launches nothing and is checked like a batch of one."""
     (result,) = _with_a_batch(call).built[0].outputs
     if out is None:
         return torch.empty((0, *result.torch_shape[1:]), dtype=result.data_type.dtype, device=call.device)
@@ -132,8 +136,10 @@ def empty_result(call: Call, out: torch.Tensor | None) -> torch.Tensor:
 
 
 def _with_a_batch(call: Call) -> Call:
-    def filled(form: TensorSpec) -> TensorSpec:
-        return form._replace(shape=(1, *form.shape[1:])) if form.shape[:1] == (0,) else form
+    """A call with any empty batch replaced by a batch of one."""
+
+    def filled(spec: TensorSpec) -> TensorSpec:
+        return spec._replace(shape=(1, *spec.shape[1:])) if spec.shape[:1] == (0,) else spec
 
     return replace(call, inputs=(filled(call.inputs[0]), *call.inputs[1:]), output=call.output and filled(call.output))
 
@@ -141,14 +147,16 @@ def _with_a_batch(call: Call) -> Call:
 def _call(
     x: Array, w: Array, y: Array | None, options: Options
 ) -> tuple[Call, list[torch.Tensor], torch.Tensor | None]:
+    """A forward convolution's call, its input tensors, and its output tensor if one is given."""
     check_keywords(options, Options)
-    geometry, out = dict(options), None if y is None else shared(y, "y", written=True)
+    geometry = dict(options)
+    out = None if y is None else shared(y, "y", written=True)
     reordered = fields.instance(geometry.pop("reordered", False), bool, "reordered")
     vectorized = fields.instance(geometry.pop("vectorized", False), bool, "vectorized") or reordered
-    inputs = tensors_of(x=x, w=w, **({} if out is None else {"y": out}))[:2]
-    forms = TensorSpec.of(inputs[0], "x", vectorized), TensorSpec.of(inputs[1], "w", vectorized, reordered)
+    inputs = tensors_of(x=x, w=w) if out is None else tensors_of(x=x, w=w, y=out)[:2]
+    specs = TensorSpec.of(inputs[0], "x", vectorized), TensorSpec.of(inputs[1], "w", vectorized, reordered)
     output = None if out is None else TensorSpec.of(out, "y", vectorized and out.ndim == inputs[0].ndim)
-    return Call(Symbol.conv, inputs[0].device, forms, frozen(geometry), output), inputs, out
+    return Call(Symbol.conv, inputs[0].device, specs, frozen(geometry), output), inputs, out
 
 
 def _algo(algo: object) -> ConvolutionFwdAlgo | None:
@@ -156,4 +164,5 @@ def _algo(algo: object) -> ConvolutionFwdAlgo | None:
 
 
 def _naming(algo: ConvolutionFwdAlgo | None, reason: NotSupportedError) -> NotSupportedError:
+    """A refusal, with the name of the algorithm that was asked for before it."""
     return reason if algo is None else NotSupportedError(f"{algo.name} does not run this convolution: {reason}")

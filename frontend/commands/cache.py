@@ -1,4 +1,4 @@
-"""Show or clear the cache folder, which holds tuned winners and compiled kernels."""
+"""Show or clear the cache folder, which holds the tuning cache and compiled kernels."""
 
 import argparse
 import re
@@ -18,7 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     print(store.cache_directory())
-    folders = {"tuning": tuning_cache.folder(), "kernels": binaries.folder()} if options.action != "path" else {}
+    if options.action == "path":
+        return 0
+    folders = {"tuning": tuning_cache.folder(), "kernels": binaries.folder()}
     for name, folder in folders.items():
         if options.only in (None, name):
             try:
@@ -29,12 +31,17 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _visit(name: str, paths: list[Path], action: str) -> None:
-    size = sum(map(_size, paths))
-    for path in paths if action == "clear" else ():
-        path.unlink(missing_ok=True)
-    print(f"{name}: {'removed ' * (action == 'clear')}{len(paths)} file(s), {size / 2**20:.1f} MiB")
-    for path in paths if (name, action) == ("tuning", "list") else ():
-        print(f"  {_summary(path).encode('unicode_escape').decode()}")
+    """List or clear the files of one part of the cache."""
+    amount = f"{len(paths)} file(s), {sum(map(_size, paths)) / 2**20:.1f} MiB"
+    if action == "clear":
+        for path in paths:
+            path.unlink(missing_ok=True)
+        print(f"{name}: removed {amount}")
+        return
+    print(f"{name}: {amount}")
+    if name == "tuning":
+        for path in paths:
+            print(f"  {_summary(path).encode('unicode_escape').decode()}")
 
 
 def _size(path: Path) -> int:
@@ -45,9 +52,11 @@ def _size(path: Path) -> int:
 
 
 def _summary(path: Path) -> str:
+    """One line on a file of the tuning cache: its graph, device, versions and engines."""
     try:
         content = document.load(path, tuning_cache.read)
-        key, engines = content["key"], ", ".join(choice["engine"] for choice in content["choices"])
+        key = content["key"]
+        engines = ", ".join(choice["engine"] for choice in content["choices"])
         versions = f"tridnn {key['tridnn']}, Triton {key['triton']}"
         return f"{content['graph_tag'][:60]} on {key['device']} ({versions}): {engines}"
     except Error as error:

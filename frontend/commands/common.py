@@ -29,12 +29,15 @@ def add_force(parser: argparse.ArgumentParser) -> None:
 
 
 def byte_count(text: str) -> int:
-    if not (match := re.fullmatch(r"(\d+) ?([kmg]?)(?:i?b)?", text.lower())):
+    """The bytes in a size such as 4096, 512K or 64M."""
+    match = re.fullmatch(r"(\d+) ?([kmg]?)(?:i?b)?", text.lower())
+    if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096, 512K or 64M")
     return int(match[1]) * _UNITS[match[2]]
 
 
 def integers(text: str) -> list[int]:
+    """The numbers in a text such as "8,64,56,56" or "8x64x56x56"."""
     try:
         return [int(part) for part in re.split(r"\s*[,x]\s*|\s+", text.strip(" []()"))]
     except ValueError:
@@ -43,7 +46,10 @@ def integers(text: str) -> list[int]:
 
 @contextlib.contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """torch's switch, which plans follow. Unlike `allow_tf32`, this one can be read whichever was used before."""
+    """Set torch's TF32 switch for convolutions, which plans follow, for the length of a block.
+
+    It goes through `fp32_precision`, which unlike `allow_tf32` can be read whichever of the two was set before.
+    """
     backends: Any = torch.backends
     before = backends.cudnn.conv.fp32_precision
     backends.cudnn.conv.fp32_precision = "tf32" if allowed else "ieee"
@@ -54,7 +60,7 @@ def tf32(allowed: bool) -> Iterator[None]:
 
 
 def check_output(path: Path, force: bool) -> None:
-    """Before the work, so that none is wasted."""
+    """Raise if an output file cannot be written. Call it before the work, so that none is wasted."""
     exists = os.path.exists(path)
     if (exists and not path.is_file()) or not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
         raise BadParamError(f"{path} cannot be written: expected a file's name in a writable folder")

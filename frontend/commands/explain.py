@@ -31,7 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    asked = Handle(options.device) if options.device else options.target and Handle.for_target(options.target)
+    asked = None
+    if options.device:
+        asked = Handle(options.device)
+    elif options.target:
+        asked = Handle.for_target(options.target)
     config = document.load(options.file, lambda text: _config(text, asked))
     if options.picture:
         common.check_output(options.picture, options.force)
@@ -42,6 +46,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _config(text: bytes, asked: Handle | None) -> EngineConfig:
+    """A saved plan's config, or a saved graph's best one."""
     content = document.content_of(document.parse(text, "the file"), "the file", "graph", "plan")
     handle = asked or _likeliest(str(content.get("device")))
     return parse_config(text, handle) if "choices" in content else OperationGraph(handle, parse_graph(text)).config()
@@ -55,12 +60,14 @@ def _likeliest(made_for: str) -> Handle:
 
 
 def _rendered(dot: str, path: Path) -> bytes:
+    """The bytes of a picture in the format that the path's suffix names."""
     suffix = path.suffix.lower()
     if suffix not in _PICTURE_FORMATS:
         raise BadParamError(f"the picture is named {path}, expected it to end in {', '.join(_PICTURE_FORMATS)}")
     if suffix == ".dot":
         return dot.encode()
-    if not (program := shutil.which("dot")):
+    program = shutil.which("dot")
+    if not program:
         raise NotSupportedError(f"drawing {suffix} needs Graphviz's dot program; install it, or ask for a .dot file")
     done = subprocess.run([program, f"-T{suffix[1:]}"], input=dot.encode(), capture_output=True)
     if done.returncode:

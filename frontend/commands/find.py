@@ -40,13 +40,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """Fails if no algorithm ran."""
-    handle, data_type = Handle(options.device), _TYPES[options.dtype]
+    """Print the algorithms' times. The exit status is 1 if none ran."""
+    handle = Handle(options.device)
+    data_type = _TYPES[options.dtype]
     g = GraphBuilder(handle)
     x, w = (_declare(g, name, data_type, options) for name in ("input", "filter"))
-    steps = {n: v[0] if len(v := getattr(options, n)) == 1 else v for n in ("stride", "padding", "dilation")}
+    geometry = {}
+    for name in ("stride", "padding", "dilation"):
+        values = getattr(options, name)
+        geometry[name] = values[0] if len(values) == 1 else values
     mode = ConvolutionMode.CONVOLUTION if options.flip else ConvolutionMode.CROSS_CORRELATION
-    y = x.conv(w, groups=options.groups, mode=mode, **steps).output(data_type)
+    y = x.conv(w, groups=options.groups, mode=mode, **geometry).output(data_type)
     with common.tf32(options.tf32):
         table = compare(g.build(), options.tune, options.workspace_limit, SamplingTechnique.MEDIAN_OF_THREE)
     if options.json:
@@ -61,6 +65,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _declare(g: GraphBuilder, name: str, data_type: DataType, options: argparse.Namespace) -> Symbol:
+    """Add the input or the filter to the graph, in the layout that the options ask for."""
     dim = list(fields.integers(getattr(options, name), f"--{name}", least=1))
     if not 3 <= len(dim) <= 5:
         raise BadParamError(f"--{name} has {len(dim)} numbers, expected 3, 4 or 5")

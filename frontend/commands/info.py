@@ -17,7 +17,7 @@ from ..core.version import VERSION
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none of its own."""
+    """This command has no arguments of its own."""
 
 
 def run(options: argparse.Namespace) -> int:
@@ -38,6 +38,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _gpu(index: int) -> str:
+    """One line on a CUDA device: its figures, and which kernels it runs."""
     try:
         gpu = Handle(index).description
     except Error as error:

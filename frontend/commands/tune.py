@@ -28,7 +28,8 @@ def run(options: argparse.Namespace) -> int:
     graph = document.load(options.file, OperationGraphBuilder().set_handle(Handle(options.device)).load_from_json)
     if options.output:
         common.check_output(options.output, options.force)
-    allow, errata = [NumericalNote[name.upper()] for name in options.allow], load_errata(options.errata)
+    allow = [NumericalNote[name.upper()] for name in options.allow]
+    errata = load_errata(options.errata)
     with common.tf32(not options.no_tf32):
         limit, budget = options.workspace_limit, options.budget
         config = graph.config(tune=True, allow=allow, reject=errata, workspace_limit=limit, budget=budget)

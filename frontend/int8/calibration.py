@@ -1,4 +1,4 @@
-"""Choose each int8 activation's step, the real value of one unit, from the float model's results on sample batches."""
+"""Choose each int8 activation's scale, the real value of one unit, from the float model's results on samples."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -29,7 +29,8 @@ def samples(batches: Iterable[Any] | Tensor) -> list[Tensor]:
     """The batches that are not empty, checked."""
     if not isinstance(batches, Iterable):
         raise BadParamError(f"the calibration set is a {type(batches).__name__}, expected batches or one batch")
-    if not (checked := list(_checked([batches] if isinstance(batches, Tensor) else batches))):
+    checked = list(_checked([batches] if isinstance(batches, Tensor) else batches))
+    if not checked:
         raise BadParamError("the calibration set is empty, expected at least one sample")
     return checked
 
@@ -48,21 +49,24 @@ def _checked(batches: Iterable[Any]) -> Iterator[Tensor]:
         if not batch.isfinite().all():
             raise BadParamError(f"{what} holds NaN or infinity, expected finite values")
         if batch.numel():
-            if batch.shape[1:] != (shape := shape or batch.shape[1:]):
+            shape = shape or batch.shape[1:]
+            if batch.shape[1:] != shape:
                 raise BadParamError(f"{what} has samples of shape {list(batch.shape[1:])}, expected {list(shape)}")
             yield batch.detach().clone()  # the caller may fill one buffer again and again
 
 
 class Calibration(NamedTuple):
+    """What the sample batches show of each layer: its equalising factors, its scale and its means."""
+
     factors: Mapping[Layer, Tensor]
-    """What each layer's channels are divided by. The steps and means are those of the divided values."""
-    steps: Mapping[Layer, float]
+    """What each layer's channels are divided by. The scales and means are those of the divided values."""
+    scales: Mapping[Layer, float]
     means: Mapping[Layer, Tensor]
-    """Per channel. Like the steps, they are there for the layers whose results are stored."""
+    """The mean of each channel, for the layers whose results are stored."""
 
 
 def calibrate(trace: Trace, batches: Sequence[Tensor], observer: Callable[[], Observer] | None) -> Calibration:
-    """A first pass finds each channel's range, and a second the steps for the equalised channels."""
+    """Run the float model twice over the batches: for each channel's range, then for the equalised scales."""
     network = trace.network
     stored = [layer for layer in network.layers if layer in network.stored]
     peaks, sums = ({layer: torch.zeros(layer.shape[0]) for layer in stored} for _ in range(2))
@@ -87,14 +91,15 @@ def calibrate(trace: Trace, batches: Sequence[Tensor], observer: Callable[[], Ob
         observers[layer](values.cpu() if observer else values)
 
     _Watcher(trace, observe).run_all(batches)
-    steps: dict[Layer, float] = {}
+    scales: dict[Layer, float] = {}
     for layer in stored:
-        steps[layer] = steps[layer.sources[0]] if layer.keeps_step else _step_of(observers[layer])
+        scales[layer] = scales[layer.sources[0]] if layer.keeps_scale else _scale_of(observers[layer])
     count = sum(map(len, batches))
-    return Calibration(factors, steps, {layer: sums[layer] / count / factors[layer] for layer in stored})
+    return Calibration(factors, scales, {layer: sums[layer] / count / factors[layer] for layer in stored})
 
 
-def _step_of(observer: Observer) -> float:
+def _scale_of(observer: Observer) -> float:
+    """An observer's scale, checked to be one positive number with a zero point of 0."""
     scale, zero_point = observer.calculate_qparams()
     if scale.numel() != 1 or zero_point.any() or not 0 < scale < math.inf:
         raise BadParamError(
@@ -108,17 +113,18 @@ class _Histogram:
     """The default observer. torch's own are deprecated, and leave no room for inputs unlike the samples."""
 
     def __init__(self, layer: Layer, largest: float) -> None:
-        self._largest, self._counts = largest, torch.zeros(_BINS, dtype=torch.float64)
+        self._largest = largest
+        self._counts = torch.zeros(_BINS, dtype=torch.float64)
         # The fewer pixels a sample has, the less of the tail was seen. An input image's own range is bounded.
         pixels = math.prod(layer.shape[1:])
         self._headroom = 1 if layer.kind is Kind.INPUT and pixels > 1 else 1 + 2 * pixels**-0.25
 
     def __call__(self, values: Tensor) -> None:
-        magnitudes = values[values != 0].abs().clamp(max=self._largest)  # zeros are exact with any step
+        magnitudes = values[values != 0].abs().clamp(max=self._largest)  # zeros are exact with any scale
         self._counts += torch.histc(magnitudes.cpu(), _BINS, 0, self._largest or 1)  # CUDA's is not deterministic
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
-        """From the range with the least squared error, which is rounding's inside it and clipping's beyond."""
+        """The scale and zero point of the range with the least squared error, from rounding and clipping."""
         edges = torch.arange(1, _BINS + 1, dtype=torch.float64)
         beyond = (edges - 0.5 - edges[:, None]).clamp(min=0)
         errors = self._counts.cumsum(0) * (edges / LARGEST) ** 2 / 12 + beyond**2 @ self._counts
@@ -131,7 +137,9 @@ class _Watcher(Interpreter):
 
     def __init__(self, trace: Trace, watch: Callable[[Layer, Tensor], None]) -> None:
         super().__init__(trace.program.graph_module)
-        self.extra_traceback, self._trace, self._watch = False, trace, watch
+        self.extra_traceback = False
+        self._trace = trace
+        self._watch = watch
         first_nodes = {layer: node for node, layer in reversed(trace.layers.items())}
         self._watched = {first_nodes[layer]: layer for layer in trace.network.stored}
 

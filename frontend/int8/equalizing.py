@@ -1,4 +1,4 @@
-"""Give an activation's channels similar ranges, so that one step suits them all. This costs nothing at run time.
+"""Give an activation's channels similar ranges, so that one scale suits them all. This costs nothing at run time.
 
 ReLU, sums and pooling commute with a positive factor per channel. So the convolutions that lead into a run of such
 layers can divide each filter by a factor, if those that follow it multiply that channel by the same.

@@ -21,9 +21,11 @@ PathLike = str | os.PathLike[str]
 
 
 class Contents(NamedTuple):
+    """What a packed model's file holds: its layout, sample shape, described layers and tensors."""
+
     layout: str
     shape: Sequence[int]
-    """Of one calibration sample."""
+    """The shape of one calibration sample."""
     layers: Sequence[str]
     tensors: Mapping[str, torch.Tensor]
 
@@ -41,7 +43,7 @@ def write(path: PathLike, contents: Contents, overwrite: bool) -> None:
 
 
 def read(path: PathLike) -> Contents:
-    """The caller puts the file's name before any error."""
+    """A file's contents, checked against its checksum. The caller puts the file's name before any error."""
     if not Path(path).is_file():
         raise BadParamError("there is no such file")
     try:
@@ -54,7 +56,8 @@ def read(path: PathLike) -> Contents:
     if metadata.get("sha256") != _checksum(metadata.get("model", ""), tensors):
         raise BadParamError("its checksum does not match, so it was damaged or edited after it was saved")
     model = document.record(document.parse(metadata.get("model"), "its model"), "its model", Contents._fields[:3])
-    shape, layers = fields.integers(model["shape"], "its shape", least=1), document.array(model["layers"], "its layers")
+    shape = fields.integers(model["shape"], "its shape", least=1)
+    layers = document.array(model["layers"], "its layers")
     return Contents(model["layout"], shape, layers, tensors)
 
 

@@ -21,7 +21,7 @@ from .packing import Packing, Scheme, pack
 from .planning import NetworkPlan
 from .tracing import Trace, TracingError, in_eval_mode, placement
 
-_STEPS = "steps"
+_SCALES_NAME = "steps"  # the tensor of activation scales, as saved files name it
 
 
 def quantize(
@@ -35,34 +35,39 @@ def quantize(
     """Calibrate a float model on sample batches, and pack it. The model is read in eval mode, and is left as it is.
 
     `layout` is "x32" for NCHW_VECT_C with cuDNN's reordered filters and biases, or "nhwc". `observer` makes one of
-    torch's observers for each activation, to choose its step.
+    torch's observers for each activation, to choose its scale.
     """
-    packing, model = Packing.named(layout), in_eval_mode(model)
+    packing = Packing.named(layout)
+    model = in_eval_mode(model)
     if placement(model)["device"].type == "meta":
         raise BadParamError("the model is on the meta device, expected weights with values")
     checked = samples(batches)
-    trace = Trace(model, shape := checked[0].shape[1:])
+    shape = checked[0].shape[1:]
+    trace = Trace(model, shape)
     with torch.autocast(placement(model)["device"].type, enabled=False):
         calibration = calibrate(trace, checked, observer)
-        weights = pack(Scheme(trace.network, packing, calibration.steps), calibration)
-    steps = [calibration.steps.get(layer, 0.0) for layer in trace.network.layers]  # 0 for those that stay in float32
-    return Int8Model(_Architecture(model, shape, trace), packing, steps, weights, tune).to(placement(model)["device"])
+        weights = pack(Scheme(trace.network, packing, calibration.scales), calibration)
+    scales = [calibration.scales.get(layer, 0.0) for layer in trace.network.layers]  # 0 for those that stay in float32
+    return Int8Model(_Architecture(model, shape, trace), packing, scales, weights, tune).to(placement(model)["device"])
 
 
 def load(
     path: file.PathLike, model: torch.nn.Module, *, device: torch.device | str | None = None, tune: bool = False
 ) -> "Int8Model":
-    """What `Int8Model.save` wrote. `model` gives the architecture, and its weights are not read.
+    """The model that `Int8Model.save` wrote. `model` gives the architecture, and its weights are not read.
 
     The default device is the model's, or for one on the meta device, CUDA where there is one.
     """
-    own_device = placement(model := in_eval_mode(model))["device"]
+    model = in_eval_mode(model)
+    own_device = placement(model)["device"]
     device = Handle(device or (None if own_device.type == "meta" else own_device)).device
     try:
         contents = file.read(path)
-        packing, architecture = Packing.named(contents.layout), _Architecture(model, contents.shape)
+        packing = Packing.named(contents.layout)
+        weights = dict(contents.tensors)
+        architecture = _Architecture(model, contents.shape)
         try:
-            network, weights = architecture.view(contents.shape).network, dict(contents.tensors)
+            network = architecture.view(contents.shape).network
             difference = _difference(contents.layers, network)
         except TracingError as error:
             difference = f"this one cannot take its samples of shape {list(contents.shape)} ({error})"
@@ -71,11 +76,13 @@ def load(
         _check_tensors(weights, network, packing)
     except Error as error:
         raise type(error)(f"{path}: {error}") from None
-    steps = weights.pop(_STEPS).tolist()
-    return Int8Model(architecture, packing, steps, weights, tune).to(device)
+    scales = weights.pop(_SCALES_NAME).tolist()
+    return Int8Model(architecture, packing, scales, weights, tune).to(device)
 
 
 class _View(NamedTuple):
+    """A model's network for one input shape, and the structure of what it returns."""
+
     network: Network
     returned: Any
     """How the model nests its outputs."""
@@ -85,7 +92,8 @@ class _Architecture:
     """A model without its weights. Its layers are traced again for each image size, and must come out the same."""
 
     def __init__(self, model: torch.nn.Module, shape: Sequence[int], trace: Trace | None = None) -> None:
-        self.shape, self._model = tuple(shape), in_eval_mode(model, lambda tensor: tensor.detach().to("meta"))
+        self.shape = tuple(shape)
+        self._model = in_eval_mode(model, lambda tensor: tensor.detach().to("meta"))
         self._views: dict[tuple[int, ...], _View] = {}
         if trace:
             for layer in trace.network.layers:
@@ -93,9 +101,12 @@ class _Architecture:
             self._views[self.shape] = _View(trace.network, trace.program.call_spec.out_spec)
 
     def view(self, shape: Sequence[int]) -> _View:
-        if (shape := tuple(shape)) not in self._views:
+        """The network for samples of this shape, traced when it is first asked for."""
+        shape = tuple(shape)
+        if shape not in self._views:
             trace = Trace(self._model, shape)
-            if shape != self.shape and (difference := _difference(self.layers, trace.network)):
+            difference = None if shape == self.shape else _difference(self.layers, trace.network)
+            if difference:
                 raise NotSupportedError(
                     f"the model was packed for samples of shape {list(self.shape)}, and for {list(shape)} its layers "
                     f"differ: {difference}"
@@ -109,19 +120,22 @@ class _Architecture:
 
 
 class Int8Model(torch.nn.Module):
-    """It takes and returns floats like the model that it came from, and runs as one plan for each input shape."""
+    """A quantised model. It takes and returns floats like its original, and runs as one plan per input shape."""
 
     def __init__(
         self,
         architecture: _Architecture,
         packing: Packing,
-        steps: Sequence[float],
+        scales: Sequence[float],
         weights: Mapping[str, Tensor],
         tune: bool,
     ) -> None:
         super().__init__()
-        self._architecture, self._packing, self._steps = architecture, packing, list(steps)
-        self._weights, self._tune = dict(weights), fields.instance(tune, bool, "tune")
+        self._architecture = architecture
+        self._packing = packing
+        self._scales = list(scales)
+        self._weights = dict(weights)
+        self._tune = fields.instance(tune, bool, "tune")
         self._plans: dict[tuple[TensorSpec, torch.device], NetworkPlan] = {}
         self.eval()
 
@@ -145,15 +159,17 @@ class Int8Model(torch.nn.Module):
 
     def plan(self, example: Tensor) -> ExecutionPlan:
         """The plan that serves inputs like this one, for its `explain()`."""
-        return self._planned(*self._admit(example)[1:]).plan
+        _, scheme, images = self._admit(example)
+        return self._planned(scheme, images).plan
 
     def save(self, path: file.PathLike, *, overwrite: bool = False) -> None:
-        tensors = self._weights | {_STEPS: torch.tensor(self._steps, dtype=torch.float64)}
+        """Write the packed weights and scales as safetensors, for `int8.load`."""
+        tensors = self._weights | {_SCALES_NAME: torch.tensor(self._scales, dtype=torch.float64)}
         contents = file.Contents(self.layout, self._architecture.shape, self._architecture.layers, tensors)
         file.write(path, contents, overwrite)
 
     def extra_repr(self) -> str:
-        return f"layers={len(self._steps)}, layout={self.layout!r}, device={self.device}"
+        return f"layers={len(self._scales)}, layout={self.layout!r}, device={self.device}"
 
     def _save_to_state_dict(self, *arguments: Any) -> None:
         raise NotSupportedError("an Int8Model has no state_dict; call its save(), and read the file with int8.load")
@@ -172,14 +188,16 @@ class Int8Model(torch.nn.Module):
         if x.ndim != len(shape) + 1 or x.shape[1] != shape[0]:
             raise BadParamError(f"the input has shape {list(x.shape)}, expected a batch of samples like {list(shape)}")
         view = self._architecture.view(x.shape[1:])
-        steps = {layer: step for layer, step in zip(view.network.layers, self._steps, strict=True) if step}
-        scheme, images = Scheme(view.network, self._packing, steps), x.detach()
+        scales = {layer: scale for layer, scale in zip(view.network.layers, self._scales, strict=True) if scale}
+        scheme = Scheme(view.network, self._packing, scales)
+        images = x.detach()
         images = images[..., None, None] if x.ndim == 2 else images
         if missing := scheme.channels(view.network.layers[0]) - shape[0]:
             images = F.pad(images, [0, 0] * (images.ndim - 2) + [0, missing])
         return view, scheme, images
 
     def _planned(self, scheme: Scheme, images: Tensor) -> NetworkPlan:
+        """The plan for images of this spec, built when it is first asked for."""
         key = TensorSpec.of(images, "the input"), images.device
         if key not in self._plans:
             refuse_to_plan_in_capture(images.device)
@@ -188,6 +206,7 @@ class Int8Model(torch.nn.Module):
 
 
 def _difference(expected: Sequence[str], network: Network) -> str | None:
+    """The first difference between a packed model's layers and a network's, in words, or None."""
     names = [*(layer.name for layer in network.layers), "the output"]
     for name, found, wanted in itertools.zip_longest(names, network.describe(), expected, fillvalue="nothing"):
         if found != wanted:
@@ -196,11 +215,11 @@ def _difference(expected: Sequence[str], network: Network) -> str | None:
 
 
 def _check_tensors(tensors: Mapping[str, Tensor], network: Network, packing: Packing) -> None:
-    """They must be what packing this network gives."""
+    """Raise unless a file's tensors have the names, types and shapes that packing this network gives."""
     vectors = {layer: torch.empty(layer.shape[0], device="meta") for layer in network.layers}
-    steps = dict.fromkeys(network.stored, 1.0)
-    expected = pack(Scheme(network, packing, steps), Calibration(vectors, steps, vectors))
-    expected[_STEPS] = torch.empty(len(network.layers), dtype=torch.float64)
+    scales = dict.fromkeys(network.stored, 1.0)
+    expected = pack(Scheme(network, packing, scales), Calibration(vectors, scales, vectors))
+    expected[_SCALES_NAME] = torch.empty(len(network.layers), dtype=torch.float64)
     for name in sorted(expected.keys() | tensors.keys()):
         found, wanted = (
             f"{side[name].dtype} of shape {list(side[name].shape)}" if name in side else "absent"
@@ -208,6 +227,7 @@ def _check_tensors(tensors: Mapping[str, Tensor], network: Network, packing: Pac
         )
         if found != wanted:
             raise BadParamError(f"its tensor {name[:40]!r} is {found}, expected {wanted}")
-    for layer, step in zip(network.layers, tensors[_STEPS].tolist(), strict=True):
-        if not (0 < step < float("inf") if layer in network.stored else step == 0):
-            raise BadParamError(f"its step for {layer.name} is {step}, which does not fit that layer")
+    for layer, scale in zip(network.layers, tensors[_SCALES_NAME].tolist(), strict=True):
+        fits = 0 < scale < float("inf") if layer in network.stored else scale == 0
+        if not fits:
+            raise BadParamError(f"its step for {layer.name} is {scale}, which does not fit that layer")

@@ -17,9 +17,11 @@ _HOMOGENEOUS = {aten.relu.default: 1, aten.leaky_relu.default: 1, aten.add.Tenso
 
 
 class Kind(enum.Enum):
+    """The kinds of layer that have an int8 implementation."""
+
     INPUT = enum.auto()
     CONVOLUTION = enum.auto()
-    """A linear layer is one too, whose filter covers the whole image."""
+    """A convolution, or a linear layer as a convolution whose filter covers the whole image."""
     POINTWISE = enum.auto()
     WINDOWED = enum.auto()
     SOFTMAX = enum.auto()
@@ -27,13 +29,15 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False)
 class Layer:
+    """One operation of a traced model, and the shape of its result for one sample."""
+
     name: str
     kind: Kind
     shape: tuple[int, ...]
     """Channels and spatial sizes. A vector of features is an image of one pixel."""
     operator: Any = None
     arguments: tuple[Any, ...] = ()
-    """The operator's own, with layers and per-channel weights for tensors. A convolution has x, w and the bias."""
+    """The operator's arguments, with layers and per-channel weights for tensors. A convolution has x, w, bias."""
     options: Mapping[str, Any] = field(default_factory=dict)
     geometry: Geometry | None = None
 
@@ -47,26 +51,32 @@ class Layer:
         return _HOMOGENEOUS.get(self.operator) == len(self.sources)
 
     @property
-    def keeps_step(self) -> bool:
+    def keeps_scale(self) -> bool:
         """Whether its results are among its inputs, and so need no rounding of their own."""
         return self.operator in MAX_POOLS
 
 
 @dataclass(frozen=True)
 class Network:
+    """A traced model: its layers, and which of them it returns."""
+
     layers: tuple[Layer, ...]
-    """The input comes first."""
+    """The layers, each after its sources. The input comes first."""
     outputs: tuple[tuple[Layer, tuple[int, ...]], ...]
-    """With each one's shape as the model returns it, less the batch."""
+    """The returned layers, with each one's shape as the model returns it, less the batch."""
 
     @cached_property
     def stored(self) -> frozenset[Layer]:
         """The results that pass between kernels, in int8. All others stay in the registers of one, in float32."""
         readers = Counter(source for layer in self.layers for source in set(layer.sources))
-        found, depths = {layer for layer, count in readers.items() if count > 1}, dict[Layer, int]()
+        found = {layer for layer, count in readers.items() if count > 1}
+        depths: dict[Layer, int] = {}  # the most kernels on any path from the input
         for layer in self.layers:
             sources = sorted(dict.fromkeys(layer.sources), key=depths.__getitem__)
-            depths[layer] = max(map(depths.__getitem__, sources), default=0) + (layer.kind is not Kind.POINTWISE)
+            depths[layer] = max(map(depths.__getitem__, sources), default=0)
+            if layer.kind is not Kind.POINTWISE:
+                depths[layer] += 1
+            # A pointwise layer or a softmax joins the kernel of its deepest source.
             found.update(sources[:-1] if layer.kind in (Kind.POINTWISE, Kind.SOFTMAX) else sources)
         return frozenset({self.layers[0], *found})
 

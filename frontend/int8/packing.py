@@ -1,7 +1,7 @@
 """Quantise a network's weights, pad their channels, and put them in the order that its layout wants.
 
-A convolution's sums are multiplied by one scale per filter. It holds the input's step, the filter's own, and as far as
-the layers in between allow, the division by the step of the next int8 result, which then costs nothing.
+A convolution's sums are multiplied by one number per filter. It holds the input's scale, the filter's, and as far as
+the layers in between allow, the division by the scale of the next int8 result, which then costs nothing.
 """
 
 import enum
@@ -27,7 +27,8 @@ class Packing(enum.Enum):
 
     @classmethod
     def named(cls, name: object) -> "Packing":
-        if name not in (names := [packing.value for packing in cls]):
+        names = [packing.value for packing in cls]
+        if name not in names:
             raise BadParamError(f"the layout is {name!r}, expected {' or '.join(map(repr, names))}")
         return cls(name)
 
@@ -37,7 +38,7 @@ class Packing(enum.Enum):
 
     @property
     def multiple(self) -> int:
-        """Of the channel counts."""
+        """The number that channel counts are padded to a multiple of."""
         return 32 if self is Packing.X32 else 16
 
 
@@ -47,27 +48,30 @@ class Scheme:
 
     network: Network
     packing: Packing
-    steps: Mapping[Layer, float]
+    scales: Mapping[Layer, float]
 
     def channels(self, layer: Layer) -> int:
-        """With the padding. An input that only dense convolutions read, such as a photograph, is spared it."""
+        """A layer's channels with their padding. An input that only dense convolutions read is not padded."""
         if layer.kind is Kind.INPUT and not self._pads_input:
             return layer.shape[0]
         return layer.shape[0] + -layer.shape[0] % self.packing.multiple
 
     def lanes(self, channels: int) -> int:
+        """The lanes per vector of a tensor with this many channels: 1 unless they fill whole vectors."""
         return 1 if channels % self.packing.lanes else self.packing.lanes
 
     @cached_property
-    def gains(self) -> dict[Layer, float]:
+    def folded_scales(self) -> dict[Layer, float]:
         """The factor by which each layer computes its result too large, so that an int8 one needs only rounding."""
         returned = {layer for layer, _ in self.network.outputs}
-        gains = {layer: 1 / step for layer, step in self.steps.items() if layer not in returned}
+        folded_scales = {layer: 1 / scale for layer, scale in self.scales.items() if layer not in returned}
         for layer in reversed(self.network.layers):
-            gains.setdefault(layer, 1.0)
+            folded_scales.setdefault(layer, 1.0)
             if layer.is_homogeneous:
-                gains |= {x: gains[layer] for x in layer.sources if x not in self.steps and x not in returned}
-        return gains
+                for source in layer.sources:
+                    if source not in self.scales and source not in returned:
+                        folded_scales[source] = folded_scales[layer]
+        return folded_scales
 
     @cached_property
     def _pads_input(self) -> bool:
@@ -89,23 +93,28 @@ def pack(scheme: Scheme, calibration: Calibration) -> dict[str, Tensor]:
 
 
 def _convolution(scheme: Scheme, layer: Layer, calibration: Calibration) -> dict[str, Tensor]:
+    """A convolution's packed int8 filter, and its float scale and bias per filter."""
     x, w, bias = layer.arguments
     if not (w.is_meta or (w.isfinite().all() and bias.isfinite().all())):
         raise BadParamError(f"the weights of {layer.name} hold NaN or infinity, expected finite values")
-    groups, factors = x.shape[0] // w.shape[1], calibration.factors[layer].to(w.device)
+    groups = x.shape[0] // w.shape[1]
+    factors = calibration.factors[layer].to(w.device)
 
     def per_weight(vector: Tensor) -> Tensor:
         """From a value per channel of x, one for each filter's own channels."""
         return vector.to(w.device).view(groups, -1).repeat_interleave(len(w) // groups, 0)[..., None]
 
     taps = w.flatten(2) * per_weight(calibration.factors[x]) / factors[:, None, None]
-    filter_steps = taps.abs().amax((1, 2)).clamp(min=torch.finfo(w.dtype).tiny * LARGEST) / LARGEST
-    units = _rounded(exact := taps / filter_steps[:, None, None])
+    filter_scales = taps.abs().amax((1, 2)).clamp(min=torch.finfo(w.dtype).tiny * LARGEST) / LARGEST
+    exact = taps / filter_scales[:, None, None]
+    units = _rounded(exact)
     # The inputs' mean is far from zero after a ReLU, so the weights' rounding errors shift each filter's result.
-    bias = bias / factors - filter_steps * ((units - exact) * per_weight(calibration.means[x])).sum((1, 2))
-    filters, gain = scheme.channels(layer), scheme.gains[layer]
+    bias = bias / factors - filter_scales * ((units - exact) * per_weight(calibration.means[x])).sum((1, 2))
+    filters = scheme.channels(layer)
+    folded_scale = scheme.folded_scales[layer]
     w = _padded_filter(units.to(torch.int8).reshape(w.shape), groups, scheme.channels(x), filters)
-    scale, bias = (_padded(vector, 0, filters) for vector in (filter_steps * (scheme.steps[x] * gain), bias * gain))
+    scale = _padded(filter_scales * (scheme.scales[x] * folded_scale), 0, filters)
+    bias = _padded(bias * folded_scale, 0, filters)
     if scheme.lanes(w.shape[1]) > 1:
         w = layouts.reorder_filter_int8x32(layouts.to_vect_c(w, scheme.packing.lanes))
     else:
@@ -116,7 +125,7 @@ def _convolution(scheme: Scheme, layer: Layer, calibration: Calibration) -> dict
 
 
 def _rounded(taps: Tensor) -> Tensor:
-    """Neighbouring pixels are alike, so a window's rounding errors do least harm if they add up to nothing.
+    """Weights rounded so that each window's errors nearly cancel, since neighbouring pixels are alike.
 
     The taps that are nearest to a tie go the other way, until the sum along the last axis is within a half.
     """
@@ -127,7 +136,7 @@ def _rounded(taps: Tensor) -> Tensor:
 
 
 def _padded_filter(w: Tensor, groups: int, channels: int, filters: int) -> Tensor:
-    """Groups are padded with more groups. Where the paddings do not make whole ones, the filter becomes dense."""
+    """A filter padded with whole groups of zeros, or made dense where the paddings do not make whole ones."""
     group_filters, group_channels = len(w) // groups, w.shape[1]
     if groups > 1 and channels % group_channels == 0 and channels // group_channels * group_filters == filters:
         return _padded(w, 0, filters)

@@ -29,7 +29,7 @@ class TracingError(NotSupportedError):
 
 
 def in_eval_mode(model: torch.nn.Module, convert: Callable[[Tensor], Tensor] = Tensor.detach) -> torch.nn.Module:
-    """A copy whose tensors are converted ones of the model's. By default they share its memory."""
+    """A copy of a model in eval mode, with its tensors converted. By default they share the model's memory."""
     if not isinstance(model, torch.nn.Module):
         raise BadParamError(f"the model is a {type(model).__name__}, expected a torch.nn.Module")
     model = getattr(model, "_orig_mod", model)  # of torch.compile
@@ -59,11 +59,13 @@ class Trace:
         except Exception as error:  # it runs the model's own code
             cause = str(error).strip().partition("\n")[0]
             raise TracingError(f"torch cannot trace the model on inputs of shape {list(shape)}: {cause}") from error
-        graph, stored = self.program.graph, {**self.program.state_dict, **self.program.constants}
+        graph = self.program.graph
+        stored = {**self.program.state_dict, **self.program.constants}
         specs = list(zip(graph.find_nodes(op="placeholder"), self.program.graph_signature.input_specs, strict=True))
         self.weights: dict[Node, Any] = {node: stored[spec.target] for node, spec in specs if spec.target}
         (self.input,) = (node for node, spec in specs if not spec.target)
-        self._constants, self._known = constants_of(graph, self.weights), dict(self.weights)
+        self._constants = constants_of(graph, self.weights)
+        self._known = dict(self.weights)
         self.layers = {self.input: Layer("input", Kind.INPUT, (*shape, 1, 1) if len(shape) == 1 else tuple(shape))}
         """For each node that depends on the input, the layer that has its values."""
         self.reshapes: list[Node] = []
@@ -81,11 +83,14 @@ class Trace:
                 try:
                     self.layers[node] = self._read(node)
                 except Error as error:
-                    place = f"the layer {name}" if (name := layer_name(node)) else "the model's own code"
+                    name = layer_name(node)
+                    place = f"the layer {name}" if name else "the model's own code"
                     raise NotSupportedError(f"{operator_name(node)} in {place} cannot run in int8: {error}") from None
 
     def _read(self, node: Node) -> Layer:
-        operator, name = _out_of_place(node.target), operator_name(node).removesuffix("_")
+        """The layer that has a node's values. Raises NotSupportedError if it cannot run in int8."""
+        operator = _out_of_place(node.target)
+        name = operator_name(node).removesuffix("_")
         source = node.args[0] if node.args else None
         if name in _DROPOUTS and node.args[2] and node.args[1]:
             raise NotSupportedError("it is random even in eval mode")
@@ -112,9 +117,11 @@ class Trace:
         return _checked(Layer(_name(node), Kind.WINDOWED, _shape(node), operator, (self._image(node), *arguments)))
 
     def _operand(self, node: Node) -> Any:
+        """A node's layer if it depends on the input, and otherwise its constant value."""
         return self.layers[node] if node in self.layers else evaluate(node, self._known, self.program.graph_module)
 
     def _is_shared(self, node: Node) -> bool:
+        """Whether a node's memory is also read in another shape."""
         if node in self.reshapes:
             source = node.all_input_nodes[0]
             return len(source.users) > 1 or self._is_shared(source)
@@ -128,7 +135,9 @@ class Trace:
         return self.layers[source]
 
     def _reshaped(self, node: Node) -> Layer:
-        x, shape = self.layers[node.all_input_nodes[0]], tuple(node.meta["val"].shape)
+        """The layer behind a reshape, which must flatten each sample or keep its channels."""
+        x = self.layers[node.all_input_nodes[0]]
+        shape = tuple(node.meta["val"].shape)
         channels, *sizes = x.shape
         kept = shape[1:2] == (channels,) and [size for size in shape[2:] if size > 1] == [s for s in sizes if s > 1]
         if shape[:1] != (_BATCH,) or not (kept or len(shape) == 2):
@@ -158,18 +167,21 @@ class Trace:
     def _linear(self, node: Node, x: Layer, w: Tensor, bias: Tensor | None = None) -> Layer:
         if len(_shape(node)) != 1:
             raise NotSupportedError("its input has more axes than [N, features]")
-        axes, bias = len(x.shape) - 1, w.new_zeros(len(w)) if bias is None else bias
+        axes = len(x.shape) - 1
+        bias = w.new_zeros(len(w)) if bias is None else bias
         arguments = x, w.float().reshape(len(w), *x.shape), bias.float()
         geometry = Geometry.of(axes, 1, 0, 1, 1)
         return Layer(_name(node), Kind.CONVOLUTION, (len(w), *[1] * axes), None, arguments, geometry=geometry)
 
-    def _batch_norm(self, node: Node, x: Layer, gain: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Layer:
+    def _batch_norm(self, node: Node, x: Layer, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Layer:
+        """A batch norm, folded into the convolution before it where that has no other reader."""
         from_batch, _, eps, _ = rest
         if from_batch:
             raise NotSupportedError("it has no running statistics")
         if len(mean) != x.shape[0]:
             raise NotSupportedError("it follows a flattened image, and so has more weights than there are channels")
-        scale, source = norm_scale(gain, variance, eps).float(), node.all_input_nodes[0]
+        scale = norm_scale(weight, variance, eps).float()
+        source = node.all_input_nodes[0]
         if x.kind is Kind.CONVOLUTION and len(source.users) == 1 and source not in self.reshapes:
             inner, w, earlier = x.arguments
             return replace(x, arguments=(inner, scaled_filter(w, scale), shift(scale, bias, mean, earlier).float()))
@@ -180,7 +192,8 @@ class Trace:
         rank = len(self._image(node).shape) + 1
         if sorted(axis % rank for axis in axes or ()) != list(range(2, rank)):
             raise NotSupportedError("only a mean over all the spatial axes has an int8 form")
-        pixel, operator = [1] * (rank - 2), getattr(aten, f"adaptive_avg_pool{rank - 2}d").default
+        pixel = [1] * (rank - 2)
+        operator = getattr(aten, f"adaptive_avg_pool{rank - 2}d").default
         return Layer(_name(node), Kind.WINDOWED, (x.shape[0], *pixel), operator, (x, pixel))
 
     def _softmax(self, node: Node, x: Layer, axis: int, dtype: object = None) -> Layer:
@@ -192,36 +205,44 @@ class Trace:
     def _pointwise(self, node: Node, operator: Any) -> Layer:
         arguments: list[Any] = list(map_arg(node.args, self._operand))
         sources = [source for source in node.all_input_nodes if source in self.layers]
-        shapes, result = {self.layers[source].shape for source in sources}, _shape(node)
+        shapes = {self.layers[source].shape for source in sources}
+        result = _shape(node)
         are_images = all(_shape(source) == self.layers[source].shape for source in sources)
         are_alike = len(shapes) == 1 and all(_shape(source) == result for source in sources)
         if not (are_alike or (are_images and {shape[0] for shape in shapes} == {result[0]})):
             raise NotSupportedError("its operands differ in their channels, or were reshaped in different ways")
         shape = shapes.pop() if are_alike else result
         if operator_name(node) == "prelu":
-            operator, arguments[1] = aten._prelu_kernel.default, arguments[1].view(-1, *[1] * (len(result) - 1))
+            operator = aten._prelu_kernel.default
+            arguments[1] = arguments[1].view(-1, *[1] * (len(result) - 1))
         for index, weights in enumerate(arguments):
             if isinstance(weights, Tensor):
                 extents = (1,) * (len(result) + 1 - weights.ndim) + tuple(weights.shape)
-                if weights.ndim > len(result) + 1 or weights.numel() not in (1, extents[1] * (extents[1] == shape[0])):
+                is_per_channel = weights.numel() == extents[1] == shape[0]
+                if weights.ndim > len(result) + 1 or not (weights.numel() == 1 or is_per_channel):
                     raise NotSupportedError(f"its weights have shape {list(weights.shape)}, and not one per channel")
                 arguments[index] = weights.float().flatten().expand(shape[0])
         return _checked(Layer(_name(node), Kind.POINTWISE, shape, operator, tuple(arguments), dict(node.kwargs)))
 
 
 def _checked(layer: Layer) -> Layer:
-    """Its function gets the chance to decline now, while the layer can be named."""
+    """A layer, once its function has accepted stand-in operands, so that a refusal can still name the layer."""
     g = GraphBuilder(Handle("cpu"))
-    shapes = (
-        a.shape if isinstance(a, Layer) else layer.shape if isinstance(a, Tensor) else () for a in layer.arguments
-    )
-    arguments = (g.input((1, *s), torch.float32) if s else a for a, s in zip(layer.arguments, shapes, strict=True))
+    arguments = []
+    for argument in layer.arguments:
+        if isinstance(argument, Layer):
+            arguments.append(g.input((1, *argument.shape), torch.float32))
+        elif isinstance(argument, Tensor):
+            arguments.append(g.input((1, *layer.shape), torch.float32))
+        else:
+            arguments.append(argument)
     (POINTWISE | WINDOWED)[layer.operator](*arguments, **layer.options)
     return layer
 
 
 def _out_of_place(operator: Any) -> Any:
-    name, overload = getattr(operator, "__name__", ".").partition(".")[::2]
+    """The out-of-place variant of an in-place aten operator, and any other operator as it is."""
+    name, _, overload = getattr(operator, "__name__", ".").partition(".")
     if not name.endswith("_") or getattr(operator, "namespace", None) != "aten":
         return operator
     return getattr(getattr(aten, name[:-1], None), overload, None)
@@ -237,6 +258,7 @@ def _leading_to(outputs: Sequence[Layer], layers: Sequence[Layer]) -> tuple[Laye
 
 
 def _shape(node: Node) -> tuple[int, ...]:
+    """The shape of a node's value, less the batch."""
     return tuple(node.meta["val"].shape[1:])
 
 

@@ -51,15 +51,18 @@ def time_sorted_plan(
 
     They run on scratch buffers, a fusion group at a time. After `budget` seconds, those not yet tried are left out.
     """
-    deadline, given = deadline_after(budget), fields.sequence(candidates, "the candidates")
+    deadline = deadline_after(budget)
+    given = fields.sequence(candidates, "the candidates")
     configs = [
         c.engine_config if isinstance(c, ExecutionPlan) else fields.instance(c, EngineConfig, "a candidate")
         for c in given
     ]
     if len({(config.graph, config.handle.place) for config in configs}) > 1:
         raise BadParamError("the candidates are for several graphs or devices, expected one")
+    if not configs:
+        return []
     times = dict.fromkeys(configs, 0.0)
-    for index, group in enumerate(configs[0].groups if configs else ()):
+    for index, group in enumerate(configs[0].groups):
         choices = list(dict.fromkeys(config.choices[index] for config in times))
         outcome = try_choices(group, choices, configs[0].handle, technique, deadline)
         if not outcome.microseconds:
@@ -77,7 +80,10 @@ def time_sorted_plan(
 
 
 class EngineConfigGenerator:
-    """Each source maps a graph to configs. The default is heuristic mode A, which lists them all."""
+    """Gathers a graph's configs from sources, and builds or times their plans.
+
+    Each source maps a graph to configs. The default is heuristic mode A, which lists them all.
+    """
 
     def __init__(self, sources: Sequence[Source] = ()) -> None:
         given: tuple[Any, ...] = fields.sequence(sources, "the sources")
@@ -86,6 +92,7 @@ class EngineConfigGenerator:
         self._sources: tuple[Source, ...] = given or (lambda graph: get_heuristics_list([HeurMode.A], graph),)
 
     def generate_engine_config(self, graph: OperationGraph, reject: Reject | None = None) -> list[EngineConfig]:
+        """The sources' configs in order, each once, less those that `reject` is true for."""
         fields.instance(graph, OperationGraph, "the graph")
         configs = (fields.instance(c, EngineConfig, "what a source gave") for s in self._sources for c in s(graph))
         return filter_configs(dict.fromkeys(configs), predicate(reject))
@@ -95,7 +102,8 @@ class EngineConfigGenerator:
     ) -> list[ExecutionPlan]:
         """Plans in the sources' order, compiled in parallel. Those that do not fit the device are left out."""
         configs = self.generate_engine_config(graph, reject)
-        most, plans = fields.integer(max_plans, "max_plans", least=1), list[ExecutionPlan]()
+        most = fields.integer(max_plans, "max_plans", least=1)
+        plans: list[ExecutionPlan] = []
         precompile((launch for c in configs[:most] for launch in c.program.launches), graph.handle.description)
         for config in configs:
             try:
@@ -113,7 +121,7 @@ class EngineConfigGenerator:
         technique: SamplingTechnique = SamplingTechnique.MEDIAN_OF_THREE,
         budget: float | None = None,
     ) -> list[ExecutionPlan]:
-        """`time_sorted_plan` over the sources' configs."""
+        """The plans of the sources' configs, fastest first, as `time_sorted_plan` gives them."""
         return time_sorted_plan(self.generate_engine_config(graph, reject), technique, budget)
 
     def find_plan_and_cache(

@@ -36,7 +36,7 @@ class OperationGraph:
 
     @property
     def ops(self) -> tuple[Operation, ...]:
-        """In an order that computes each tensor before it is read."""
+        """The operations, in an order that computes each tensor before it is read."""
         return self.graph.operations
 
     @property
@@ -62,6 +62,7 @@ class OperationGraph:
 
     @cached_property
     def groups(self) -> tuple[Group, ...]:
+        """The fusion groups, in the order in which they run."""
         return partition(self.graph)
 
     @cached_property
@@ -114,6 +115,7 @@ class OperationGraph:
 
 
 def _unpickled(text: str, handle: Handle) -> OperationGraph:
+    """The graph that a pickle holds as JSON. Pickles name this function."""
     return OperationGraph(handle, parse_graph(text))
 
 
@@ -122,6 +124,8 @@ def _best_config(options: Options, tune: bool, budget: float | None) -> EngineCo
 
 
 class OperationGraphBuilder(Builder):
+    """Builds an `OperationGraph` from operations, or loads one from JSON. The handle is optional."""
+
     def set_handle(self, handle: Handle) -> Self:
         return self._set(handle=handle)
 

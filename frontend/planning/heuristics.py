@@ -14,7 +14,7 @@ from .graph import OperationGraph
 
 
 class HeurMode(enum.Enum):
-    """INSTANT, A and B are the same ranking, by a cost model. FALLBACK keeps to the portable engines."""
+    """cuDNN's heuristic modes. INSTANT, A and B rank by one cost model, and FALLBACK keeps to portable engines."""
 
     INSTANT = 0
     B = 1
@@ -23,6 +23,8 @@ class HeurMode(enum.Enum):
 
 
 class _GraphQuery(Builder):
+    """The base of the builders that need an operation graph."""
+
     def set_operation_graph(self, graph: OperationGraph) -> Self:
         return self._set(operation_graph=graph)
 
@@ -32,13 +34,16 @@ class _GraphQuery(Builder):
 
 @dataclass(frozen=True)
 class EngineHeuristics:
+    """A graph's configs, as one heuristic mode ranks them."""
+
     graph: OperationGraph
     mode: HeurMode
 
     @property
     def engine_configs(self) -> list[EngineConfig]:
-        """A new list, best first. The exact configs precede those that use TF32, and then come Winograd and FFT."""
-        graph, anything = self.graph, self.mode is not HeurMode.FALLBACK
+        """The configs in a new list, best first: the exact ones, those that use TF32, then Winograd and FFT."""
+        graph = self.graph
+        anything = self.mode is not HeurMode.FALLBACK
         return list(ranked_configs(graph.handle, graph.graph, graph.groups, lambda c: anything or c.engine.portable))
 
     @property
@@ -50,6 +55,8 @@ class EngineHeuristics:
 
 
 class EngineHeuristicsBuilder(_GraphQuery):
+    """Builds an `EngineHeuristics`. It needs a graph, and the mode is INSTANT by default."""
+
     def set_heur_mode(self, mode: HeurMode) -> Self:
         return self._set(heur_mode=mode)
 
@@ -59,12 +66,16 @@ class EngineHeuristicsBuilder(_GraphQuery):
 
 
 class EngineFallbackList(EngineHeuristics):
+    """A graph's configs on the portable engines, best first."""
+
     @property
     def fallback_list(self) -> list[EngineConfig]:
         return self.engine_configs
 
 
 class EngineFallbackListBuilder(_GraphQuery):
+    """Builds an `EngineFallbackList`. It needs a graph."""
+
     def build(self) -> EngineFallbackList:
         return EngineFallbackList(self._graph(), HeurMode.FALLBACK)
 
@@ -114,30 +125,38 @@ class Engine:
 
     @property
     def supported_knobs(self) -> tuple[Knob, ...]:
-        """With the values that every group which the engine serves can take."""
+        """The engine's knobs, with the values that every group which it serves can take."""
         device = self.graph.handle.description
-        ranges = [found for group in self.graph.groups if (found := knob_ranges(ENGINES[self.index], group, device))]
-        names = ranges[0] if ranges else ()
-        return tuple(
-            Knob(name, tuple(v for v in ranges[0][name] if all(v in r[name] for r in ranges))) for name in names
-        )
+        per_group = (knob_ranges(ENGINES[self.index], group, device) for group in self.graph.groups)
+        ranges = [found for found in per_group if found]
+        if not ranges:
+            return ()
+        knobs = []
+        for name, values in ranges[0].items():
+            shared = tuple(value for value in values if all(value in found[name] for found in ranges))
+            knobs.append(Knob(name, shared))
+        return tuple(knobs)
 
     def describe(self) -> str:
         return f"engine {self.index} ({self.name}) for {self.graph.tag}"
 
 
 class EngineBuilder(_GraphQuery):
+    """Builds an `Engine`. It needs a graph and an engine index."""
+
     def set_global_engine_idx(self, index: int) -> Self:
-        """From 0 to the graph's `engine_count` - 1."""
+        """The engine's index, from 0 to the graph's `engine_count` - 1."""
         return self._set(global_engine_idx=index)
 
     def build(self) -> Engine:
-        """Raises NotSupportedError, with the engine's reason, if it runs no part of the graph."""
+        """The engine. Raises NotSupportedError, with its reason, if it runs no part of the graph."""
         index = fields.integer(self._required("global_engine_idx"), "the engine index", 0, len(ENGINES) - 1)
         return Engine(self._graph(), index)
 
 
 class EngineConfigBuilder(Builder):
+    """Builds an `EngineConfig`. It needs an engine, and knobs are optional."""
+
     def set_engine(self, engine: Engine) -> Self:
         return self._set(engine=engine)
 
@@ -148,11 +167,12 @@ class EngineConfigBuilder(Builder):
     def build(self) -> EngineConfig:
         """The engine's best config, by estimate, among those with the chosen knobs."""
         engine = fields.instance(self._required("engine"), Engine, "the engine")
-        best, knobs = engine.engine_configs[0], self._fields.get("knobs")
-        choices = (
-            choice_with(choice.engine, knobs, group, best.handle.description)
-            if knobs and choice.engine.name == engine.name
-            else choice
-            for group, choice in zip(best.groups, best.choices, strict=True)
-        )
+        best = engine.engine_configs[0]
+        knobs = self._fields.get("knobs")
+        choices = []
+        for group, choice in zip(best.groups, best.choices, strict=True):
+            if knobs and choice.engine.name == engine.name:
+                choices.append(choice_with(choice.engine, knobs, group, best.handle.description))
+            else:
+                choices.append(choice)
         return replace(best, choices=tuple(choices))

@@ -15,12 +15,14 @@ _Key = tuple[Handle, str]
 
 @dataclass
 class _Entry:
+    """One graph's cached plan, and how many searches each plan's tag has won."""
+
     plan: ExecutionPlan | None = None
     wins: Counter[str] = field(default_factory=Counter)
 
 
 class ExecutionPlanCache:
-    """The key is the whole graph and its handle. Past `capacity` graphs, the one unused for longest is dropped."""
+    """Plans in memory, by graph and handle. Past `capacity` graphs, the least recently used is dropped."""
 
     def __init__(self, name: str = "", capacity: int = 256) -> None:
         self.name = fields.instance(name, str, "the cache's name")
@@ -38,8 +40,9 @@ class ExecutionPlanCache:
         self._saturation_count = fields.integer(count, "the saturation count", least=1)
 
     def add_plan_to_cache(self, graph: OperationGraph, plan: ExecutionPlan) -> None:
-        """As in cuDNN, a plan that is there already stays."""
-        key, config = _key(graph), fields.instance(plan, ExecutionPlan, "the plan").engine_config
+        """Cache a graph's plan. As in cuDNN, a plan that is there already stays."""
+        key = _key(graph)
+        config = fields.instance(plan, ExecutionPlan, "the plan").engine_config
         if (config.graph, config.handle.place) != (graph.graph, graph.handle.place):
             raise BadParamError(f"the {plan.describe()} was made for another graph or device than the one given")
         with self._lock:
@@ -52,7 +55,7 @@ class ExecutionPlanCache:
             return self._entry(key).plan if key in self._entries else None
 
     def is_fastest_plan_stable(self, graph: OperationGraph, tag: str) -> bool:
-        """Count one more win for the plan with this tag."""
+        """Count one more win for the plan with this tag, and say whether it has reached the saturation count."""
         with self._lock:
             wins = self._entry(_key(graph)).wins
             wins[tag] += 1
@@ -63,6 +66,7 @@ class ExecutionPlanCache:
             self._entries.clear()
 
     def _entry(self, key: _Key) -> _Entry:
+        """A key's entry, made if it is new and marked as the most recently used."""
         entry = self._entries.setdefault(key, _Entry())
         self._entries.move_to_end(key)
         if len(self._entries) > self.capacity:
@@ -71,5 +75,5 @@ class ExecutionPlanCache:
 
 
 def _key(graph: OperationGraph) -> _Key:
-    """Unlike `==`, the text tells 0.0 from -0.0, and takes one NaN for another."""
+    """A graph's handle and JSON text. Unlike `==`, the text tells 0.0 from -0.0, and takes one NaN for another."""
     return fields.instance(graph, OperationGraph, "the graph").handle, graph.json_representation

@@ -1,4 +1,4 @@
-"""Errata: rules, in cuDNN's JSON form, that block engines for some graphs."""
+"""Errata: rules, in cuDNN's JSON format, that block engines for some graphs."""
 
 import os
 import re
@@ -25,14 +25,16 @@ _CUDNN_VERSIONS = ("cudnn_version_start", "cudnn_version_end")
 
 @dataclass(frozen=True)
 class Rule:
+    """One erratum: an engine, with some of its knobs, that is blocked for graphs of one tag and of some shapes."""
+
     operation: str
     engine: str
     knobs: frozenset[str]
     input_shape: tuple[int, ...] | None
-    """In logical order, like `filter_shape`. -1 matches any extent."""
+    """The input's dims in logical order. -1 matches any extent, here and in the filter's."""
     filter_shape: tuple[int, ...] | None
     filter_shape_as_nhwc: tuple[int, ...] | None = field(default=None, compare=False)
-    """The same numbers read as K, R, S, C, which is how files stored for tridnn 0.1.0 mean them with NHWC."""
+    """The filter's dims read as K, R, S, C, which is how files stored for tridnn 0.1.0 mean them with NHWC."""
 
     def matches(self, graph: Graph, choice: Choice) -> bool:
         knobs = {f"{name}={value}" for name, value in choice.config._asdict().items()}
@@ -48,7 +50,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Errata:
-    """Called with a config or a plan, it says whether a rule blocks that. So it serves wherever a predicate does."""
+    """A set of rules, and a predicate: called with a config or a plan, it says whether a rule blocks that."""
 
     rules: tuple[Rule, ...] = ()
 
@@ -57,7 +59,8 @@ class Errata:
         found = document.record(document.parse(text, "the errata"), "the errata", ["rules"], ["version"])
         fields.integer(found.get("version", 1), "the errata's version", least=1, most=1)
         rules = document.array(found["rules"], "the errata's rules")
-        return cls(tuple(filter(None, (_rule(rule, f"errata rule {index}") for index, rule in enumerate(rules)))))
+        parsed = (_rule(rule, f"errata rule {index}") for index, rule in enumerate(rules))
+        return cls(tuple(rule for rule in parsed if rule is not None))
 
     def __call__(self, candidate: EngineConfig | ExecutionPlan) -> bool:
         config = candidate.engine_config if isinstance(candidate, ExecutionPlan) else candidate
@@ -65,13 +68,13 @@ class Errata:
 
 
 def load_errata(path: str | os.PathLike[str] | None = None) -> Errata:
-    """From the file that TRIDNN_ERRATA_JSON_FILE names, or else from `path`. With neither, there are no rules."""
+    """The errata in the file that TRIDNN_ERRATA_JSON_FILE names, or else in `path`. With neither, no rules."""
     chosen = os.environ.get("TRIDNN_ERRATA_JSON_FILE") or path
     return Errata() if chosen is None else document.load(chosen, Errata.from_json)
 
 
 def _rule(value: object, what: str) -> Rule | None:
-    """None if it is for other versions, or for cuDNN."""
+    """The rule in a JSON object, or None if it is for other versions or for cuDNN."""
     given = document.record(value, what, ["operation", "engine"], (*_KEYS, *_OWN_VERSIONS, *_CUDNN_VERSIONS))
     knobs = frozenset(_knob(knob, f"{what}: a knob") for knob in document.array(given.get("knob", []), f"{what}: knob"))
     if sign := _sign_of_cudnn(given, knobs):
@@ -112,6 +115,7 @@ def _channels_first(shape: tuple[int, ...] | None) -> tuple[int, ...] | None:
 
 
 def _engine_name(value: object, what: str) -> str:
+    """The name of the engine that a rule gives by name or by index."""
     names = [engine.name for engine in ENGINES]
     if not isinstance(value, str):
         return names[fields.integer(value, what, least=0, most=len(names) - 1)]
@@ -121,16 +125,21 @@ def _engine_name(value: object, what: str) -> str:
 
 
 def _knob(value: object, what: str) -> str:
-    if not re.fullmatch(r"[a-z][a-z0-9_]*=(0|[1-9][0-9]*)", text := fields.instance(value, str, what)):
+    """A rule's "name=value" text, checked."""
+    text = fields.instance(value, str, what)
+    if not re.fullmatch(r"[a-z][a-z0-9_]*=(0|[1-9][0-9]*)", text):
         raise BadParamError(f"{what} is {text[:40]!r}, expected a name and a value such as 'block_m=64'")
     return text
 
 
 def _shape(given: dict[str, Any], key: str, what: str) -> tuple[int, ...] | None:
-    return fields.integers(document.array(given[key], f"{what}: {key}"), f"{what}: {key}", -1) if key in given else None
+    if key not in given:
+        return None
+    return fields.integers(document.array(given[key], f"{what}: {key}"), f"{what}: {key}", least=-1)
 
 
 def _version(value: object, what: str) -> tuple[int, ...]:
+    """The three numbers of a version, or () for an open bound."""
     if value is None or value == -1:
         return ()
     if not isinstance(value, str) or not re.fullmatch(r"\d{1,9}\.\d{1,9}\.\d{1,9}", value):
@@ -139,6 +148,7 @@ def _version(value: object, what: str) -> tuple[int, ...]:
 
 
 def _fits(dim: Sequence[int], pattern: Sequence[int] | None) -> bool:
-    return pattern is None or (
-        len(dim) == len(pattern) and all(p in (-1, d) for d, p in zip(dim, pattern, strict=True))
-    )
+    """Whether dims match a pattern, in which -1 matches any extent. No pattern matches all dims."""
+    if pattern is None:
+        return True
+    return len(dim) == len(pattern) and all(wanted in (-1, n) for n, wanted in zip(dim, pattern, strict=True))

@@ -30,6 +30,7 @@ def plan_with_fallback(config: EngineConfig, options: Options) -> ExecutionPlan:
 
 
 def _first_that_compiles(group: Group, choices: Sequence[Choice], device: Device) -> Choice:
+    """The first of a group's choices whose kernels all compile and fit. Those passed over are logged."""
     failures: dict[Choice, NotSupportedError] = {}
     for choice in choices:
         try:

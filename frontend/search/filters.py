@@ -28,6 +28,6 @@ def has_behavior_note(note: BehaviorNote) -> Predicate:
 
 
 def exceeds_workspace(limit: int) -> Predicate:
-    """In bytes. What the FFT engines' transforms allocate counts too."""
+    """A predicate for candidates that need more than `limit` bytes, counting what FFT transforms allocate."""
     limit = fields.integer(limit, "the workspace limit", least=0)
     return lambda candidate: candidate.memory > limit

@@ -17,20 +17,32 @@ _MOST_BUFFER_SETS = 4
 
 
 class ReferenceCheck:
+    """Sample data for a fusion group, and the evaluator's results on it, against which candidates are checked.
+
+    `buffer_sets` holds several copies of the data, so that timed calls do not find it in the L2 cache.
+    """
+
     def __init__(self, group: Group, device: torch.device) -> None:
         generator = torch.Generator(device).manual_seed(0)
         copies = min(_MOST_BUFFER_SETS, max(1, _CACHE_DEFEATING_BYTES // group.traffic))
         self.buffer_sets = [
             {t.id: _sample(t, generator) for t in (*group.inputs, *group.stored)} for _ in range(copies)
         ]
-        self._outputs, self._has_prologue = group.stored, bool(group.prologue)
+        self._outputs = group.stored
+        self._has_prologue = bool(group.prologue)
         self._expected = self._with_fresh_outputs()
         evaluate(group.operations, group.stored, self._expected, device)
 
     def share_wrong(self, executor: Executor, choice: Choice) -> float:
-        """Of the elements of the worst output. Transforms round even these operands, and TF32 a prologue's results."""
-        executor.run(actual := self._with_fresh_outputs())
-        slack = 1e-2 if choice.uses_tf32 and self._has_prologue else 1e-3 if choice.transforms else 1e-4
+        """The fraction of a candidate's elements that differ from the reference, in its worst output."""
+        actual = self._with_fresh_outputs()
+        executor.run(actual)
+        if choice.uses_tf32 and self._has_prologue:  # TF32 rounds the prologue's results
+            slack = 1e-2
+        elif choice.transforms:  # they round even the samples' exact operands
+            slack = 1e-3
+        else:
+            slack = 1e-4
         return max(_share_wrong(actual[t.id], self._expected[t.id], t.data_type, slack) for t in self._outputs)
 
     def _with_fresh_outputs(self) -> dict[int, Any]:
@@ -38,7 +50,7 @@ class ReferenceCheck:
 
 
 def _sample(tensor: Tensor, generator: torch.Generator) -> Any:
-    """Small integers or eighths. Their sums of products are exact in any order, so right candidates agree closely."""
+    """Random small integers or eighths, whose sums of products are exact in any order."""
     if tensor.is_by_value:
         return 1
     values = torch.randint(-8, 9, (tensor.layout.span,), generator=generator, device=generator.device, dtype=torch.int8)
@@ -46,6 +58,7 @@ def _sample(tensor: Tensor, generator: torch.Generator) -> Any:
 
 
 def _share_wrong(actual: torch.Tensor, expected: torch.Tensor, data_type: DataType, slack: float) -> float:
+    """The fraction of elements outside the tolerance, whose absolute part is `slack` times the mean magnitude."""
     wide = torch.float64 if data_type.size == 8 or data_type is DataType.INT32 else torch.float32
     actual, expected = actual.to(wide), expected.to(wide)
     relative, absolute = 0.0, 0.0

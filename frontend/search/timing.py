@@ -15,10 +15,12 @@ _LONG_SAMPLE = 5000  # microseconds, past which more calls to a sample add nothi
 _FIRST_HOLD, _LONGEST_HOLD = 1 << 20, 1 << 26  # cycles
 
 Run = Callable[[int], object]
-"""It is given the number of the call."""
+"""The work to time. It is given the number of the call."""
 
 
 class SamplingTechnique(enum.Enum):
+    """How many timings are taken of a candidate, and how they become one. The names are cuDNN's."""
+
     ONCE = 0
     MEDIAN_OF_THREE = 1
     TILL_STABLE = 2
@@ -32,7 +34,7 @@ def microseconds(
     calls: int = 12,
     capture: bool = True,
 ) -> list[float]:
-    """The time of one call to each function. A number for `sampling` asks for the median of that many samples.
+    """Microseconds per call of each function. A number for `sampling` asks for the median of that many samples.
 
     On a GPU, a sample is up to `calls` calls, replayed from a CUDA graph. While one is captured, other threads can
     neither synchronise the device nor draw random numbers. Without `capture`, the calls are queued in advance.
@@ -49,9 +51,15 @@ def microseconds(
 
 
 def sample(samplers: Sequence[Callable[[], float]], sampling: SamplingTechnique | int) -> list[float]:
+    """One time for each sampler, by this technique or as the median of this many samples."""
     if sampling is SamplingTechnique.TILL_STABLE:
         return [_till_stable(sampler) for sampler in samplers]
-    count = sampling if isinstance(sampling, int) else 1 if sampling is SamplingTechnique.ONCE else 3
+    if isinstance(sampling, int):
+        count = sampling
+    elif sampling is SamplingTechnique.ONCE:
+        count = 1
+    else:
+        count = 3
     rounds = [[sampler() for sampler in samplers] for _ in range(count)]  # in turn, so a drifting clock favours none
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
@@ -59,13 +67,16 @@ def sample(samplers: Sequence[Callable[[], float]], sampling: SamplingTechnique 
 def _till_stable(sampler: Callable[[], float]) -> float:
     best = sampler()
     for _ in range(_MOST_SAMPLES - 1):
-        before, best = best, min(best, sampler())
+        before = best
+        best = min(best, sampler())
         if best > (1 - _STABLE_GAIN) * before:
             break
     return best
 
 
 def _host_sampler(run: Run) -> Callable[[], float]:
+    """A function that times one call by the host's clock, in microseconds."""
+
     def sampler() -> float:
         start = time.perf_counter()
         run(0)
@@ -75,7 +86,9 @@ def _host_sampler(run: Run) -> Callable[[], float]:
 
 
 def _graph_sampler(run: Run, calls: int) -> Callable[[], float]:
-    calls, graph = _calls_in_a_sample(run, calls), torch.cuda.CUDAGraph()
+    """A function that times a CUDA graph of up to `calls` calls, in microseconds per call."""
+    calls = _calls_in_a_sample(run, calls)
+    graph = torch.cuda.CUDAGraph()
     graph.capture_begin(capture_error_mode="thread_local")
     try:
         for call in range(calls):
@@ -86,8 +99,12 @@ def _graph_sampler(run: Run, calls: int) -> Callable[[], float]:
 
 
 def _queue_sampler(run: Run, calls: int) -> Callable[[], float]:
-    """The GPU spins while the host queues the calls, so it never waits for the next one."""
-    calls, hold = _calls_in_a_sample(run, calls), _FIRST_HOLD
+    """A function that times up to `calls` queued calls, in microseconds per call.
+
+    The GPU spins while the host queues the calls, so it never waits for the next one.
+    """
+    calls = _calls_in_a_sample(run, calls)
+    hold = _FIRST_HOLD
 
     def sampler() -> float:
         nonlocal hold
@@ -108,10 +125,12 @@ def _queue_sampler(run: Run, calls: int) -> Callable[[], float]:
 
 
 def _calls_in_a_sample(run: Run, most: int) -> int:
-    return max(1, min(most, int(_LONG_SAMPLE / max(1.0, _second_of_two(lambda: run(0))))))
+    one_call = max(1.0, _second_of_two(lambda: run(0)))
+    return max(1, min(most, int(_LONG_SAMPLE / one_call)))
 
 
 def _second_of_two(work: Callable[[], object]) -> float:
+    """The microseconds that the GPU spends on the second of two runs of `work`."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     work()  # warms up, and keeps the GPU busy while the timed work is queued
     start.record()

@@ -34,13 +34,15 @@ ONE_AT_A_TIME = threading.RLock()  # two threads would time each other's kernels
 
 
 class Dropped(NamedTuple):
+    """Why a choice was not timed, and whether a lack of free memory was the cause."""
+
     status: Status
     reason: str
     for_memory: bool = False
 
 
 class Outcome(NamedTuple):
-    """Choices that the budget left no time for are in neither."""
+    """A trial's times and its dropped choices. Choices that the budget left no time for are in neither."""
 
     microseconds: dict[Choice, float]
     dropped: dict[Choice, Dropped]
@@ -61,6 +63,7 @@ class Outcome(NamedTuple):
 
 
 def deadline_after(budget: float | None) -> float:
+    """The value of `time.monotonic()` after `budget` seconds, or infinity without a budget."""
     seconds = math.inf if budget is None else fields.real(budget, "the time budget")
     if not seconds >= 0:
         raise BadParamError(f"the time budget is {budget}, expected 0 seconds or more")
@@ -70,7 +73,7 @@ def deadline_after(budget: float | None) -> float:
 def try_choices(
     group: Group, choices: Sequence[Choice], handle: Handle, sampling: SamplingTechnique, deadline: float
 ) -> Outcome:
-    """Choices are taken in order. Past the deadline, they are taken only until one is right."""
+    """Compile, check and time a group's choices in order. Past the deadline, only until one is right."""
     fields.instance(sampling, SamplingTechnique, "the sampling technique")
     handle.require_device("timing candidates")
     if handle.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -83,10 +86,14 @@ def try_choices(
 
 
 class _Progress(tqdm):  # type: ignore[type-arg]
+    """A progress bar without tqdm's monitor thread, which would rule out timing by CUDA graph."""
+
     monitor_interval = 0  # so that it starts no thread
 
 
 class _Trial:
+    """One group's trial: its candidates' executors, their shares of wrong values, and those that were dropped."""
+
     def __init__(self, group: Group, handle: Handle) -> None:
         self.group, self.handle = group, handle
         self.executors: dict[Choice, Executor] = {}
@@ -95,7 +102,7 @@ class _Trial:
         self.is_only_thread = threading.active_count() == 1
 
     @functools.cached_property
-    def judge(self) -> ReferenceCheck:
+    def reference_check(self) -> ReferenceCheck:
         try:
             return ReferenceCheck(self.group, self.handle.device)
         except torch.OutOfMemoryError:
@@ -105,6 +112,7 @@ class _Trial:
             ) from None
 
     def compiled(self, choices: Sequence[Choice], deadline: float) -> Iterator[tuple[Choice, Program]]:
+        """Each choice with its program, as its kernels finish compiling, until the deadline."""
         group, device = self.group, self.handle.description
         outside = frozenset(tensor.id for tensor in (*group.inputs, *group.stored))
         programs = {choice: Program(program_for([group], [choice], device).steps, outside) for choice in choices}
@@ -120,10 +128,11 @@ class _Trial:
                 yield choice, programs[choice]
 
     def check(self, choice: Choice, program: Program) -> None:
-        judge = self.judge
+        """Run a choice against the reference and record its share of wrong values, or drop it if it cannot run."""
+        reference = self.reference_check
         try:
             executor = executor_for(program, self.handle.device)
-            self.wrong[choice] = judge.share_wrong(executor, choice)
+            self.wrong[choice] = reference.share_wrong(executor, choice)
             self.executors[choice] = executor
         except CompileFailed as reason:
             self.drop(choice, Status.EXECUTION_FAILED, str(reason))
@@ -135,21 +144,25 @@ class _Trial:
             self.drop_for_memory(choice, program)
 
     def time(self, sampling: SamplingTechnique) -> Outcome:
+        """Drop the wrong candidates and time the rest. When memory runs out, the largest is dropped too."""
         # All candidates run the same epilogue, so whatever it makes of a borderline value, it does in all of them.
         allowed = min(2 * min(self.wrong.values(), default=0), _MOST_WRONG)
         for choice, share in self.wrong.items():
             if share > allowed:
                 self.drop(choice, Status.INTERNAL_ERROR, f"{share:.2g} of its values are wrong")
-        while right := {choice: e for choice, e in self.executors.items() if choice not in self.dropped}:
+        right = {choice: executor for choice, executor in self.executors.items() if choice not in self.dropped}
+        while right:
             try:
                 return Outcome(self.measure(right, sampling), self.dropped)
             except torch.OutOfMemoryError:
                 hungriest = max(right, key=lambda choice: _memory(self.executors[choice].program))
-                self.drop_for_memory(hungriest, right[hungriest].program)
+                self.drop_for_memory(hungriest, right.pop(hungriest).program)
         return Outcome({}, self.dropped)
 
     def measure(self, executors: dict[Choice, Executor], sampling: SamplingTechnique) -> dict[Choice, float]:
-        size, buffers = max(e.program.workspace_size for e in executors.values()), self.judge.buffer_sets
+        """The microseconds per call of each executor."""
+        size = max(executor.program.workspace_size for executor in executors.values())
+        buffers = self.reference_check.buffer_sets
         workspace = torch.empty(size, dtype=torch.uint8, device=self.handle.device)
 
         def call(executor: Executor, number: int) -> None:

@@ -22,7 +22,10 @@ _MOST_CLOSE = 19
 
 
 def tune(options: Options, budget: float | None) -> EngineConfig:
-    """A search that the budget or a lack of memory cuts short is not remembered."""
+    """The config with each group's fastest choice, from the tuning cache or by measurement.
+
+    A search that the budget or a lack of memory cuts short is not cached.
+    """
     deadline = deadline_after(budget)
     if all(len(choices) == 1 for choices in options.choices):
         return options.config(choice for (choice,) in options.choices)
@@ -47,30 +50,32 @@ def shortlist(choices: Sequence[Choice]) -> list[Choice]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _winner_slot(*key: Hashable) -> list[Choice]:
+def _cache_slot(*key: Hashable) -> list[Choice]:
+    """A group's entry in the in-memory tuning cache: a list that is empty, or holds its fastest choice."""
     return []
 
 
 def _fastest(group: Group, choices: tuple[Choice, ...], handle: Handle, deadline: float) -> tuple[Choice, bool]:
-    """The winner, and whether it met all its rivals."""
-    candidates, known_as = shortlist(choices), (_without_ids(group), choices, handle.description)
+    """A group's fastest choice, and whether it was measured against all its rivals."""
+    candidates = shortlist(choices)
     if len(candidates) == 1:
         return candidates[0], True
-    with ONE_AT_A_TIME:  # a thread that waits here then finds the winner of the one before it
-        if slot := _winner_slot(*known_as):
+    with ONE_AT_A_TIME:  # a thread that waits here then finds the choice of the one before it
+        slot = _cache_slot(_without_ids(group), choices, handle.description)
+        if slot:
             return slot[0], True
         if time.monotonic() >= deadline:
             return candidates[0], False
         outcome = try_choices(group, candidates, handle, SamplingTechnique.MEDIAN_OF_THREE, deadline)
         if not outcome.microseconds:
             raise outcome.failure(group)
-        winner = min(outcome.microseconds, key=outcome.microseconds.__getitem__)
+        fastest = min(outcome.microseconds, key=outcome.microseconds.__getitem__)
         if outcome.settles(candidates):
-            slot.append(winner)
-        return winner, bool(slot)
+            slot.append(fastest)
+        return fastest, bool(slot)
 
 
 def _without_ids(group: Group) -> str:
-    """Equal for the repeated layers of a network."""
+    """A group as text with its ids renumbered, which is equal for the repeated layers of a network."""
     numbers: dict[str, int] = defaultdict(itertools.count().__next__)
     return re.sub(r"\bid=-?\d+", lambda match: f"id={numbers[match[0]]}", repr(group))

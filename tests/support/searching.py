@@ -37,7 +37,7 @@ def finalists(graph):
 
 def forget_winners():
     """Like a new process, which still has the cache folder."""
-    tuning._winner_slot.cache_clear()
+    tuning._cache_slot.cache_clear()
 
 
 def make_the_last_fastest(monkeypatch):
