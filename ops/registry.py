@@ -32,7 +32,7 @@ from .rng.engine import RNG
 
 
 class _NoKnobs(NamedTuple):
-    pass
+    """The config of the evaluator, which has nothing to choose."""
 
 
 def _evaluator_candidates(group: Group, device: Device) -> list[Candidate]:

@@ -20,7 +20,7 @@ from .runtime import store
 
 @dataclass(frozen=True)
 class Choice:
-    """One way to run one group."""
+    """One way to run one group: an engine and its config, with their notes and estimated time."""
 
     engine: Engine
     config: Any
@@ -48,6 +48,8 @@ class Choice:
 
 
 class Survey(NamedTuple):
+    """The engines' answers for one group on one device."""
+
     choices: tuple[Choice, ...]
     """Fastest first, by estimate."""
     declined: dict[str, str]
@@ -55,7 +57,10 @@ class Survey(NamedTuple):
 
 
 def _rank(choice: Choice) -> float:
-    """A prologue leaves its kernel only for a gain that is clear, whatever the estimates' errors."""
+    """A choice's sort key, in microseconds.
+
+    An unfused prologue is penalised, so that it wins only by more than the estimates' errors.
+    """
     return 1.2 * choice.microseconds + 10 if choice.unfused else choice.microseconds
 
 
@@ -64,7 +69,8 @@ def survey(group: Group, device: Device) -> Survey:
     """Ask every engine that knows this kind of group. Raises NotSupportedError, with their reasons, if all decline."""
     if warning := tritons.unknown_triton_warning():
         store.warn_once(warning)
-    choices, declined = [], {}
+    choices = []
+    declined = {}
     for engine in ENGINES:
         if isinstance(group.anchor, engine.anchors):
             try:
@@ -81,13 +87,19 @@ def survey(group: Group, device: Device) -> Survey:
 def knob_ranges(engine: Engine, group: Group, device: Device) -> dict[str, tuple[int, ...]]:
     """The values of each field of the engine's configs. Empty if it declines the group."""
     configs = [choice.config for choice in survey(group, device).choices if choice.engine == engine]
-    names = configs[0]._fields if configs else ()
-    return {name: tuple(sorted({*engine.knobs.get(name, ()), *(getattr(c, name) for c in configs)})) for name in names}
+    if not configs:
+        return {}
+    ranges = {}
+    for name in configs[0]._fields:
+        offered = {getattr(config, name) for config in configs}
+        ranges[name] = tuple(sorted(offered.union(engine.knobs.get(name, ()))))
+    return ranges
 
 
 def choice_with(engine: Engine, knobs: Mapping[str, int], group: Group, device: Device) -> Choice:
     """The engine's best choice with these knobs. Raises, with the cause, unless they are in range and work together."""
-    found, ranges = survey(group, device), knob_ranges(engine, group, device)
+    found = survey(group, device)
+    ranges = knob_ranges(engine, group, device)
     own = sorted((choice for choice in found.choices if choice.engine == engine), key=lambda choice: choice.uses_tf32)
     if not own:
         reason = found.declined.get(engine.name, "it serves other operations")
@@ -103,10 +115,10 @@ def choice_with(engine: Engine, knobs: Mapping[str, int], group: Group, device: 
         return {name for name, value in knobs.items() if getattr(choice.config, name) != value}
 
     # The fields without a range of their own settle the notes, so they have to be some candidate's.
+    reachable = [choice for choice in own if differences(choice) <= engine.knobs.keys()]
+    exact_first = sorted(reachable, key=lambda choice: bool(differences(choice)))
     refusals = []
-    for nearest in sorted(
-        (c for c in own if differences(c) <= engine.knobs.keys()), key=lambda c: bool(differences(c))
-    ):
+    for nearest in exact_first:
         choice = replace(nearest, config=nearest.config._replace(**{name: int(v) for name, v in knobs.items()}))
         try:
             if engine.check and choice != nearest:

@@ -32,11 +32,12 @@ class Space:
     """Axes by the name that the coordinate has in the source."""
 
     def view(self, layout: Layout) -> Layout:
-        """A layout with one axis per coordinate."""
+        """A tensor's layout, broadcast to the shape and merged to one axis per coordinate."""
         return layout.broadcast_to(self.shape).merge(self.coordinates.values())
 
     @property
     def extents(self) -> tuple[int, ...]:
+        """The number of values that each coordinate takes."""
         return tuple(math.prod(self.shape[axis] for axis in axes) for axes in self.coordinates.values())
 
 
@@ -47,9 +48,11 @@ class Arguments:
         self._slots: dict[int, tuple[int, Pointer | Scalar]] = {}
 
     def slot(self, tensor: Tensor, written: bool = False) -> str:
+        """The expression for a tensor's entry in `args`, which is added on first use."""
         index, known = self._slots.get(tensor.id, (len(self._slots), None))
         if known is None or written:
-            self._slots[tensor.id] = index, Scalar(tensor) if tensor.is_by_value else Pointer(tensor, written)
+            argument = Scalar(tensor) if tensor.is_by_value else Pointer(tensor, written)
+            self._slots[tensor.id] = (index, argument)
         return f"args[{index}]"
 
     def collected(self) -> tuple[Pointer | Scalar, ...]:
@@ -64,10 +67,12 @@ class Value(NamedTuple):
 
 
 def literal(number: float) -> str:
+    """The source text of a number, infinities and NaN included."""
     return repr(number) if math.isfinite(number) else f'float("{number}")'
 
 
 def type_code(data_type: DataType) -> str:
+    """The source text of a type, such as `tl.float16`."""
     return f"tl.{TRITON_TYPES[data_type].codegen_name()}"
 
 
@@ -82,12 +87,16 @@ class HookWriter:
         self._unrounded: dict[Value, Value] = {}  # what each narrow float was made from
 
     def finish(self, role: str, parameters: str, result: str | None = None) -> Hook:
-        return Hook(role, parameters, tuple(self.lines + ([f"return {result}"] if result else [])))
+        """The hook of the lines so far, which returns the expression `result` if there is one."""
+        if result:
+            return Hook(role, parameters, (*self.lines, f"return {result}"))
+        return Hook(role, parameters, tuple(self.lines))
 
     def emit(self, line: str) -> None:
         self.lines.append(line)
 
     def assign(self, code: str, data_type: DataType) -> Value:
+        """Give an expression a variable, unless it is one already."""
         if code.isidentifier():
             return Value(code, data_type)
         name = f"v{len(self.lines) - 2}"
@@ -95,26 +104,29 @@ class HookWriter:
         return Value(name, data_type)
 
     def define(self, tensor: Tensor, value: Value) -> None:
+        """Record that a tensor's value is at hand, so that it is never loaded."""
         self._values[tensor.view_key] = value
 
     def take(self, given: Iterable[Tensor]) -> None:
-        """The hook's parameter `given` holds these."""
+        """Define these tensors as the items of the hook's parameter `given`."""
         for index, tensor in enumerate(given):
             self.define(tensor, self.assign(f"given[{index}]", tensor.data_type))
 
     def value(self, tensor: Tensor) -> Value:
+        """A tensor's value, which is loaded if the hook does not have it yet."""
         if tensor.view_key not in self._values:
             self.define(tensor, self._scalar(tensor) if tensor.is_by_value else self.load(tensor))
         return self._values[tensor.view_key]
 
     def convert(self, value: Value, *types: DataType) -> Value:
-        """Round to each of these types in turn."""
+        """A value, rounded to each of these types in turn."""
         for data_type in types:
             if data_type is not value.data_type and value in self._unrounded:
                 exact = self.convert(self._unrounded[value], DataType.FLOAT)
                 value = self.assign(f"rounded({exact.code}, {type_code(value.data_type)})", DataType.FLOAT)
             if data_type is not value.data_type:
-                source, value = value, self.assign(f"convert({value.code}, {type_code(data_type)})", data_type)
+                source = value
+                value = self.assign(f"convert({value.code}, {type_code(data_type)})", data_type)
                 if data_type.is_float and data_type.size < 4:
                     self._unrounded[value] = source
         return value
@@ -125,6 +137,7 @@ class HookWriter:
         return self.assign(f"tl.where({self.mask()}, {value.code}, {outside})", value.data_type)
 
     def apply(self, operation: Pointwise) -> None:
+        """Emit a pointwise operation, and define its result."""
         if operation.desc.mode is PointwiseMode.GEN_INDEX:
             shape = operation.y.shape
             result = self.position(Layout.strided(shape, [int(a == operation.desc.axis) for a in range(len(shape))]))
@@ -135,23 +148,30 @@ class HookWriter:
         self.define(operation.y, self.convert(result, operation.y.data_type))
 
     def load(self, tensor: Tensor, whole_tile: bool = False) -> Value:
-        """A broadcast tensor is loaded only along the coordinates it varies with, unless `whole_tile` is set."""
+        """Emit a masked load of a tensor.
+
+        A broadcast tensor is loaded only along the coordinates it varies with, unless `whole_tile` is set.
+        """
         offsets = self.offsets(tensor.layout, whole_tile)
         masked = f", mask={self.mask(offsets)}, other={'0.0' if tensor.data_type.is_float else 0}" if offsets else ""
-        address = " + ".join([self.arguments.slot(tensor), *_sum(offsets)])
+        address = _address(self.arguments.slot(tensor), offsets)
         return self.assign(f"tl.load({address}{masked})", tensor.data_type)
 
     def store(self, tensor: Tensor) -> None:
-        """A tensor smaller than the space is stored from the first position along the axes it lacks."""
+        """Emit a masked store of a tensor's value.
+
+        A tensor smaller than the space is stored from the first position along the axes it lacks.
+        """
         offsets = self.offsets(tensor.layout, whole_tile=True)
         conditions = [self.mask(offsets)]
         if tensor.shape != self.space.shape:
             lacking = Layout.strided(self.space.shape, [int(extent == 1) for extent in tensor.shape])
             conditions.append(f"({' + '.join(self.offsets(lacking).values())} == 0)")
-        address = " + ".join([self.arguments.slot(tensor, written=True), *_sum(offsets)])
+        address = _address(self.arguments.slot(tensor, written=True), offsets)
         self.emit(f"tl.store({address}, {self.value(tensor).code}, mask={' & '.join(conditions)})")
 
     def mask(self, coordinates: Iterable[str] | None = None) -> str:
+        """The expression that is true where all these coordinates are in range. The default is every coordinate."""
         return " & ".join(f"{name}_ok" for name in (self.space.coordinates if coordinates is None else coordinates))
 
     def offsets(self, layout: Layout, whole_tile: bool = False) -> dict[str, str]:
@@ -159,15 +179,24 @@ class HookWriter:
         view = self.space.view(layout)
         shares = {}
         for name, extent, factors in zip(self.space.coordinates, view.shape, view.axes, strict=True):
-            terms, inner = [], extent
+            terms = []
+            inner = extent
             for position, factor in enumerate(factors):
                 inner //= factor.extent
-                if factor.stride:
-                    digit = name + (f" // {inner}" if inner > 1 else "") + (f" % {factor.extent}" if position else "")
-                    digit = f"tl.cast({digit}, tl.int64)" if view.span >= INT32_LIMIT else digit
-                    terms.append(digit if factor.stride == 1 else f"{digit} * {factor.stride}")
-            if terms or whole_tile:
-                shares[name] = " + ".join(terms) or f"{name} * 0"
+                if not factor.stride:
+                    continue
+                digit = name
+                if inner > 1:
+                    digit += f" // {inner}"
+                if position > 0:
+                    digit += f" % {factor.extent}"
+                if view.span >= INT32_LIMIT:
+                    digit = f"tl.cast({digit}, tl.int64)"
+                terms.append(digit if factor.stride == 1 else f"{digit} * {factor.stride}")
+            if terms:
+                shares[name] = " + ".join(terms)
+            elif whole_tile:
+                shares[name] = f"{name} * 0"
         return shares
 
     def _scalar(self, tensor: Tensor) -> Value:
@@ -185,6 +214,7 @@ class HookWriter:
         return self.assign(f"tl.cast({total}, {type_code(index_type)})", index_type)
 
     def _operands(self, operation: Pointwise) -> dict[str, str]:
+        """The expression for each operand of an operation, converted and scaled, by port."""
         operands = {}
         for port, (tensor, factor) in operation.scaled_operands.items():
             if not factor:
@@ -212,11 +242,10 @@ def load_hook(
     `prologue` computes the tensor, if it is not in memory.
     """
     writer = HookWriter(arguments, space)
-    only_copies = all(operation.is_copy for operation in prologue)
-    if only_copies and not (source := prologue[0].x if prologue else tensor).is_by_value:
+    source = prologue[0].x if prologue else tensor
+    only_copies = all(operation.is_copy for operation in prologue) and not source.is_by_value
+    if only_copies:
         writer.define(source, writer.load(source, whole_tile=True))
-    else:
-        only_copies = False
     for operation in prologue:
         writer.apply(operation)
     value = writer.value(tensor)
@@ -246,7 +275,7 @@ def operand_hook(
 
 
 def store_hook(arguments: Arguments, space: Space, tensor: Tensor, given: DataType) -> Hook:
-    """An epilogue that only rounds and stores what it is given."""
+    """`STORE(args, given, coords, masks, slots)` is an epilogue that only rounds and stores what it is given."""
     writer = HookWriter(arguments, space)
     writer.define(tensor, writer.convert(writer.assign("given[0]", given), tensor.data_type))
     writer.store(tensor)
@@ -260,13 +289,17 @@ def fetch_hook(arguments: Arguments, space: Space, tensors: Sequence[Tensor]) ->
 
 
 def _attributes(operation: Pointwise) -> dict[str, str]:
+    """The source text of a pointwise descriptor's attributes, by name."""
     numbers = {key: literal(value) for key, value in vars(operation.desc).items() if isinstance(value, float)}
     return numbers | {"propagates_nan": str(operation.desc.propagates_nan)}
 
 
 def tuple_code(items: Sequence[str]) -> str:
-    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+    """The source text of a tuple of these expressions."""
+    if len(items) == 1:
+        return f"({items[0]},)"
+    return f"({', '.join(items)})"
 
 
-def _sum(offsets: Mapping[str, str]) -> list[str]:
-    return [f"({' + '.join(offsets.values())})"] if offsets else []
+def _address(pointer: str, offsets: Mapping[str, str]) -> str:
+    return f"{pointer} + ({' + '.join(offsets.values())})" if offsets else pointer

@@ -46,6 +46,8 @@ def interpreted_value(values: torch.Tensor, shape: tuple[int, ...] = ()) -> tl.t
 
 
 def _on_host(function: Callable[..., torch.Tensor], *blocks: tl.tensor) -> tl.tensor:
+    """Apply a torch function to the interpreter's blocks."""
+
     def unwrap(block: tl.tensor) -> torch.Tensor:
         raw = np.array(block.handle.data).reshape(-1).view(np.uint8)
         return torch.from_numpy(raw).view(_DATA_TYPES[block.dtype].dtype)
@@ -77,7 +79,7 @@ libdevice = _interpreted_libdevice if INTERPRETING else cuda.libdevice
 
 @tl.core.builtin
 def has_fp8_instructions(_semantic: Any = None) -> tl.constexpr:
-    """Of the GPU that is being compiled for. Triton's own test asks the driver about the one that is present."""
+    """Whether the GPU being compiled for converts FP8. Triton's own test asks about the one that is present."""
     return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")) >= 89)
 
 
@@ -92,7 +94,10 @@ def multiply_add(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr)
 
 @triton.jit
 def pdl_wait(USE_PDL: tl.constexpr) -> None:
-    """Every kernel calls this before it touches a tensor, so that it can be launched while the last one drains."""
+    """Let the next kernel launch, and wait for the previous one's writes (PDL).
+
+    Every kernel calls this before it touches a tensor, so that it can be launched while the previous one drains.
+    """
     if USE_PDL:
         cuda.gdc_launch_dependents()
         cuda.gdc_wait()

@@ -46,6 +46,7 @@ def opaque(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def truth(x: tl.tensor) -> tl.tensor:
+    """Whether x is not zero. NaN counts as true."""
     return ~(x == 0)
 
 
@@ -102,6 +103,7 @@ def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def saturate(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """x as an integer type: rounded to nearest even, clamped to the type's range, and 0 for NaN."""
     BITS: tl.constexpr = dtype.primitive_bitwidth
     LOW: tl.constexpr = -(1 << BITS - 1) if dtype.is_int_signed() else 0
     HIGH: tl.constexpr = LOW + (1 << BITS) - 1
@@ -120,13 +122,13 @@ def saturate(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def divide(x: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Correctly rounded for floats. Integers truncate, and give 0 for a divisor of 0."""
+    """x / b, correctly rounded for floats. Integers truncate, and give 0 for a divisor of 0."""
     if x.dtype == tl.float32:
         result = tl.div_rn(x, b)
     elif x.dtype == tl.float64:
         result = x / b
     else:  # on magnitudes, since Triton miscompiles the division of a negative index range
-        UNSIGNED: tl.constexpr = tl.uint32 if x.dtype == tl.int32 else tl.uint64  # holds that of the least integer
+        UNSIGNED: tl.constexpr = tl.uint32 if x.dtype == tl.int32 else tl.uint64  # holds the least integer's too
         quotient = (tl.abs(x).to(UNSIGNED) // tl.abs(tl.where(b == 0, 1, b)).to(UNSIGNED)).to(x.dtype)
         result = tl.where(b == 0, 0, tl.where((x < 0) == (b < 0), quotient, -quotient))
     return result
@@ -153,6 +155,7 @@ def smaller(x: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def larger(x: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The maximum, dropping a NaN operand."""
     x, b = tl.broadcast(x, b)
     return tl.where((b > x) | ~(x == x), b, x) if INTERPRETED else tl.maximum(x, b)
 
@@ -164,6 +167,7 @@ def square_root(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def relu(x: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr, SLOPE: tl.constexpr, KEEP_NAN: tl.constexpr) -> tl.tensor:
+    """x clipped to [LOW, HIGH], with a slope of SLOPE below LOW."""
     low = constant(LOW, x.dtype)
     y = tl.maximum(x, low, propagate_nan=tl.PropagateNan.ALL) if KEEP_NAN else larger(x, low)
     if HIGH < INFINITY:
@@ -216,7 +220,10 @@ def softplus(x: tl.tensor, BETA: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def normal_cdf(x: tl.tensor) -> tl.tensor:
-    """In float32, from a minimax fit to the logarithm of the tail. It is within 1e-7, at half the cost of erf."""
+    """The standard normal distribution function.
+
+    In float32 it comes from a minimax fit to the logarithm of the tail, within 1e-7 and at half the cost of erf.
+    """
     if x.dtype == tl.float32:
         t = tl.abs(x)
         high = -3.1747192e-4 + t * (-1.05497568e-4 + t * (2.13338522e-5 + t * -1.25222265e-6))

@@ -26,6 +26,7 @@ def _greatest(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def combine(a: tl.tensor, b: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """Two blocks, combined element by element as the `ReduceKind` KIND says."""
     if KIND == SUM:
         result = a + b
     elif KIND == PRODUCT:
@@ -37,12 +38,12 @@ def combine(a: tl.tensor, b: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def reduce_along(x: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
-    """The axis is dropped."""
+    """x reduced along one axis, which is dropped."""
     if KIND == SUM:
         result = tl.sum(x, AXIS)
     elif KIND == PRODUCT:
         result = tl.reduce(x, AXIS, _times)
-    elif INTERPRETED:  # which is a hundred times slower with a combining function of ours, and skips NaN with its own
+    elif INTERPRETED:  # the interpreter is a hundred times slower with our combining function, and its own skips NaN
         result = tl.min(x, AXIS) if KIND == MINIMUM else tl.max(x, AXIS)
         result += tl.sum(tl.where(x == x, 0, x), AXIS)
     else:

@@ -1,4 +1,4 @@
-"""What an engine is: two functions, and the words that they use."""
+"""The protocol that every engine follows."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +18,8 @@ class Declined(Exception):
 
 
 class Candidate(NamedTuple):
+    """A config that an engine offers for a group, with its estimated time and its numerical notes."""
+
     config: Any
     """A named tuple of integers, of the engine's own type."""
     microseconds: float
@@ -29,21 +31,25 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Engine:
+    """One method of running fusion groups: the functions that offer configs, check them and lower them to steps."""
+
     name: str
     anchors: tuple[type[Operation] | type[None], ...] = field(compare=False)
     """The kinds of anchor that it is asked about. NoneType stands for a group without one."""
     candidates: Callable[[Group, Device], Sequence[Candidate]] = field(compare=False, repr=False)
     """The configs worth trying. Raises Declined if there are none."""
     lower: Callable[[Group, Any, Device, Scratch], Sequence[Step]] = field(compare=False, repr=False)
+    """The steps that run a group with one config. Temporaries come from the `Scratch`."""
     knobs: Mapping[str, Sequence[int]] = field(default_factory=dict, compare=False, repr=False)
     """The values that a config's fields may be given. Any other field keeps to the values that candidates have."""
     check: Callable[[Group, Any, Device], None] | None = field(default=None, compare=False, repr=False)
-    """Raises Declined for a combination of those values that does not work."""
+    """Raises Declined for a config whose knobs are each in range, but do not work together."""
     portable: bool = True
     """Whether it runs on every device that Triton does."""
 
 
 def powers_of_two(least: int, most: int) -> tuple[int, ...]:
+    """The powers of two from `least` to `most`, both included."""
     return tuple(2**power for power in range(least.bit_length() - 1, most.bit_length()))
 
 

@@ -14,13 +14,15 @@ from .notes import NumericalNote
 from .protocol import Candidate, Declined, powers_of_two
 
 _SHARE_OF_TENSOR_CORES = 1800 / 2048  # of their peak rate, which these kernels reach on an H100
-_CACHE_BYTES_PER_CYCLE = 44  # from L2 into one multiprocessor, with gathering loads
-_STEP_LATENCY = 250  # cycles, which only other programs on the multiprocessor can hide
+_CACHE_BYTES_PER_CYCLE = 44  # from L2 into one SM, with gathering loads
+_STEP_LATENCY = 250  # cycles, which only other programs on the SM can hide
 _SHAPES = ((128, 128), (256, 64), (128, 64), (64, 128), (64, 64), (128, 32), (64, 32), (32, 32), (64, 16), (16, 16))
 _KEPT = 5
 
 
 class Tiles(NamedTuple):
+    """The knobs of a portable GEMM kernel: its tile in elements, its warps, its pipeline stages and TF32."""
+
     block_m: int
     block_n: int
     block_k: int
@@ -46,13 +48,16 @@ BLOCK_KNOBS = {
 
 
 def check_block(group: Group, config: Any, device: Device) -> None:
-    """For any config with the fields of BLOCK_KNOBS."""
+    """Decline a config with the fields of BLOCK_KNOBS whose tile is too large for its warps."""
     if config.block_rows * config.block_columns > 64 * 32 * config.warps:
         raise Declined("each thread would hold more than 64 elements")
 
 
 def check_tiles(group: Group, config: Any, device: Device) -> None:
-    """For any config with the fields of TILE_KNOBS. Shared memory is checked once the kernel is compiled."""
+    """Decline a config with the fields of TILE_KNOBS whose tile is too shallow, or too large for its warps.
+
+    Shared memory is checked once the kernel is compiled.
+    """
     assert group.anchor
     operands = group.anchor.operand_type
     if config.block_k * operands.size < 32:
@@ -91,7 +96,9 @@ def tile_candidates(
         exact_float = operands is DataType.FLOAT and not tf32
         notes = frozenset() if exact_float else frozenset({NumericalNote.TENSOR_CORE})
         options = {_fit(block, shape, operands, tf32, device, run, repeats, loaded) for block in _SHAPES}
-        options = {t for t in options if _shared_bytes(t, operands, loaded) <= device.shared_bytes} or options
+        fitting = {tiles for tiles in options if _shared_bytes(tiles, operands, loaded) <= device.shared_bytes}
+        if fitting:  # otherwise the compiler decides, since `_shared_bytes` is only an upper bound
+            options = fitting
         costs = sorted(
             (_microseconds(tiles, shape, batch, operands, traffic, device, repeats), tiles) for tiles in options
         )
@@ -113,10 +120,14 @@ def _fit(
     repeats: int,
     loaded: tuple[int, int],
 ) -> Tiles:
-    block_m, block_n, longest = (
-        max(16, min(most, triton.next_power_of_2(extent)))
-        for most, extent in zip((*block, 128 // operands.size), shape, strict=True)
-    )
+    """A config from an (M, N) block, cut down to the problem and to the device's shared memory."""
+
+    def clamped(extent: int, most: int) -> int:
+        return max(16, min(most, triton.next_power_of_2(extent)))
+
+    M, N, K = shape
+    block_m, block_n = clamped(M, block[0]), clamped(N, block[1])
+    longest = clamped(K, 128 // operands.size)
     shortest = max(16, 32 // operands.size)  # what one matrix instruction consumes
     block_k = max(shortest, longest if _on_tensor_cores(operands, tf32) else 16)
     if run % block_k and run % (block_k // 2) == 0 and block_k // 2 >= shortest:
@@ -126,7 +137,7 @@ def _fit(
     tiles = Tiles(block_m, block_n, block_k, 8 if block_m * block_n >= 128 * 128 else 4, 2, tf32)
     while tiles.block_k > shortest and _shared_bytes(tiles, operands, loaded) > device.shared_bytes:
         tiles = tiles._replace(block_k=tiles.block_k // 2)
-    most_stages = min(4, repeats * math.ceil(shape[2] / tiles.block_k) + 1)
+    most_stages = min(4, repeats * math.ceil(K / tiles.block_k) + 1)
     while tiles.stages < most_stages:
         deeper = tiles._replace(stages=tiles.stages + 1)
         if _shared_bytes(deeper, operands, loaded) > device.shared_bytes // 2:  # leave room for a second program
@@ -153,6 +164,7 @@ def _microseconds(
     device: Device,
     repeats: int,
 ) -> float:
+    """The estimated time of a portable GEMM kernel with these tiles."""
     M, N, K = shape
     products_per_cycle = 90.0
     if _on_tensor_cores(operands, tiles.tf32):
@@ -163,6 +175,7 @@ def _microseconds(
     waves = triton.cdiv(programs, device.multiprocessors)
     step = max(multiplying, loading) + min(multiplying, loading) / 4 + _STEP_LATENCY / min(waves, 3)
     tile = repeats * triton.cdiv(K, tiles.block_k) * step + tiles.block_m * tiles.block_n / 32
-    busy, moving = waves * tile / device.cycles_per_microsecond, memory_microseconds(traffic, device)
+    busy = waves * tile / device.cycles_per_microsecond
+    moving = memory_microseconds(traffic, device)
     exposed = 0.7 if operands.size == 1 else 0.25  # with bytes, the epilogue has much more work for what it moves
     return LAUNCH_MICROSECONDS + max(busy, moving) + exposed * min(busy, moving)

@@ -24,11 +24,14 @@ class Band(NamedTuple):
 
     coordinates: Sequence[str]
     tile_axis: int | None
-    """None if the coordinates are scalars."""
+    """The axis of the tile that they run along, or None if the coordinates are scalars."""
     slots: int
+    """The number of tiles that cover them."""
 
 
 class Epilogue(NamedTuple):
+    """A lowered epilogue: the hook for the main kernel, and the launches that then finish its reductions."""
+
     hook: Hook
     finishing: list[Launch]
 
@@ -69,15 +72,18 @@ def lower_epilogue(
 
 
 def _store_partial(writer: HookWriter, reduction: Reduce, bands: Sequence[Band], scratch: Scratch) -> Tensor:
-    """Returns the partial results."""
+    """Emit the reduction of one tile and its store to the tile's slot. Returns the tensor of all the partials."""
     space, shape = writer.space, reduction.y.shape
-    slot, count, tile_axes = "0", 1, []
+    slot = "0"
+    count = 1
+    tile_axes = []
     kept: list[str] = []
     for index, band in enumerate(bands):
         if all(shape[axis] == 1 for name in band.coordinates for axis in space.coordinates[name]):
             slot = f"slots[{index}]" if count == 1 else f"({slot}) * {band.slots} + slots[{index}]"
             count *= band.slots
-            tile_axes += [band.tile_axis] if band.tile_axis is not None else []
+            if band.tile_axis is not None:
+                tile_axes.append(band.tile_axis)
         else:
             kept += band.coordinates
     partials, slot_stride = rows.partials_of(reduction, space, count, scratch)
@@ -88,7 +94,8 @@ def _store_partial(writer: HookWriter, reduction: Reduce, bands: Sequence[Band],
     if partials.layout.span >= INT32_LIMIT:
         slot = f"tl.cast({slot}, tl.int64)"
     offsets = writer.offsets(Layout.strided(shape, partials.stride), whole_tile=True)
-    offset, mask = " + ".join(offsets[name] for name in kept) or "0", writer.mask(kept)
+    offset = " + ".join(offsets[name] for name in kept) or "0"
+    mask = writer.mask(kept)
     if len(tile_axes) == 1:  # with the axis kept, each register along it would store the same value again
         offset = f"reduce_along({offset}, {tile_axes[0]}, SUM)"
         mask = f"reduce_along(({mask}).to(tl.int32), {tile_axes[0]}, SUM) > 0"

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from ..codegen.hooks import INT32_LIMIT, Arguments, HookWriter, Space, load_hook
 from ..codegen.language import pdl_wait
+from ..codegen.names import kernel_name
 from ..codegen.pointwise_functions import INFINITY, divide
 from ..ir.formula import Formula
 from ..ir.pointwise import Pointwise
@@ -24,29 +25,37 @@ from ..program.launch import Launch
 from . import rows
 
 _TILE, _WARPS = 2048, 4
-_RESIDENT = 4  # programs per multiprocessor
+_RESIDENT = 4  # programs per SM
 
 
 class Moments(NamedTuple):
+    """The two reductions that share a pass: a mean, and the sum of the squared distances from it."""
+
     mean: Reduce
     squares: Reduce
 
 
-class Geometry(NamedTuple):
+class Constants(NamedTuple):
+    """The constexpr `G` of the moments kernel."""
+
     rows: int
     columns: int
     block_rows: int
     block_columns: int
     row_tiles: int
     chunks: int
+    """The tiles that cover the columns."""
     shares: int
+    """The programs among which one row's chunks are dealt."""
     wide: bool
+    """Whether coordinates need 64 bits."""
 
 
 @triton.jit
 def moments_kernel(
     args: tl.tuple, G: tl.constexpr, LOAD: tl.constexpr, STORE: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
+    """Store four partials per row and share: the count, the sum, the mean and the squared distances from it."""
     program = tl.program_id(0).to(tl.int64 if G.wide else tl.int32)
     share = program // G.row_tiles
     row = (program % G.row_tiles * G.block_rows + tl.arange(0, G.block_rows))[:, None]
@@ -65,7 +74,9 @@ def moments_kernel(
         distances += distance
         squares += distance * distance
         count += tl.minimum(G.columns - chunk * G.block_columns, G.block_columns).to(count.dtype)
-    terms, off, spread = count.to(first.dtype), tl.sum(distances, 1)[:, None], tl.sum(squares, 1)[:, None]
+    terms = count.to(first.dtype)
+    off = tl.sum(distances, 1)[:, None]
+    spread = tl.sum(squares, 1)[:, None]
     spread = tl.where(spread < INFINITY, tl.maximum(spread - off * divide(off, terms), 0), spread)
     results = (terms, tl.sum(total, 1)[:, None], pivot + divide(off, terms), spread)
     STORE(args, results, (row, share), (row < G.rows, share < G.shares))
@@ -76,33 +87,39 @@ def moments_in(group: Group) -> Moments | None:
     made = {operation.y.view_key: operation for operation in group.epilogue}
 
     def operands(result: Tensor, mode: PointwiseMode, reduction: Reduce) -> list[Tensor]:
-        """Those of the operation that makes `result`, if it has this mode and rounds as the reduction does."""
+        """The inputs of the operation that makes `result`, if it has this mode and rounds as the reduction does."""
         op = made.get(result.view_key)
         if not isinstance(op, Pointwise) or op.desc.mode is not mode or (op.alpha, op.alpha2) != (1, 1):
             return []
         return list(op.inputs) if op.compute_type is op.y.data_type is reduction.working_type else []
 
     for mean in rows.phases_of(group)[0]:
-        count = mean.x.packed_element_count // mean.y.packed_element_count
-        is_mean = (mean.kind, mean.divisor, mean.root) == (
-            ReduceKind.SUM,
-            count,
-            False,
-        ) and mean.x.shape == group.domain
-        if is_mean and mean.working_type.is_float and mean.y.data_type is mean.working_type:
-            for reduction in group.reductions:
-                factors = operands(reduction.x, PointwiseMode.MUL, mean)
-                is_square = reduction.kind is ReduceKind.SUM and len({factor.view_key for factor in factors}) == 1
-                is_alike = is_square and reduction.working_type is mean.working_type
-                if is_alike and operands(factors[0], PointwiseMode.SUB, mean) == [mean.x, mean.y]:
-                    return Moments(mean, reduction)
+        if not _is_mean(mean, group.domain):
+            continue
+        for reduction in group.reductions:
+            factors = operands(reduction.x, PointwiseMode.MUL, mean)
+            is_square = reduction.kind is ReduceKind.SUM and len({factor.view_key for factor in factors}) == 1
+            is_alike = is_square and reduction.working_type is mean.working_type
+            if is_alike and operands(factors[0], PointwiseMode.SUB, mean) == [mean.x, mean.y]:
+                return Moments(mean, reduction)
     return None
 
 
+def _is_mean(reduction: Reduce, domain: tuple[int, ...]) -> bool:
+    """Whether a reduction averages floats that span the domain, and keeps the result unrounded."""
+    count = reduction.x.packed_element_count // reduction.y.packed_element_count
+    averages = reduction.kind is ReduceKind.SUM and reduction.divisor == count and not reduction.root
+    is_unrounded = reduction.working_type.is_float and reduction.y.data_type is reduction.working_type
+    return averages and is_unrounded and reduction.x.shape == domain
+
+
 def lower(group: Group, moments: Moments, block_rows: int, device: Device, scratch: Scratch) -> list[Launch]:
-    """Stores both reductions' results."""
-    (mean, squares), space, arguments = moments, rows.space_of(group), Arguments()
-    (count, columns), block_rows = space.extents, min(block_rows, _TILE)
+    """The launches that compute and store the results of both reductions."""
+    mean, squares = moments
+    space = rows.space_of(group)
+    arguments = Arguments()
+    count, columns = space.extents
+    block_rows = min(block_rows, _TILE)
     block_columns = _TILE // block_rows
     row_tiles, chunks = triton.cdiv(count, block_rows), triton.cdiv(columns, block_columns)
     shares = min(chunks, max(2, _RESIDENT * device.multiprocessors // row_tiles))
@@ -110,21 +127,22 @@ def lower(group: Group, moments: Moments, block_rows: int, device: Device, scrat
     before = [op for op in sources(group.epilogue, [mean.x]) if isinstance(op, Pointwise)]
     load = load_hook("load", arguments, space, mean.x, mean.working_type, before)
 
-    parts = [rows.partials_of(mean, space, shares, scratch)[0] for _ in range(4)]
-    writer = HookWriter(arguments, Space(parts[0].shape, space.coordinates))
-    writer.take(parts)
-    for part in parts:
-        writer.store(part)
+    partials = [rows.partials_of(mean, space, shares, scratch)[0] for _ in range(4)]
+    writer = HookWriter(arguments, Space(partials[0].shape, space.coordinates))
+    writer.take(partials)
+    for partial in partials:
+        writer.store(partial)
     constants = {
-        "G": Geometry(count, columns, block_rows, block_columns, row_tiles, chunks, shares, wide),
+        "G": Constants(count, columns, block_rows, block_columns, row_tiles, chunks, shares, wide),
         "LOAD": load,
         "STORE": writer.finish("store", "args, given, coords, masks"),
         "USE_PDL": device.has_pdl,
     }
-    main = Launch(moments_kernel, row_tiles * shares, (arguments.collected(),), constants, _WARPS)
+    name = kernel_name("moments", group, (block_rows, block_columns))
+    main = Launch(moments_kernel, row_tiles * shares, (arguments.collected(),), constants, _WARPS, name=name)
 
     formula = Formula(scratch)
-    terms, total, centre, spread = (formula.term(part, part.data_type) for part in parts)
+    terms, total, centre, spread = (formula.term(partial, partial.data_type) for partial in partials)
     formula.add(replace(mean, x=total.tensor))
     off = centre - mean.y
     formula.add(replace(squares, x=(spread + terms * off * off).tensor))

@@ -1,6 +1,6 @@
 """The engine for groups without an anchor. Other engines use it to repack their operands.
 
-The group's shape is folded to rows and columns. Tensors that agree on their order in memory make one long row. Where
+The group's shape is merged into rows and columns. Tensors that agree on their order in memory make one long row. Where
 they disagree, the columns follow the output and the rows follow the other order, so that both move in whole lines.
 """
 
@@ -15,6 +15,7 @@ import triton.language as tl
 
 from ..codegen.hooks import INT32_LIMIT, Arguments, Space
 from ..codegen.language import pdl_wait
+from ..codegen.names import kernel_name
 from ..engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ..engine.protocol import Candidate, Declined, Engine, require_triton
 from ..engine.tiles import BLOCK_KNOBS, check_block
@@ -27,31 +28,65 @@ from .epilogue import Band, lower_epilogue
 
 
 class Config(NamedTuple):
+    """The knobs of the pointwise and split-reduction engines: a tile in elements, and the warps that share it."""
+
     block_rows: int
     block_columns: int
     warps: int
 
 
-class Geometry(NamedTuple):
+class Tiling(NamedTuple):
+    """The constexpr `G` of a kernel in which each program takes one tile of rows by columns."""
+
     rows: int
     columns: int
     block_rows: int
     block_columns: int
+    row_tiles: int
     column_tiles: int
     wide: bool
+    """Whether coordinates need 64 bits."""
+
+    @classmethod
+    def of(cls, space: Space, block_rows: int, block_columns: int) -> "Tiling":
+        """The tiling of a space whose coordinates are "row" and "column"."""
+        rows, columns = space.extents
+        row_tiles, column_tiles = triton.cdiv(rows, block_rows), triton.cdiv(columns, block_columns)
+        wide = max(rows + block_rows, columns + block_columns) >= INT32_LIMIT
+        return cls(rows, columns, block_rows, block_columns, row_tiles, column_tiles, wide)
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.block_rows, self.block_columns
+
+    @property
+    def programs(self) -> int:
+        return self.row_tiles * self.column_tiles
+
+    @property
+    def bands(self) -> list[Band]:
+        return [Band(["row"], 0, self.row_tiles), Band(["column"], 1, self.column_tiles)]
+
+
+@triton.jit
+def own_tile(G: tl.constexpr) -> tl.tuple:
+    """The coordinates, masks and slots of this program's tile in the `Tiling` G."""
+    tile = tl.program_id(0).to(tl.int64 if G.wide else tl.int32)
+    row = (tile // G.column_tiles * G.block_rows + tl.arange(0, G.block_rows))[:, None]
+    column = (tile % G.column_tiles * G.block_columns + tl.arange(0, G.block_columns))[None, :]
+    return (row, column), (row < G.rows, column < G.columns), (tile // G.column_tiles, tile % G.column_tiles)
 
 
 @triton.jit
 def pointwise_kernel(args: tl.tuple, G: tl.constexpr, EPILOGUE: tl.constexpr, USE_PDL: tl.constexpr) -> None:
-    tile = tl.program_id(0).to(tl.int64 if G.wide else tl.int32)
-    row = (tile // G.column_tiles * G.block_rows + tl.arange(0, G.block_rows))[:, None]
-    column = (tile % G.column_tiles * G.block_columns + tl.arange(0, G.block_columns))[None, :]
+    """Run the epilogue hook, which does all the loading and storing, on one tile."""
+    coords, masks, slots = own_tile(G)
     pdl_wait(USE_PDL)
-    slots = (tile // G.column_tiles, tile % G.column_tiles)
-    EPILOGUE(args, (), (row, column), (row < G.rows, column < G.columns), slots)
+    EPILOGUE(args, (), coords, masks, slots)
 
 
 def _space(group: Group) -> Space:
+    """The group's axes, dealt to "row" and "column" so that its tensors move in whole lines."""
     layouts = group.full_layouts
     order = [axis for axis in layouts[0].order if group.domain[axis] > 1]
     strides = [factor.stride for factor in layouts[0].merge([order]).factors]
@@ -91,17 +126,12 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
 
 def launch_tiles(group: Group, space: Space, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
     """Run a group over the "row" and "column" of a space. Any reductions in it must cover just one of the two."""
-    rows, columns = space.extents
-    row_tiles, column_tiles = triton.cdiv(rows, config.block_rows), triton.cdiv(columns, config.block_columns)
-    wide = max(rows + config.block_rows, columns + config.block_columns) >= INT32_LIMIT
-    arguments, bands = Arguments(), [Band(["row"], 0, row_tiles), Band(["column"], 1, column_tiles)]
-    epilogue = lower_epilogue(group, arguments, space, bands, device, scratch)
-    constants = {
-        "G": Geometry(rows, columns, config.block_rows, config.block_columns, column_tiles, wide),
-        "EPILOGUE": epilogue.hook,
-        "USE_PDL": device.has_pdl,
-    }
-    main = Launch(pointwise_kernel, row_tiles * column_tiles, (arguments.collected(),), constants, config.warps)
+    tiling = Tiling.of(space, config.block_rows, config.block_columns)
+    arguments = Arguments()
+    epilogue = lower_epilogue(group, arguments, space, tiling.bands, device, scratch)
+    constants = {"G": tiling, "EPILOGUE": epilogue.hook, "USE_PDL": device.has_pdl}
+    name = kernel_name("pointwise", group, tiling.tile)
+    main = Launch(pointwise_kernel, tiling.programs, (arguments.collected(),), constants, config.warps, name=name)
     return [main, *epilogue.finishing]
 
 

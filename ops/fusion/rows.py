@@ -15,6 +15,7 @@ import triton.language as tl
 
 from ..codegen.hooks import INT32_LIMIT, Arguments, HookWriter, Space, Value, tuple_code, type_code
 from ..codegen.language import pdl_wait
+from ..codegen.names import kernel_name
 from ..codegen.reduce_functions import combine, reduce_along
 from ..engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ..engine.protocol import Candidate, Declined, Engine, require_triton
@@ -34,33 +35,40 @@ _PASS_MICROSECONDS = 0.4  # the latency of one tile's loads
 
 
 class Config(NamedTuple):
+    """The knobs of the rows engine: a tile in elements, and the warps that share it."""
+
     block_rows: int
     block_columns: int
     warps: int
 
 
-class Geometry(NamedTuple):
+class Constants(NamedTuple):
+    """The constexpr `G` of the rows kernel."""
+
     rows: int
     columns: int
     block_rows: int
     block_columns: int
     chunks: int
+    """The tiles that cover the columns."""
     stored_chunks: int
-    """1 if no output varies along the columns."""
+    """The chunks that the last pass visits: 1 if no output varies along the columns."""
     kinds: tuple[tuple[int, ...], ...]
-    """Of each phase's reductions."""
+    """The `ReduceKind` of each reduction, by phase."""
     wide: bool
+    """Whether coordinates need 64 bits."""
 
 
 @triton.jit
 def chunk_of(row: tl.tensor, chunk: tl.tensor, G: tl.constexpr) -> tl.tuple:
-    """The coordinates and masks of a tile."""
+    """The coordinates and masks of the tile at these rows and this chunk of the columns."""
     column = (tl.cast(chunk, row.dtype) * G.block_columns + tl.arange(0, G.block_columns))[None, :]
     return (row, column), (row < G.rows, column < G.columns)
 
 
 @triton.jit
 def combine_each(totals: tl.tuple, terms: tl.tuple, KINDS: tl.constexpr) -> tl.tuple:
+    """Each of a phase's running totals, combined with its next terms."""
     combined = (combine(totals[0], terms[0], KINDS[0]),)
     for i in tl.static_range(1, len(terms)):
         combined += (combine(totals[i], terms[i], KINDS[i]),)  # type: ignore[assignment]
@@ -71,7 +79,7 @@ def combine_each(totals: tl.tuple, terms: tl.tuple, KINDS: tl.constexpr) -> tl.t
 def run_phase(
     args: tl.tuple, known: tl.tuple, row: tl.tensor, PHASE: tl.constexpr, G: tl.constexpr, TERMS: tl.constexpr
 ) -> tl.tuple:
-    """`known`, and after it the totals of this phase's reductions."""
+    """Pass over the columns once, and return `known` with the totals of this phase's reductions appended."""
     coords, masks = chunk_of(row, 0, G)
     totals = TERMS(args, known, coords, masks, PHASE)
     if G.chunks > 1:
@@ -87,6 +95,7 @@ def run_phase(
 def rows_kernel(
     args: tl.tuple, G: tl.constexpr, TERMS: tl.constexpr, RESULTS: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
+    """Reduce one tile of rows phase by phase, and then store the outputs."""
     tile = tl.program_id(0).to(tl.int64 if G.wide else tl.int32)
     row = (tile * G.block_rows + tl.arange(0, G.block_rows))[:, None]
     pdl_wait(USE_PDL)
@@ -104,17 +113,22 @@ def phases_of(group: Group) -> list[list[Reduce]]:
     phases: list[list[Reduce]] = []
     for operation in group.epilogue:
         phase = max(ready.get(tensor.id, 0) for tensor in operation.inputs)
-        ready[operation.y.id] = phase + isinstance(operation, Reduce)
         if isinstance(operation, Reduce):
-            phases += [[] for _ in range(phase + 1 - len(phases))]
+            while len(phases) <= phase:
+                phases.append([])
             phases[phase].append(operation)
+            ready[operation.y.id] = phase + 1
+        else:
+            ready[operation.y.id] = phase
     return phases
 
 
 def space_of(group: Group) -> Space:
+    """The group's kept axes as "row" and its reduced axes as "column". Declines a group without reductions."""
     if not group.reductions:
         raise Declined("the group has no reductions")
-    kept, order = group.reductions[0].y.shape, group.full_layouts[0].order
+    kept = group.reductions[0].y.shape
+    order = group.full_layouts[0].order
     return Space(group.domain, {"row": [a for a in order if kept[a] > 1], "column": [a for a in order if kept[a] == 1]})
 
 
@@ -124,13 +138,15 @@ def rows_are_adjacent(group: Group) -> bool:
 
 
 def terms_of(writer: HookWriter, reduction: Reduce) -> Value:
+    """A tile of a reduction's terms in its working type, with its identity wherever a mask is false."""
     return writer.masked(writer.convert(writer.value(reduction.x), reduction.working_type), reduction.identity)
 
 
 def partials_of(reduction: Reduce, space: Space, slots: int, scratch: Scratch) -> tuple[Tensor, int]:
-    """Room for partial results: y's shape, with the slots along one of the reduced axes. And their stride.
+    """A temporary for a reduction's partials, and the stride between its slots in elements.
 
-    Where there are few results, each has its slots adjacent, so that it can have a program to itself.
+    It has y's shape, with the slots along one of the reduced axes. Where there are few results, each has its slots
+    adjacent, so that it can have a program to itself.
     """
     shape = list(reduction.y.shape)
     along = next(axis for axis, extent in enumerate(shape) if extent < space.shape[axis])
@@ -144,32 +160,46 @@ def partials_of(reduction: Reduce, space: Space, slots: int, scratch: Scratch) -
 def candidates(group: Group, device: Device) -> list[Candidate]:
     require_triton(group, device)
     rows, columns = space_of(group).extents
-    phases, most_rows = phases_of(group), triton.next_power_of_2(rows)
+    phases = phases_of(group)
     live = max(sum(reduction.working_type.size // 4 for reduction in phase) for phase in phases)
-    line_bytes = (32, 128) if rows_are_adjacent(group) else (0,)
     found = {}
-    for least_rows in (min(most_rows, max(1, line // group.narrowest_element)) for line in line_bytes):
-        whole = triton.next_power_of_2(columns)
-        room = (
-            _LARGEST_TILE if least_rows * whole * live <= _LARGEST_TILE else _LOOPING_TILE
-        ) // triton.next_power_of_2(min(live, 4))
-        block_columns = max(1, min(whole, room // least_rows))
-        block_rows = max(
-            least_rows, min(1024 // block_columns, triton.next_power_of_2(rows // device.multiprocessors or 1))
-        )
-        config = Config(block_rows, block_columns, min(16, max(4, block_rows * block_columns // 512)))
-        programs, chunks = triton.cdiv(rows, block_rows), triton.cdiv(columns, block_columns)
-        passes = len(phases) + (_stored_chunks(group, 2) > 1) if chunks > 1 else 1
-        moving = memory_microseconds(group.traffic * (1 + passes) // 2, device) * max(
-            1, device.multiprocessors / programs / 2
-        )
-        waiting = passes * chunks * _PASS_MICROSECONDS * math.ceil(programs / (4 * device.multiprocessors))
-        found[config] = Candidate(config, LAUNCH_MICROSECONDS + max(moving, waiting))
+    for line_bytes in (32, 128) if rows_are_adjacent(group) else (0,):
+        least_rows = min(triton.next_power_of_2(rows), max(1, line_bytes // group.narrowest_element))
+        config = _fit(rows, columns, least_rows, live, device)
+        found[config] = Candidate(config, _microseconds(group, config, len(phases), device))
     return sorted(found.values(), key=lambda candidate: candidate.microseconds)
 
 
+def _fit(rows: int, columns: int, least_rows: int, live: int, device: Device) -> Config:
+    """A tile that holds whole rows if they fit the registers, where each element takes `live` of them."""
+    whole = triton.next_power_of_2(columns)
+    room = _LARGEST_TILE if least_rows * whole * live <= _LARGEST_TILE else _LOOPING_TILE
+    room //= triton.next_power_of_2(min(live, 4))
+    block_columns = max(1, min(whole, room // least_rows))
+    rows_per_sm = triton.next_power_of_2(max(1, rows // device.multiprocessors))
+    block_rows = max(least_rows, min(1024 // block_columns, rows_per_sm))
+    return Config(block_rows, block_columns, min(16, max(4, block_rows * block_columns // 512)))
+
+
+def _microseconds(group: Group, config: Config, phases: int, device: Device) -> float:
+    rows, columns = space_of(group).extents
+    programs, chunks = triton.cdiv(rows, config.block_rows), triton.cdiv(columns, config.block_columns)
+    if chunks == 1:
+        passes = 1
+    elif _stores_along_columns(group):
+        passes = phases + 1
+    else:
+        passes = phases
+    idling = max(1, device.multiprocessors / programs / 2)  # half the SMs are enough to saturate memory
+    moving = memory_microseconds(group.traffic * (1 + passes) // 2, device) * idling
+    waiting = passes * chunks * _PASS_MICROSECONDS * math.ceil(programs / (4 * device.multiprocessors))
+    return LAUNCH_MICROSECONDS + max(moving, waiting)
+
+
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
-    space, arguments, phases = space_of(group), Arguments(), phases_of(group)
+    space = space_of(group)
+    arguments = Arguments()
+    phases = phases_of(group)
     reductions = [reduction for phase in phases for reduction in phase]
 
     def computing(tensors: Sequence[Tensor]) -> HookWriter:
@@ -192,34 +222,34 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
 
     rows, columns = space.extents
     chunks = triton.cdiv(columns, config.block_columns)
+    stored_chunks = chunks if _stores_along_columns(group) else 1
     kinds = tuple(tuple(int(reduction.kind) for reduction in phase) for phase in phases)
     wide = max(rows + config.block_rows, columns + config.block_columns) >= INT32_LIMIT
     constants = {
-        "G": Geometry(
-            rows, columns, config.block_rows, config.block_columns, chunks, _stored_chunks(group, chunks), kinds, wide
-        ),
+        "G": Constants(rows, columns, config.block_rows, config.block_columns, chunks, stored_chunks, kinds, wide),
         "TERMS": Hook("terms", "args, known, coords, masks, PHASE: tl.constexpr", (*branches, "return terms")),
         "RESULTS": results.finish("results", "args, known, coords, masks"),
         "USE_PDL": device.has_pdl,
     }
-    return [
-        Launch(rows_kernel, triton.cdiv(rows, config.block_rows), (arguments.collected(),), constants, config.warps)
-    ]
+    programs = triton.cdiv(rows, config.block_rows)
+    name = kernel_name("rows", group, (config.block_rows, config.block_columns))
+    return [Launch(rows_kernel, programs, (arguments.collected(),), constants, config.warps, name=name)]
 
 
 def finish(operations: Sequence[Pointwise | Reduce], device: Device, scratch: Scratch) -> list[Launch]:
-    """Combine partial results, and store what each of the reductions gives."""
+    """The launch that combines partials, and stores the result of each reduction among these operations."""
     reductions = [operation for operation in operations if isinstance(operation, Reduce)]
     group = Group(None, tuple(operations), tuple(reduction.y for reduction in reductions), reductions[0].x.shape)
     return lower(group, candidates(group, device)[0].config, device, scratch)
 
 
-def _stored_chunks(group: Group, chunks: int) -> int:
+def _stores_along_columns(group: Group) -> bool:
     kept = group.reductions[0].y.shape
-    return 1 if all(fits(tensor.shape, kept) for tensor in group.stored) else chunks
+    return not all(fits(tensor.shape, kept) for tensor in group.stored)
 
 
 def _complete(writer: HookWriter, reduction: Reduce, total: str) -> None:
+    """Define a reduction's result from its total: divided, rooted and rounded as it asks."""
     if reduction.divisor != 1:
         total = f"divide({total}, constant({float(reduction.divisor)}, {type_code(reduction.working_type)}))"
     value = writer.assign(f"square_root({total})" if reduction.root else total, reduction.working_type)

@@ -29,7 +29,11 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     rows, columns = (triton.next_power_of_2(extent) for extent in space_of(group).extents)
     block_rows = min(rows, 128 // group.narrowest_element) if rows_are_adjacent(group) else 1
     pair, parts = _passes(group)
-    passes, finishing = bool(pair) + len(parts), bool(pair) + sum(bool(part.reductions) for part in parts)
+    passes = len(parts)
+    finishing = len([part for part in parts if part.reductions])
+    if pair:
+        passes += 1
+        finishing += 1
     microseconds = (passes + finishing) * LAUNCH_MICROSECONDS
     microseconds += memory_microseconds(group.traffic * (1 + passes) // 2, device)
     configs = [pointwise.Config(block_rows, elements // block_rows, warps) for elements, warps in _TILES]
@@ -51,7 +55,7 @@ def lower(group: Group, config: pointwise.Config, device: Device, scratch: Scrat
 
 
 def _passes(group: Group) -> tuple[moments.Moments | None, list[Group]]:
-    """The moments, which come first, and the other passes."""
+    """The group's moments, which run first if it has any, and a group for each of its other passes."""
     if pair := moments.moments_in(group):
         rest = tuple(operation for operation in group.epilogue if operation not in pair)
         stored = tuple(tensor for tensor in group.stored if tensor not in (pair.mean.y, pair.squares.y))
@@ -60,7 +64,10 @@ def _passes(group: Group) -> tuple[moments.Moments | None, list[Group]]:
 
 
 def _phase_by_phase(group: Group) -> list[Group]:
-    """Outputs are stored by the last pass, when nothing will read the inputs that they may replace."""
+    """A group for each phase of reductions, and one more if the outputs need the last phase's results.
+
+    Outputs are stored by the last pass, when nothing will read the inputs that they may replace.
+    """
 
     def part(reductions: list[Reduce], outputs: list[Tensor], domain: tuple[int, ...]) -> Group:
         needed = sources(group.epilogue, [*(reduction.x for reduction in reductions), *outputs])
@@ -76,7 +83,9 @@ def _phase_by_phase(group: Group) -> list[Group]:
     if last and not set(last).intersection(sources(group.epilogue, outputs)):
         return [*parts, part(last, outputs, group.domain)]
     widest = tuple(map(max, zip(*(tensor.shape for tensor in outputs), strict=True)))
-    return [*parts, *([part(last, [], group.domain)] if last else []), part([], outputs, widest)]
+    if last:
+        parts.append(part(last, [], group.domain))
+    return [*parts, part([], outputs, widest)]
 
 
 SPLIT_REDUCTION = Engine("split_reduction", (types.NoneType,), candidates, lower, BLOCK_KNOBS, check_block)

@@ -15,6 +15,8 @@ from .tensor import Scratch, Tensor
 
 
 class Formula:
+    """A growing list of operations, with the source of the temporaries between them."""
+
     def __init__(self, scratch: Scratch | None = None) -> None:
         self.operations: list[Operation] = []
         self.scratch = scratch or Scratch()
@@ -26,6 +28,7 @@ class Formula:
         return Term(self, tensor, working_type)
 
     def copy(self, source: Tensor, destination: Tensor) -> Tensor:
+        """Add a copy, and return its destination."""
         self.add(Pointwise.copy(source, destination))
         return destination
 
@@ -51,16 +54,18 @@ class Term:
         return self.tensor.shape
 
     def apply(self, mode: PointwiseMode, *others: "Operand") -> "Term":
-        x, *rest = operands = [self.tensor, *(self.like(other).tensor for other in others)]
+        """Add a pointwise operation on this term and the others, and return its result."""
+        rest = [self.like(other).tensor for other in others]
+        operands = [self.tensor, *rest]
         shape = broadcast_shape([operand.shape for operand in operands])
         assert shape is not None, "operations check their shapes before they expand"
         order = next((operand.layout.order for operand in operands if operand.shape == shape), None)
         y = self.formula.scratch.tensor(shape, self.working_type, order)
-        self.formula.add(Pointwise(PointwiseDesc(mode, self.working_type), x, y, *rest))  # type: ignore[arg-type]
+        self.formula.add(Pointwise(PointwiseDesc(mode, self.working_type), self.tensor, y, *rest))  # type: ignore[arg-type]
         return replace(self, tensor=y)
 
     def like(self, other: "Operand") -> "Term":
-        """A term in the same formula and type. A scalar takes this term's rank."""
+        """An operand as a term in this one's formula and type. A scalar takes this term's rank."""
         ones = (1,) * len(self.shape)
         if isinstance(other, Term):
             return other
@@ -84,6 +89,7 @@ class Term:
         return self.apply(PointwiseMode.DIV, other)
 
     def reduce(self, shape: Sequence[int], kind: ReduceKind = ReduceKind.SUM, divisor: int = 1) -> "Term":
+        """Add a reduction to a temporary of this shape, and return its result."""
         y = self.formula.scratch.tensor(shape, self.working_type, self.tensor.layout.order)
         return self.reduce_into(y, kind, divisor)
 
@@ -91,6 +97,7 @@ class Term:
         return self.reduce(shape, divisor=math.prod(self.shape) // math.prod(shape))
 
     def reduce_into(self, y: Tensor, kind: ReduceKind = ReduceKind.SUM, divisor: int = 1, root: bool = False) -> "Term":
+        """Add a reduction that writes y, and return y as a term."""
         if y.shape == self.shape:  # nothing to combine
             self.apply(PointwiseMode.SQRT if root else PointwiseMode.IDENTITY).store(y)
         else:

@@ -40,16 +40,17 @@ class Graph:
 
     @cached_property
     def writers(self) -> dict[int, Operation]:
+        """The operation that writes each tensor, by id."""
         return {tensor.id: operation for operation in self.operations for tensor in operation.outputs}
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
-        """What the caller supplies."""
+        """The tensors that the caller supplies."""
         return tuple(t for t in self.tensors.values() if t.id not in self.writers and t.const_value is None)
 
     @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
-        """What the caller receives."""
+        """The tensors that the caller receives."""
         return tuple(t for t in self.tensors.values() if t.id in self.writers and not t.is_virtual)
 
     @property
@@ -58,7 +59,8 @@ class Graph:
 
     def needed_for(self, ids: Iterable[int]) -> tuple[Operation, ...]:
         """The operations that these tensors depend on, their writers included."""
-        wanted, needed = set(ids), []
+        wanted = set(ids)
+        needed = []
         for operation in reversed(self.operations):
             if any(tensor.id in wanted for tensor in operation.outputs):
                 wanted.update(tensor.id for tensor in operation.inputs)
@@ -72,11 +74,12 @@ def check_size(operations: int) -> None:
 
 
 def _same_tensor(a: Tensor, b: Tensor) -> bool:
-    """Two descriptors of one id may differ in the strides of size-1 axes, or by extra axes of size 1."""
+    """Whether two descriptors of one id agree. They may differ in the number and strides of size-1 axes."""
 
     def essence(t: Tensor) -> tuple[object, ...]:
         moving = tuple(axis for axis in t.layout.axes if axis)
-        return moving, t.data_type, t.is_virtual, t.is_by_value, repr(t.const_value), t.is_virtual or t.alignment
+        alignment = None if t.is_virtual else t.alignment
+        return moving, t.data_type, t.is_virtual, t.is_by_value, repr(t.const_value), alignment
 
     return essence(a) == essence(b) and (a.shape == b.shape or len(a.shape) != len(b.shape))
 
@@ -94,6 +97,7 @@ def _check_descriptors(operations: Sequence[Operation]) -> None:
 
 
 def _writers(operations: Sequence[Operation]) -> dict[int, int]:
+    """The index of the operation that writes each tensor, by id. Raises if a tensor has two writers."""
     writers: dict[int, int] = {}
     for index, operation in enumerate(operations):
         for tensor in operation.outputs:
@@ -116,7 +120,7 @@ def _check_virtual_tensors(operations: Sequence[Operation], writers: dict[int, i
 
 
 def _sorted(operations: Sequence[Operation], writers: dict[int, int]) -> list[Operation]:
-    """By depth, and otherwise as given, so that sorting again changes nothing."""
+    """The operations by depth, and otherwise as given, so that sorting again changes nothing."""
     depths: dict[int, int] = {}
     sources = {
         index: [writers[tensor.id] for tensor in operation.inputs if tensor.id in writers]

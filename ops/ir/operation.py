@@ -12,12 +12,15 @@ import torch
 
 from ...layouts.errors import BadParamError, NotSupportedError
 from .tensor import Tensor
+from .vector_hints import shape_hint
 
 Reader = Callable[[Tensor], torch.Tensor]
 """Gives a tensor's values in its logical shape and declared type."""
 
 
 class OperationType(enum.Enum):
+    """The kinds of operation that cuDNN's graphs have."""
+
     CONVOLUTION_FORWARD = enum.auto()
     POINTWISE = enum.auto()
     CONVOLUTION_BACKWARD_DATA = enum.auto()
@@ -60,10 +63,12 @@ class Operation(abc.ABC):
 
     @property
     def output_ports(self) -> tuple[str, ...]:
+        """The names of the outputs: `written`, unless they depend on the operation's mode."""
         return self.written
 
     @cached_property
     def ports(self) -> dict[str, Tensor]:
+        """The tensors that are set, by the name of their field."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {port: value for port, value in values.items() if isinstance(value, Tensor)}
 
@@ -78,6 +83,7 @@ class Operation(abc.ABC):
 
     @property
     def output_tensor(self) -> Tensor:
+        """The first output, from which an epilogue continues."""
         return self.outputs[0]
 
     def describe(self) -> str:
@@ -99,25 +105,32 @@ class Operation(abc.ABC):
                 )
 
     def refuse(self, reason: str) -> BadParamError:
+        """The error to raise for an invalid operation, with its name before the reason."""
         return BadParamError(f"{self.describe()}: {reason}")
 
-    def require_shape(self, port: str, expected: tuple[int, ...]) -> None:
-        """The port, if it is given, has this shape."""
+    def require_shape(self, port: str, expected: tuple[int, ...], hint: str = "") -> None:
+        """Raise unless the port is unset or has this shape. `hint` ends the message, in the place of a general one."""
         tensor = self.ports.get(port)
         if tensor and tensor.shape != expected:
             lanes = f" (dim {list(tensor.dim)} times {tensor.vector_count} lanes)" if tensor.vector_count > 1 else ""
-            raise self.refuse(f"{port} ({tensor.name}) has dim {list(tensor.shape)}{lanes}, expected {list(expected)}")
+            hint = hint or shape_hint(tensor, expected, self.ports.values())
+            raise self.refuse(
+                f"{port} ({tensor.name}) has dim {list(tensor.shape)}{lanes}, expected {list(expected)}{hint}"
+            )
 
     def require_broadcast(self, port: str, shape: tuple[int, ...]) -> None:
-        """The port, if it is given, has each extent of `shape` or 1."""
+        """Raise unless the port is unset or broadcasts to `shape`."""
         tensor = self.ports.get(port)
         if tensor and not fits(tensor.shape, shape):
             raise self.refuse(
                 f"{port} ({tensor.name}) has dim {list(tensor.shape)}, expected each axis as in {list(shape)} or 1"
+                + shape_hint(tensor, shape, self.ports.values())
             )
 
     def require_ports(self, purpose: str, *ports: str) -> None:
-        if missing := [port for port in ports if port not in self.ports]:
+        """Raise unless all these ports are set. `purpose` names what needs them."""
+        missing = [port for port in ports if port not in self.ports]
+        if missing:
             raise self.refuse(f"{purpose} needs {' and '.join(missing)} to be set")
 
     @contextlib.contextmanager

@@ -11,16 +11,19 @@ from .operation import Operation, OperationType, Reader
 from .pointwise_descriptor import PointwiseDesc
 from .pointwise_modes import RULES, Kind, PointwiseMode, Rule
 from .tensor import Tensor
+from .vector_hints import broadcast_hint
 
 _ACCUMULATOR_ID = -(2**62)  # it lives in registers, so one id serves every kernel
 
 
 def broadcast_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...] | None:
-    """The shape that these of equal rank broadcast to, if there is one."""
+    """The shape that these shapes broadcast to, or None if they differ in rank or do not broadcast."""
     if len({len(shape) for shape in shapes}) > 1:
         return None
     extents = list(zip(*shapes, strict=True))
-    return tuple(map(max, extents)) if all(len(set(axis) - {1}) <= 1 for axis in extents) else None
+    if any(len(set(axis) - {1}) > 1 for axis in extents):
+        return None
+    return tuple(map(max, extents))
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ class Pointwise(Operation):
         shape = broadcast_shape([tensor.shape for tensor in self.inputs])
         if shape is None:
             given = " and ".join(f"{list(tensor.shape)} ({tensor.name})" for tensor in self.inputs)
-            raise self.refuse(f"dims {given} do not broadcast; expected one rank, and each axis equal or 1")
+            hint = broadcast_hint(self.inputs)
+            raise self.refuse(f"dims {given} do not broadcast; expected one rank, and each axis equal or 1{hint}")
         self.require_shape("y", shape)
         if self.desc.mode is PointwiseMode.GEN_INDEX and self.desc.axis >= len(shape):
             raise self.refuse(f"axis is {self.desc.axis}, expected 0 to {len(shape) - 1}")
@@ -85,14 +89,20 @@ class Pointwise(Operation):
     @property
     def scaled_operands(self) -> dict[str, tuple[Tensor, float]]:
         """The numeric operands and their factors, by port. The selector t is a truth value and is not among them."""
-        return {"x": (self.x, self.alpha)} | ({"b": (self.b, self.alpha2)} if self.b else {})
+        operands = {"x": (self.x, self.alpha)}
+        if self.b:
+            operands["b"] = (self.b, self.alpha2)
+        return operands
 
     @property
     def operands_read(self) -> tuple[Tensor, ...]:
         """The inputs whose values matter."""
         if self.desc.mode is PointwiseMode.GEN_INDEX:
             return ()
-        return (*(tensor for tensor, factor in self.scaled_operands.values() if factor), *filter(None, [self.t]))
+        read = [tensor for tensor, factor in self.scaled_operands.values() if factor]
+        if self.t:
+            read.append(self.t)
+        return tuple(read)
 
     @property
     def compute_type(self) -> DataType:
@@ -120,7 +130,11 @@ class Pointwise(Operation):
         operands = []
         for tensor, factor in self.scaled_operands.values():
             value = convert(convert(read(tensor), self.compute_type), self.working_type)
-            operands.append(value if factor == 1 else value * factor if factor else torch.zeros_like(value))
+            if factor == 0:
+                value = torch.zeros_like(value)
+            elif factor != 1:
+                value = value * factor
+            operands.append(value)
         if self.t:
             operands.append(convert(read(self.t), DataType.BOOLEAN))
         return (convert(self.rule.host(self.desc, *operands), self.result_type),)

@@ -10,6 +10,8 @@ from .pointwise_modes import RULES, PointwiseMode
 
 
 class NanPropagation(enum.Enum):
+    """cuDNN's choice of whether a NaN passes through a ReLU or a max pooling."""
+
     NOT_PROPAGATE_NAN = 0
     PROPAGATE_NAN = 1
 
@@ -51,7 +53,7 @@ class PointwiseDesc:
 
     @property
     def port_count(self) -> int:
-        """Inputs, plus one for the output."""
+        """The number of the mode's inputs, plus one for the output."""
         return RULES[self.mode].arity + 1
 
     def describe(self) -> str:

@@ -76,6 +76,8 @@ class PointwiseMode(enum.Enum):
 
 
 class Kind(enum.Enum):
+    """A pointwise mode's type rule."""
+
     REAL = enum.auto()
     """Defined on real numbers, so an integer compute type works in DOUBLE and rounds."""
     EXACT = enum.auto()
@@ -85,22 +87,25 @@ class Kind(enum.Enum):
 
 
 class Rule(NamedTuple):
+    """The definition of one pointwise mode, for kernels and for the evaluator."""
+
     arity: int
     kind: Kind
     device: str
+    """The template of its Triton expression."""
     host: Callable[..., torch.Tensor]
-    """Takes the descriptor, then the operands."""
+    """Its meaning in torch, which takes the descriptor and then the operands."""
 
 
 def _plain(arity: int, kind: Kind, device: str, host: Callable[..., torch.Tensor]) -> Rule:
-    """A mode without attributes."""
+    """The rule of a mode without attributes."""
     return Rule(arity, kind, device, lambda _, *operands: host(*operands))
 
 
 def _divide(x: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if x.is_floating_point():
         return x / b
-    traps = (b == 0) | (b == -1)  # the latter with the least integer. For both, the product is the answer
+    traps = (b == 0) | (b == -1)  # -1 traps on the least integer. For both, the product is the answer
     return torch.where(traps, x * b, x.div(b.masked_fill(traps, 1), rounding_mode="trunc"))
 
 
@@ -141,6 +146,7 @@ def _gelu_backward(approximate: str) -> Callable[..., torch.Tensor]:
 
 
 def _coordinates(desc: Attributes, x: torch.Tensor) -> torch.Tensor:
+    """Each element's index along the descriptor's axis."""
     along = torch.arange(x.shape[desc.axis], device=x.device)
     return along.view([-1 if axis == desc.axis else 1 for axis in range(x.ndim)]).expand(x.shape)
 

@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,10 +14,20 @@ from .tensor import Tensor
 
 
 class ReduceKind(enum.IntEnum):
+    """How a reduction combines two terms."""
+
     SUM = 0
     PRODUCT = 1
     MINIMUM = 2
     MAXIMUM = 3
+
+
+_IN_TORCH: dict[ReduceKind, Callable[..., torch.Tensor]] = {
+    ReduceKind.SUM: torch.sum,
+    ReduceKind.PRODUCT: torch.prod,
+    ReduceKind.MINIMUM: torch.amin,
+    ReduceKind.MAXIMUM: torch.amax,
+}
 
 
 @dataclass(frozen=True)
@@ -33,7 +44,7 @@ class Reduce(Operation):
     x: Tensor
     y: Tensor
     working_type: DataType
-    """A register type."""
+    """The register type in which the terms are combined."""
     divisor: int = 1
     root: bool = False
 
@@ -47,8 +58,11 @@ class Reduce(Operation):
 
     @property
     def identity(self) -> float:
-        if self.kind in (ReduceKind.SUM, ReduceKind.PRODUCT):
-            return int(self.kind is ReduceKind.PRODUCT)
+        """The term that changes no result, with which kernels fill the masked part of a tile."""
+        if self.kind is ReduceKind.SUM:
+            return 0
+        if self.kind is ReduceKind.PRODUCT:
+            return 1
         if self.working_type.is_float:
             return math.inf if self.kind is ReduceKind.MINIMUM else -math.inf
         limits = torch.iinfo(self.working_type.dtype)
@@ -56,9 +70,13 @@ class Reduce(Operation):
 
     def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
         total = convert(read(self.x), self.working_type)
-        total = total.double() if self.working_type.is_float else total
-        reduce = (torch.sum, torch.prod, torch.amin, torch.amax)[self.kind]
-        for axis in (axis for axis, extent in enumerate(self.y.shape) if extent == 1):
-            total = reduce(total, axis, keepdim=True)
-        total = total if self.divisor == 1 else total / self.divisor
-        return ((total.sqrt() if self.root else total).to(self.working_type.dtype),)
+        if self.working_type.is_float:
+            total = total.double()
+        for axis, extent in enumerate(self.y.shape):
+            if extent == 1:
+                total = _IN_TORCH[self.kind](total, axis, keepdim=True)
+        if self.divisor != 1:
+            total = total / self.divisor
+        if self.root:
+            total = total.sqrt()
+        return (total.to(self.working_type.dtype),)

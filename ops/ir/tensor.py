@@ -18,6 +18,8 @@ VECTOR_BYTES = 16  # the widest load, and all the alignment that any kernel asks
 
 
 class TensorReordering(enum.Enum):
+    """cuDNN's special orders of a filter or bias in memory."""
+
     NONE = 0
     INT8x32 = 1
 
@@ -97,6 +99,7 @@ class Tensor:
 
     @cached_property
     def layout(self) -> Layout:
+        """The map from logical coordinates to offsets, in elements."""
         if self.reorder_type is TensorReordering.INT8x32:
             return self._int8x32_layout()
         vectors = Layout.strided(self.dim, self.stride)
@@ -119,11 +122,12 @@ class Tensor:
 
     @property
     def torch_stride(self) -> tuple[int, ...]:
+        """The strides of the torch tensor to bind, in elements."""
         return (*(s * self.vector_count for s in self.stride), 1) if self.vector_count > 1 else self.stride
 
     @cached_property
     def view_key(self) -> tuple[int, Layout]:
-        """Equal for two descriptors exactly when they put the same element at every coordinate."""
+        """A key that is equal for two descriptors exactly when they put the same element at every coordinate."""
         return self.id, self.layout
 
     def unsqueeze(self, before: int, after: int = 0) -> "Tensor":
@@ -177,11 +181,17 @@ class Tensor:
         if self.const_value is not None:
             scalar(self.const_value, self.data_type, f"{self.name}: the constant value")
 
+    def _strides_hint(self) -> str:
+        if self.vector_count == 1:
+            return ""
+        return f". Its strides count vectors of {self.vector_count}, not elements; without set_stride they are packed"
+
     def _int8x32_layout(self) -> Layout:
         if Layout.strided(self.dim, self.stride) != Layout.strided(self.dim, packed_strides(self.dim)):
             raise BadParamError(
                 f"{self.name}: stride is {list(self.stride)}, "
                 f"expected the packed {list(packed_strides(self.dim))} for a tensor reordered as INT8x32"
+                + self._strides_hint()
             )
         if self.data_type is DataType.FLOAT and max(self.shape) == self.packed_element_count:
             (channels,) = int8x32.bias_layout(self.packed_element_count, self.name).axes
@@ -192,7 +202,14 @@ class Tensor:
                 "or on an INT8 filter with set_vector_count_and_dimension(32, 1)"
             )
         if self.vector_dimension == 1:
-            return int8x32.filter_layout(self.shape, self.name)
+            try:
+                return int8x32.filter_layout(self.shape, self.name)
+            except BadParamError as error:
+                K, *rest = self.dim
+                raise BadParamError(
+                    f"{self.name} has K = {K}. K counts single filters and is not divided by 32, so {K * 32} filters "
+                    f"need set_dim({[K * 32, *rest]}). If K is right: {error}"
+                ) from None
         groups, filters, *rest = self.shape
         layout = int8x32.filter_layout([groups * filters, *rest], self.name)
         try:

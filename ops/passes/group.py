@@ -18,6 +18,11 @@ Member = TypeVar("Member", bound=Operation)
 
 @dataclass(frozen=True)
 class Group:
+    """The operations that one engine runs together: at most one anchor, with its prologue and epilogue.
+
+    Without an anchor, all the operations are in the epilogue.
+    """
+
     anchor: Anchor | None
     epilogue: tuple[Pointwise | Reduce, ...]
     stored: tuple[Tensor, ...]
@@ -25,6 +30,7 @@ class Group:
     domain: tuple[int, ...]
     """The shape that the epilogue runs over. All its tensors broadcast to this."""
     prologue: tuple[Pointwise, ...] = ()
+    """The operations that compute the anchor's operands as they are loaded."""
 
     @property
     def operations(self) -> tuple[Operation, ...]:
@@ -35,39 +41,45 @@ class Group:
         return [operation for operation in self.epilogue if isinstance(operation, Reduce)]
 
     def anchor_as(self, kind: type[Member]) -> Member:
+        """The anchor, which the caller knows to be of this class."""
         assert isinstance(self.anchor, kind)
         return self.anchor
 
     def prologue_of(self, operand: Tensor) -> list[Pointwise]:
+        """The operations of the prologue that compute one operand, in order."""
         return sources(self.prologue, [operand])
 
     def prologue_inputs(self, operand: Tensor) -> list[Tensor]:
         """The tensors in memory that an operand is computed from. Without a prologue, that is the operand."""
         prologue = self.prologue_of(operand)
         made = {operation.y.view_key for operation in prologue}
-        read = [tensor for operation in prologue for tensor in operation.operands_read] if prologue else [operand]
+        read = [operand]
+        if prologue:
+            read = [tensor for operation in prologue for tensor in operation.operands_read]
         return [tensor for tensor in dict.fromkeys(read) if tensor.view_key not in made and not tensor.is_by_value]
 
     def behind_views(self, operand: Tensor) -> Tensor:
-        """What is in memory, if the operand's prologue only renames that. Otherwise the operand."""
+        """The tensor in memory behind an operand whose prologue only views it, or else the operand."""
         copies = self.prologue_of(operand)
         is_view = all(copy.is_copy and copy.x.data_type is copy.compute_type is copy.y.data_type for copy in copies)
         return copies[0].x if copies and is_view and not copies[0].x.is_by_value else operand
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
-        """What the group takes from outside."""
+        """The tensors that the group takes from outside."""
         found: dict[int, Tensor] = {}
-        head = (*self.prologue, self.anchor) if self.anchor else ()
+
+        def collect(operations: Sequence[Operation], earlier: Sequence[Operation]) -> None:
+            made = {tensor.view_key for operation in (*earlier, *operations) for tensor in operation.outputs}
+            for operation in operations:
+                for tensor in operation.inputs:
+                    if tensor.view_key not in made and tensor.const_value is None:
+                        found[tensor.id] = tensor
+
+        if self.anchor:
+            collect([*self.prologue, self.anchor], [])
         # The prologue's results never reach the epilogue, which computes or loads whatever it shares with them.
-        for part, known in ((head, ()), (self.epilogue, head[-1:])):
-            made = {tensor.view_key for operation in (*known, *part) for tensor in operation.outputs}
-            found |= {
-                t.id: t
-                for operation in part
-                for t in operation.inputs
-                if t.view_key not in made and t.const_value is None
-            }
+        collect(self.epilogue, [self.anchor] if self.anchor else [])
         return tuple(found.values())
 
     @property
@@ -77,7 +89,7 @@ class Group:
 
     @property
     def full_layouts(self) -> list[Layout]:
-        """Of the tensors in memory that span the whole domain, outputs first. There is always at least one."""
+        """The layouts of the tensors in memory that span the whole domain, outputs first. Never empty."""
         layouts = [tensor.layout for tensor in (*self.stored, *self.inputs) if tensor.shape == self.domain]
         return layouts or [Layout.strided(self.domain, packed_strides(self.domain))]
 
@@ -92,9 +104,11 @@ class Group:
 
 def sources(operations: Sequence[Member], wanted: Iterable[Tensor]) -> list[Member]:
     """The operations, in order, that compute these tensors. The search includes a reduction, and stops there."""
-    views, found = {tensor.view_key for tensor in wanted}, []
+    views = {tensor.view_key for tensor in wanted}
+    found = []
     for operation in reversed(operations):
         if operation.output_tensor.view_key in views:
             found.append(operation)
-            views.update(tensor.view_key for tensor in operation.inputs if not isinstance(operation, Reduce))
+            if not isinstance(operation, Reduce):
+                views.update(tensor.view_key for tensor in operation.inputs)
     return found[::-1]

@@ -37,18 +37,21 @@ _LOOK_BACK = 4  # groups, in the search for one that can take more work
 
 
 def partition(graph: Graph) -> tuple[Group, ...]:
+    """The fusion groups of a graph, in the order in which they run."""
     return _Partitioner(primitives(graph)).groups()
 
 
 @dataclass
 class _Draft:
+    """A fusion group that can still take operations."""
+
     anchor: Anchor | None
     domain: tuple[int, ...]
     kept: tuple[int, ...] | None = None
     """The shape of its reductions' results, if it has reductions and no anchor."""
     prologue: dict[int, Pointwise] = field(default_factory=dict)
     epilogue: dict[int, Pointwise | Reduce] = field(default_factory=dict)
-    """Both are by the id of the result."""
+    """The operations by the id of their result, as in `prologue`."""
 
     @property
     def has_room(self) -> bool:
@@ -56,7 +59,10 @@ class _Draft:
 
 
 class _Partitioner:
-    """A tensor's stage is 2g while it is in the registers of group g, and 2g + 1 if g must finish first."""
+    """The state of one pass over a graph's primitives, which places each in a group.
+
+    A tensor's stage is 2g while it is in the registers of group g, and 2g + 1 if g must finish first.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -81,18 +87,22 @@ class _Partitioner:
         return self.finish()
 
     def place_anchor(self, anchor: Anchor) -> None:
+        """Open a group for an anchor. Each of its operands gets a prologue, or goes to memory."""
         draft = _Draft(anchor, anchor.output_tensor.shape)
         for port, tensor in anchor.ports.items():
             if port not in anchor.output_ports:
                 prologue = self.prologue_for(tensor)
-                if prologue and (port in anchor.prologue_ports or (anchor.prologue_ports and _is_view(prologue))):
+                reads_view = bool(anchor.prologue_ports) and _is_view(prologue)
+                if prologue and (port in anchor.prologue_ports or reads_view):
                     draft.prologue |= prologue
                 else:
                     self.materialize(tensor)
         self.drafts.append(draft)
         for position, tensor in enumerate(anchor.outputs):
             self.home[tensor.id] = len(self.drafts) - 1
-            self.stage[tensor.id] = 2 * self.home[tensor.id] + (position > 0)
+            self.stage[tensor.id] = 2 * self.home[tensor.id]
+            if position > 0:  # only the first output reaches the epilogue in registers
+                self.stage[tensor.id] += 1
 
     def prologue_for(self, tensor: Tensor) -> dict[int, Pointwise]:
         """The operations that compute an operand, if they are few and none has to store its result."""
@@ -101,10 +111,13 @@ class _Partitioner:
         return found if worthwhile else {}
 
     def place_pointwise(self, operation: Pointwise) -> None:
+        """Add an operation to the group that has its latest operand in registers, or else let it float."""
         stage = max(map(self.stage_of, operation.inputs))
-        if stage % 2 == 0 and (draft := self.drafts[stage // 2]).has_room and fits(operation.y.shape, draft.domain):
-            self.join(operation, stage // 2)
-            return
+        if stage % 2 == 0:
+            draft = self.drafts[stage // 2]
+            if draft.has_room and fits(operation.y.shape, draft.domain):
+                self.join(operation, stage // 2)
+                return
         self.floating[operation.y.id] = operation
         self.stage[operation.y.id] = stage | 1
         behind = (self.depends_on.get(tensor.id, ()) for tensor in operation.inputs if tensor.id not in self.home)
@@ -113,8 +126,9 @@ class _Partitioner:
             self.materialize(operation.y)
 
     def place_reduction(self, reduction: Reduce) -> None:
+        """Add a reduction to the epilogue of its operand's anchor, or else to a group without one."""
         stage = self.stage_of(reduction.x)
-        if stage % 2 == 0 and self.ends_with(self.drafts[stage // 2], reduction):
+        if stage % 2 == 0 and self.epilogue_takes(self.drafts[stage // 2], reduction):
             self.join(reduction, stage // 2)
             self.stage[reduction.y.id] = stage + 1
             return
@@ -122,24 +136,25 @@ class _Partitioner:
         self.drafts[index].kept = reduction.y.shape
         self.join(reduction, index)
 
-    def ends_with(self, draft: _Draft, reduction: Reduce) -> bool:
+    def epilogue_takes(self, draft: _Draft, reduction: Reduce) -> bool:
         """Whether an anchor's epilogue can take a reduction, and should.
 
         A result that is broadcast back over its source, as in a softmax, does better in one kernel with that work.
         """
         if not (draft.anchor and draft.anchor.bands and draft.domain == reduction.x.shape and draft.has_room):
             return False
-        in_step = all(
-            len({reduction.y.shape[axis] == 1 for axis in band if draft.domain[axis] > 1}) <= 1
-            for band in draft.anchor.bands
-        )
-        return in_step and self.widest_use.get(reduction.y.id, 0) < math.prod(draft.domain)
+        for band in draft.anchor.bands:
+            is_reduced = [reduction.y.shape[axis] == 1 for axis in band if draft.domain[axis] > 1]
+            if any(is_reduced) and not all(is_reduced):
+                return False
+        return self.widest_use.get(reduction.y.id, 0) < math.prod(draft.domain)
 
     def is_another_view(self, tensor: Tensor) -> bool:
         """Whether a result is read in another arrangement than it was written, which takes a trip through memory."""
         return tensor.id in self.stage and tensor.layout != self.graph.tensors[tensor.id].layout
 
     def stage_of(self, tensor: Tensor) -> int:
+        """The stage of a tensor as it is read, or -1 for an input. Another view of a result sends it to memory."""
         if self.is_another_view(tensor):
             self.materialize(tensor)
             return 2 * self.home[tensor.id] + 1
@@ -185,6 +200,7 @@ class _Partitioner:
         return found
 
     def finish(self) -> tuple[Group, ...]:
+        """Turn the drafts into groups, settle what each stores, and drop those that store nothing."""
         position = {uid: index for index, uid in enumerate(self.graph.writers)}
 
         def in_order(members: Mapping[int, Member]) -> tuple[Member, ...]:
@@ -203,6 +219,7 @@ class _Partitioner:
 
 
 def _is_view(prologue: Mapping[int, Pointwise]) -> bool:
+    """Whether a prologue only copies, and keeps the type."""
     return all(operation.is_copy and operation.x.data_type is operation.y.data_type for operation in prologue.values())
 
 

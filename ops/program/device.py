@@ -17,6 +17,8 @@ _SHARE_OF_CLOCK = 1700 / 1980
 
 
 class Backend(enum.Enum):
+    """What runs a plan's steps."""
+
     CUDA = "compiled Triton kernels"
     INTERPRETER = "Triton's interpreter"
     EVALUATOR = "the torch evaluator"
@@ -30,23 +32,24 @@ class Device:
     backend: Backend
     capability: int = 80
     multiprocessors: int = 4
+    """The number of SMs."""
     shared_bytes: int = 99 * 1024
-    """The most that one program may use."""
+    """The most shared memory that one program may use."""
     bandwidth: float = 3352 * 4 / 132
-    """Of the device's memory, in GB/s."""
+    """The peak rate of the device's memory, in GB/s."""
     clock: float = 1980
     """The boost clock, in MHz."""
     tensor_core_rate: int = 2048
-    """Multiply-adds of 16-bit floats into float32, per cycle and multiprocessor."""
+    """Multiply-adds of 16-bit floats into float32, per cycle and SM."""
 
     @property
     def has_pdl(self) -> bool:
-        """Whether a kernel can start while the one before it drains (programmatic dependent launch)."""
+        """Whether a kernel can start while the one before it drains: programmatic dependent launch (PDL)."""
         return self.backend is Backend.CUDA and self.capability >= 90
 
     @property
     def bytes_per_microsecond(self) -> float:
-        """What a kernel that streams memory reaches."""
+        """The bandwidth that a kernel reaches when it streams memory."""
         return 1000 * self.bandwidth * _SHARE_OF_BANDWIDTH
 
     @property
@@ -61,7 +64,10 @@ def _gpu(name: str, capability: int, multiprocessors: int, shared_kib: int, band
 
 
 def _tensor_core_rate(name: str, capability: int) -> int:
-    """The driver does not report it. GeForce cards run at half their architecture's rate when they sum in float32."""
+    """A GPU's `Device.tensor_core_rate`, which the driver does not report.
+
+    GeForce cards run at half their architecture's rate when they sum in float32.
+    """
     if capability in (80, 87):
         return 1024
     if capability == 90:
@@ -92,6 +98,7 @@ INTERPRETING: bool = triton.knobs.runtime.interpret
 
 @functools.cache
 def describe_device(device: torch.device) -> Device:
+    """The description of a torch device. Raises NotSupportedError for a GPU that the kernels cannot run on."""
     if INTERPRETING:
         return Device(device.type.upper(), Backend.INTERPRETER)
     if device.type == "cpu":

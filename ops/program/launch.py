@@ -34,6 +34,8 @@ class Hook:
 
 @dataclass(frozen=True)
 class Pointer:
+    """A tensor in memory, passed as the address of its first element."""
+
     tensor: Tensor
     written: bool = False
 
@@ -48,7 +50,7 @@ class Scalar:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A tensor as TMA (TMA) sees it. Axes run from outermost to innermost, and count elements."""
+    """A tensor as TMA sees it. Axes run from outermost to innermost, and count elements."""
 
     tensor: Tensor
     shape: tuple[int, ...]
@@ -61,12 +63,13 @@ class TensorMap:
     """The shape that the kernel declares. It is made of powers of two, and the box may leave its last rows unused."""
     written: bool = False
     rounds_to_tf32: bool = False
-    """The tensor cores would otherwise truncate."""
+    """Whether TMA rounds float32 to TF32 as it copies. The tensor cores would otherwise truncate."""
     interleaved: bool = False
     """Whether the last two of its five axes are one, counted in INTERLEAVED_BYTES. The second coordinate is then 0."""
 
     @property
     def swizzle_bytes(self) -> int:
+        """The width of the swizzle in shared memory, which is that of one row of the box."""
         return self.box[-1] * self.tensor.data_type.size
 
 
@@ -99,10 +102,11 @@ class Launch:
     warps: int = 4
     stages: int = 1
     registers: int | None = None
+    """The most registers that a thread may use, if there is a limit."""
     extra_warps: int = 0
-    """Those that a warp-specialised kernel adds to `warps`."""
+    """The warps that a warp-specialised kernel adds to `warps`."""
     name: str = ""
-    """The compiled kernel's, from `kernel_name`. The default is that of its function."""
+    """The kernel's name in a profile, from `kernel_name`. The default is that of its function."""
 
     def __post_init__(self) -> None:
         if self.programs > MAX_PROGRAMS:
@@ -118,6 +122,7 @@ class Launch:
 
     @property
     def leaves(self) -> Iterator[Leaf]:
+        """The arguments, with their tuples flattened."""
         return itertools.chain.from_iterable(a if isinstance(a, tuple) else (a,) for a in self.arguments)
 
     @property

@@ -66,13 +66,15 @@ Step = Launch | Evaluation | Transform
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """The steps of a plan, in the order in which they run."""
+
     steps: tuple[Step, ...]
     held: frozenset[int] = frozenset()
     """Virtual tensors that have storage of their own, outside the workspace."""
 
     @cached_property
     def tensors(self) -> dict[int, Tensor]:
-        """The widest view of each."""
+        """The widest view of each tensor that the steps use, by id."""
         used = (tensor for step in self.steps for tensor in (*step.reads, *step.writes))
         return {tensor.id: tensor for tensor in sorted(used, key=lambda tensor: tensor.nbytes)}
 
@@ -82,7 +84,7 @@ class Program:
 
     @cached_property
     def offsets(self) -> dict[int, int]:
-        """Where each temporary lies in the workspace. Those that are never alive together share room."""
+        """Each temporary's byte offset in the workspace, by id. Those that are never alive together share room."""
         last_use = {t.id: index for index, step in enumerate(self.steps) for t in (*step.reads, *step.writes)}
         offsets: dict[int, int] = {}
         alive: list[Tensor] = []
@@ -100,11 +102,13 @@ class Program:
 
     @property
     def transform_memory(self) -> int:
+        """The most bytes that any FFT step takes from torch's allocator, outside the workspace."""
         return max((step.allocated_bytes for step in self.steps if isinstance(step, Transform)), default=0)
 
     def hoist(self, constants: Collection[int]) -> tuple["Program", "Program"]:
         """Split into the steps that depend on these tensors alone, to run once, and the rest."""
-        known, once, rest = set(constants), [], []
+        known = set(constants)
+        once, rest = [], []
         writers = Counter(tensor.id for step in self.steps for tensor in step.writes)  # several, for a buffer of chunks
         for step in self.steps:
             is_settled = all(tensor.id in known for tensor in step.reads) and (step.reads or constants)

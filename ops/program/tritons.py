@@ -23,14 +23,19 @@ class OverlappingViews(enum.Enum):
 
 
 class Capabilities(NamedTuple):
+    """What one Triton release does differently from the others."""
+
     torch_releases: tuple[str, ...]
-    """Those that install this Triton."""
+    """The torch releases that install this Triton."""
     overlapping_views: OverlappingViews
     thread_barrier: str = "barrier"
-    """Gluon's name for it, like the next three."""
+    """Gluon's name for the barrier among a partition's threads."""
     reinterpret: str = "_reinterpret"
+    """Gluon's name for the method that gives shared memory another type or shape."""
     tma_load: str = "async_copy_global_to_shared"
+    """Gluon's name for a TMA copy into shared memory."""
     tma_store: str = "async_copy_shared_to_global"
+    """Gluon's name for a TMA copy out of shared memory."""
     tracks_shared_bytes: bool = False
     """Whether the compiler lists the bytes of each view of shared memory, which is slow for large ones."""
     splits_stored_bytes: bool = False

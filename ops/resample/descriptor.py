@@ -11,6 +11,8 @@ from ..ir.pointwise_descriptor import NanPropagation
 
 
 class ResampleMode(enum.Enum):
+    """cuDNN's kinds of pooling and interpolation, with its numbers."""
+
     NEAREST = 0
     BILINEAR = 1
     AVGPOOL_INCLUDE_PADDING = 2
@@ -24,6 +26,8 @@ class ResampleMode(enum.Enum):
 
 
 class PaddingMode(enum.Enum):
+    """What a pooling window sees outside the image."""
+
     ZERO_PAD = 0
     NEG_INF_PAD = 1
     EDGE_VAL_PAD = 2
@@ -31,7 +35,10 @@ class PaddingMode(enum.Enum):
 
 @dataclass(frozen=True)
 class ResampleDesc:
-    """The arrays hold one value per spatial axis. Interpolation may leave them all empty, and let y's dim decide."""
+    """A pooling or an interpolation, and its window.
+
+    The arrays hold one value per spatial axis. Interpolation may leave them all empty, and let y's dim decide.
+    """
 
     mode: ResampleMode
     padding_mode: PaddingMode
@@ -65,6 +72,7 @@ class ResampleDesc:
         return len(self.window_dim)
 
     def output_sizes(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        """The spatial extents of y, given those of x."""
         axes = zip(sizes, self.window_dim, self.spatial_stride, self.pre_padding, self.post_padding, strict=True)
         return tuple(
             1 + math.floor(Fraction(size + pre + post - window) / stride) for size, window, stride, pre, post in axes

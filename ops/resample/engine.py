@@ -10,6 +10,7 @@ import triton.language as tl
 from ...layouts import DataType
 from ..codegen.hooks import INT32_LIMIT, Arguments, Space, load_hook
 from ..codegen.language import TRITON_TYPES
+from ..codegen.names import kernel_name
 from ..engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ..engine.protocol import Candidate, Engine, require_triton
 from ..fusion.epilogue import Band, lower_epilogue
@@ -19,55 +20,59 @@ from ..ir.tensor import Scratch
 from ..passes.group import Group
 from ..program.device import Device
 from ..program.launch import Launch
-from .descriptor import PaddingMode, ResampleMode
-from .kernel import Axis, Geometry, resample_kernel
+from .descriptor import PaddingMode, ResampleDesc, ResampleMode
+from .kernel import Constants, ResampleAxis, resample_kernel
 from .operations import Resample, ResampleBackward
 
 
 class Config(NamedTuple):
+    """The knobs of the resample engine: a tile of pixels by channels, and the warps that share it."""
+
     block_pixels: int
     block_channels: int
     warps: int
 
 
-def _axes(op: Resample) -> list[Axis]:
-    """Depth, height and width."""
-    desc, backward = op.desc, isinstance(op, ResampleBackward)
+def _axes(op: Resample) -> list[ResampleAxis]:
+    """The depth, height and width axes. Those that the tensors lack have extent 1."""
+    desc = op.desc
+    backward = isinstance(op, ResampleBackward)
     x, y = (op.output_tensor, op.source) if backward else (op.source, op.output_tensor)
-    missing = 5 - len(x.shape)
-    pooling = zip(desc.window_dim, desc.spatial_stride, desc.pre_padding, strict=True)
-    windows = [(1, 1, 0)] * missing + list(pooling) if desc.mode.is_pooling else [(1, 1, 0)] * 3
-    repeats = desc.mode is ResampleMode.AVGPOOL_INCLUDE_PADDING and desc.padding_mode is PaddingMode.EDGE_VAL_PAD
-    axes = []
-    for inputs, outputs, geometry in zip(
-        (1,) * missing + x.shape[2:], (1,) * missing + y.shape[2:], windows, strict=True
-    ):
-        window, stride, padding = map(int, geometry)
+    axes = [_axis(desc, backward, 1, 1) for _ in range(5 - len(x.shape))]
+    for index, (inputs, outputs) in enumerate(zip(x.shape[2:], y.shape[2:], strict=True)):
         if desc.mode.is_pooling:
-            visits = triton.cdiv(window * (1 + repeats), stride) if backward else window
-        elif desc.mode is ResampleMode.NEAREST:
-            visits = triton.cdiv(outputs, inputs) if backward else 1
+            pooling = (desc.window_dim[index], desc.spatial_stride[index], desc.pre_padding[index])
+            axes.append(_axis(desc, backward, inputs, outputs, *map(int, pooling)))
         else:
-            visits = triton.cdiv(2 * outputs, inputs) + 2 if backward else 2
-        destinations, sources = (inputs, outputs) if backward else (outputs, inputs)
-        if desc.mode is ResampleMode.BILINEAR or backward:
-            visits = min(visits, sources)
-        axes.append(
-            Axis(
-                desc.mode.value,
-                inputs,
-                outputs,
-                window,
-                stride,
-                padding,
-                repeats,
-                backward,
-                destinations,
-                sources,
-                visits,
-            )
-        )
+            axes.append(_axis(desc, backward, inputs, outputs))
     return axes
+
+
+def _axis(
+    desc: ResampleDesc, backward: bool, inputs: int, outputs: int, window: int = 1, stride: int = 1, padding: int = 0
+) -> ResampleAxis:
+    repeats = desc.mode is ResampleMode.AVGPOOL_INCLUDE_PADDING and desc.padding_mode is PaddingMode.EDGE_VAL_PAD
+    if desc.mode.is_pooling:
+        reach = 2 * window if repeats else window
+        visits = triton.cdiv(reach, stride) if backward else window
+    elif desc.mode is ResampleMode.NEAREST:
+        visits = triton.cdiv(outputs, inputs) if backward else 1
+    else:
+        visits = triton.cdiv(2 * outputs, inputs) + 2 if backward else 2
+    destinations, sources = (inputs, outputs) if backward else (outputs, inputs)
+    if desc.mode is ResampleMode.BILINEAR or backward:
+        visits = min(visits, sources)
+    return ResampleAxis(
+        desc.mode.value, inputs, outputs, window, stride, padding, repeats, backward, destinations, sources, visits
+    )
+
+
+def _unrolled_visits(d: ResampleAxis, h: ResampleAxis, w: ResampleAxis) -> int:
+    """The visits to unroll: a whole small window, or else one short row of it."""
+    visits = d.visits * h.visits * w.visits
+    if visits < 10:
+        return visits
+    return w.visits if w.visits < 5 else 1
 
 
 def candidates(group: Group, device: Device) -> list[Candidate]:
@@ -82,16 +87,15 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
-    op, arguments = group.anchor_as(Resample), Arguments()  # type: ignore[type-abstract]
+    op = group.anchor_as(Resample)  # type: ignore[type-abstract]
+    arguments = Arguments()
     d, h, w = _axes(op)
     rank, channels = len(group.domain), group.domain[1]
     pixels = math.prod(group.domain) // channels
-    largest = max(
-        pixels + config.block_pixels,
-        channels + config.block_channels,
-        *(4 * (a.inputs + a.visits) * (a.outputs + a.visits) * (not op.desc.mode.is_pooling) for a in (d, h, w)),
-    )
-    geometry = Geometry(
+    largest = max(pixels + config.block_pixels, channels + config.block_channels)
+    if not op.desc.mode.is_pooling:  # interpolation multiplies positions by extents
+        largest = max(largest, *(4 * (a.inputs + a.visits) * (a.outputs + a.visits) for a in (d, h, w)))
+    geometry = Constants(
         d,
         h,
         w,
@@ -104,6 +108,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         propagates_nan=op.desc.nan_propagation is NanPropagation.PROPAGATE_NAN,
         has_index=op.idx is not None,
         index_type=tl.int64 if largest >= INT32_LIMIT else tl.int32,
+        unrolled=_unrolled_visits(d, h, w),
     )
     spatial: list[list[int]] = [[] for _ in range(5 - rank)] + [[axis] for axis in range(2, rank)]
     sources = Space(op.source.shape, dict(zip("ndhwc", [[0], *spatial, [1]], strict=True)))
@@ -125,7 +130,9 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         "EPILOGUE": epilogue.hook,
         "USE_PDL": device.has_pdl,
     }
-    main = Launch(resample_kernel, bands[0].slots * bands[1].slots, (arguments.collected(),), constants, config.warps)
+    programs = bands[0].slots * bands[1].slots
+    name = kernel_name("resample", group, (config.block_pixels, config.block_channels))
+    main = Launch(resample_kernel, programs, (arguments.collected(),), constants, config.warps, name=name)
     return [main, *epilogue.finishing]
 
 

@@ -11,9 +11,9 @@ from .descriptor import PaddingMode, ResampleDesc, ResampleMode
 
 def _windows(desc: ResampleDesc, x: torch.Tensor, filler: float | None) -> torch.Tensor:
     """Each output's window, flattened onto a last axis. A filler of None repeats the edges."""
-    padding = [
-        int(side) for pair in reversed(list(zip(desc.pre_padding, desc.post_padding, strict=True))) for side in pair
-    ]
+    padding: list[int] = []
+    for pre, post in zip(desc.pre_padding, desc.post_padding, strict=True):
+        padding = [int(pre), int(post), *padding]  # torch lists the last axis first
     x = F.pad(x, padding, "replicate") if filler is None else F.pad(x, padding, value=filler)
     for axis, (window, stride) in enumerate(zip(desc.window_dim, desc.spatial_stride, strict=True), start=2):
         x = x.unfold(axis, int(window), int(stride))
@@ -32,7 +32,7 @@ def max_pool(desc: ResampleDesc, x: torch.Tensor) -> tuple[torch.Tensor, torch.T
 
 
 def linear(desc: ResampleDesc, x: torch.Tensor, sizes: tuple[int, ...]) -> torch.Tensor:
-    """Every mode but MAXPOOL."""
+    """x resampled to these spatial sizes, in any mode but MAXPOOL. All of them are linear in x."""
     if desc.mode is ResampleMode.NEAREST:
         for axis, size in enumerate(sizes, start=2):
             x = x.index_select(axis, torch.arange(size, device=x.device) * x.shape[axis] // size)
@@ -45,7 +45,10 @@ def linear(desc: ResampleDesc, x: torch.Tensor, sizes: tuple[int, ...]) -> torch
 
 
 def gradient(desc: ResampleDesc, dy: torch.Tensor, index: torch.Tensor | None, shape: tuple[int, ...]) -> torch.Tensor:
-    """Given its index, max pooling is linear like the rest, so the gradient can be taken anywhere."""
+    """dx, of this shape, by autograd.
+
+    Given its index, max pooling is linear like the rest, so the gradient can be taken anywhere.
+    """
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.zeros(shape, dtype=dy.dtype, device=dy.device, requires_grad=True)
         dy = dy.clone()

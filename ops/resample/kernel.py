@@ -20,7 +20,9 @@ MAXPOOL = tl.constexpr(ResampleMode.MAXPOOL.value)
 EXCLUDING = tl.constexpr(ResampleMode.AVGPOOL_EXCLUDE_PADDING.value)
 
 
-class Axis(NamedTuple):
+class ResampleAxis(NamedTuple):
+    """One spatial axis of a pooling or an interpolation, as the kernel sees it."""
+
     mode: int
     inputs: int
     outputs: int
@@ -30,16 +32,19 @@ class Axis(NamedTuple):
     repeats_edges: bool
     backward: bool
     destinations: int
-    """`inputs` if backward, else `outputs`. `sources` is the other."""
+    """The extent that is written: `inputs` if backward, else `outputs`."""
     sources: int
+    """The extent that is read: `outputs` if backward, else `inputs`."""
     visits: int
     """The most sources that one destination takes."""
 
 
-class Geometry(NamedTuple):
-    d: Axis
-    h: Axis
-    w: Axis
+class Constants(NamedTuple):
+    """The constexpr `G` of the resample kernel."""
+
+    d: ResampleAxis
+    h: ResampleAxis
+    w: ResampleAxis
     pixels: int
     channels: int
     block_pixels: int
@@ -49,6 +54,8 @@ class Geometry(NamedTuple):
     propagates_nan: bool
     has_index: bool
     index_type: tl.dtype
+    unrolled: int
+    """The visits in one iteration of the loop."""
 
 
 @triton.jit
@@ -59,6 +66,7 @@ def centre(o: tl.tensor, A: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def first_source(destination: tl.tensor, A: tl.constexpr) -> tl.tensor:
+    """The lowest position along an axis that a destination may take from."""
     if A.mode == NEAREST:
         first = (destination * A.sources + (A.destinations - 1 if A.backward else 0)) // A.destinations
     elif A.mode == BILINEAR and A.backward:
@@ -76,6 +84,7 @@ def first_source(destination: tl.tensor, A: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def weight(o: tl.tensor, i: tl.tensor, A: tl.constexpr) -> tl.tensor:
+    """The whole-number weight of input i in output o. It is not positive if o does not cover i."""
     if A.mode == NEAREST:
         result = (o * A.inputs // A.outputs == i).to(o.dtype)
     elif A.mode == BILINEAR:
@@ -90,13 +99,16 @@ def weight(o: tl.tensor, i: tl.tensor, A: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def divisor(o: tl.tensor, A: tl.constexpr, WORKING: tl.constexpr) -> tl.tensor:
+    """What output o's weighted sum is divided by, for one axis."""
     if A.mode == EXCLUDING:
         start = o * A.stride - A.padding
         result = tl.maximum(tl.minimum(start + A.window, A.inputs) - tl.maximum(start, 0), 1)
+    elif A.mode == BILINEAR:
+        result = tl.full(o.shape, 2 * A.outputs, o.dtype)
+    elif A.mode == MAXPOOL:
+        result = tl.full(o.shape, 1, o.dtype)
     else:
-        result = tl.full(
-            o.shape, 2 * A.outputs if A.mode == BILINEAR else 1 if A.mode == MAXPOOL else A.window, o.dtype
-        )
+        result = tl.full(o.shape, A.window, o.dtype)
     return result.to(WORKING)
 
 
@@ -118,6 +130,7 @@ def resample_kernel(
     EPILOGUE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """Gather one tile of destination pixels by channels, and run the epilogue on it."""
     pixel_tile = tl.program_id(0) // G.channel_tiles
     channel_tile = tl.program_id(0) % G.channel_tiles
     pixel = (pixel_tile.to(G.index_type) * G.block_pixels + tl.arange(0, G.block_pixels))[:, None]
@@ -133,8 +146,7 @@ def resample_kernel(
     acc = tl.full((G.block_pixels, G.block_channels), float("-inf") if SEEKS_MAXIMUM else 0, WORKING)
     chosen = tl.full((G.block_pixels, G.block_channels), -1, tl.int32)
     VISITS: tl.constexpr = G.d.visits * G.h.visits * G.w.visits
-    UNROLLED: tl.constexpr = VISITS if VISITS < 10 else G.w.visits if G.w.visits < 5 else 1
-    for number in tl.range(VISITS, loop_unroll_factor=UNROLLED):
+    for number in tl.range(VISITS, loop_unroll_factor=G.unrolled):
         o, o_ok, o_weight = visit(d, number // (G.w.visits * G.h.visits), G.d, WORKING)
         p, p_ok, p_weight = visit(h, number // G.w.visits, G.h, WORKING)
         q, q_ok, q_weight = visit(w, number, G.w, WORKING)

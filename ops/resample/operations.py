@@ -23,7 +23,10 @@ MAX_SIZE = 2**29 - 2**14  # the kernel adds up to four of these in 32 bits, with
 
 @dataclass(frozen=True, kw_only=True)
 class Resample(Anchor, Composite):
-    """output = alpha * result + beta * output. `idx` is each maximum's row-major position inside its window."""
+    """A pooling or an interpolation, in either direction.
+
+    output = alpha * result + beta * output. `idx` is each maximum's row-major position inside its window.
+    """
 
     desc: ResampleDesc
     idx: Tensor | None = None
@@ -32,6 +35,7 @@ class Resample(Anchor, Composite):
 
     @property
     def source(self) -> Tensor:
+        """The tensor that is resampled: x forward, and dy backward."""
         return self.ports[self.prologue_ports[0]]
 
     @property
@@ -45,7 +49,7 @@ class Resample(Anchor, Composite):
 
     @property
     def working_type(self) -> DataType:
-        """FLOAT or DOUBLE. An integer compute type gets the one that holds the source's values."""
+        """The type of the sums, FLOAT or DOUBLE. An integer compute type gets one that holds the source's values."""
         compute_type, source = self.desc.compute_type, self.source.data_type
         if not compute_type.is_float and source in (DataType.INT32, DataType.INT64):
             return DataType.DOUBLE
@@ -60,6 +64,7 @@ class Resample(Anchor, Composite):
         return [0, *range(2, len(self.source.shape))], [1]
 
     def _check(self, x_port: str, y_port: str) -> None:
+        """Raise unless the ports on the input's side and on the output's side suit the descriptor."""
         x, y, desc = self.ports[x_port], self.ports[y_port], self.desc
         count = desc.spatial_dim_count
         if len(x.shape) not in ([count + 2] if count else [3, 4, 5]):
@@ -95,12 +100,15 @@ class Resample(Anchor, Composite):
                 )
 
     def _blended(self, result: torch.Tensor, read: Reader) -> torch.Tensor:
+        """alpha * result + beta * output, for the evaluator."""
         result = result.to(self.working_type.dtype)
         return self.blend.evaluate(lambda tensor: result if tensor is self.blend.x else read(tensor))[0]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResampleForward(Resample):
+    """Pool or interpolate x into y."""
+
     type = OperationType.RESAMPLE_FWD
     written = ("y", "idx")
     prologue_ports = ("x",)
@@ -114,9 +122,12 @@ class ResampleForward(Resample):
         self._check("x", "y" if self.y else "idx")
 
     def expand(self, formula: Formula) -> None:
-        shape, order = self.output_tensor.shape, self.output_tensor.layout.order
+        if self.y:
+            formula.add(self)
+            return
+        index = self.output_tensor
         formula.add(
-            self if self.y else replace(self, y=formula.scratch.tensor(shape, self.working_type, order), beta=0.0)
+            replace(self, y=formula.scratch.tensor(index.shape, self.working_type, index.layout.order), beta=0.0)
         )
 
     @property
@@ -128,12 +139,17 @@ class ResampleForward(Resample):
         if self.desc.mode is not ResampleMode.MAXPOOL:
             return (self._blended(in_torch.linear(self.desc, x, self.output_tensor.shape[2:]), read),)
         largest, index = in_torch.max_pool(self.desc, x)
-        return (self._blended(largest, read), index)[: len(self.outputs)]
+        if len(self.outputs) == 1:
+            return (self._blended(largest, read),)
+        return self._blended(largest, read), index
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResampleBackward(Resample):
-    """MAXPOOL needs `idx`, or else `x` to find it again. y is accepted, as in cuDNN, and never read."""
+    """The gradient dx of a pooling or an interpolation, from dy.
+
+    MAXPOOL needs `idx`, or else `x` to find it again. y is accepted, as in cuDNN, and never read.
+    """
 
     type = OperationType.RESAMPLE_BWD
     written = ("dx",)

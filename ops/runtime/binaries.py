@@ -20,6 +20,8 @@ _LOCATIONS = ("TRITON_CACHE_DIR", "TRITON_HOME", "TRITON_INTERPRET")  # the vari
 
 @dataclass(frozen=True)
 class Binary:
+    """A compiled kernel, with what a launch needs to know of it."""
+
     name: str
     cubin: bytes = field(repr=False)
     ptx: str = field(repr=False)
@@ -28,13 +30,17 @@ class Binary:
 
     @property
     def parameter_count(self) -> int:
-        """Triton appends scratch pointers to the declared parameters, and their number depends on its version."""
+        """The number of parameters in the PTX.
+
+        Triton appends scratch pointers to the declared ones, and their number depends on its version.
+        """
         header = re.search(r"\.entry \w+\((.*?)\)", self.ptx, re.DOTALL)
         return header[1].count(".param") if header else 0
 
 
 @functools.cache
 def _toolchain() -> str:
+    """Everything outside a launch that shapes its binary: the source of `ops`, and Triton's version and settings."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     settings = sorted((k, v) for k, v in os.environ.items() if k.startswith("TRITON_") and k not in _LOCATIONS)
     return repr((store.digest(sources), triton.__version__, settings))
@@ -49,6 +55,7 @@ def _path(key: str) -> Path:
 
 
 def load(key: str) -> Binary | None:
+    """The binary cached under a key, or None if there is no sound one."""
     path = _path(key)
     if (data := store.read(path)) is None:
         return None
@@ -62,9 +69,6 @@ def load(key: str) -> Binary | None:
 
 def save(key: str, binary: Binary) -> None:
     path = _path(key)
-    body = (
-        json.dumps({name: value for name, value in vars(binary).items() if name != "cubin"}).encode()
-        + b"\n"
-        + binary.cubin
-    )
+    header = {name: value for name, value in vars(binary).items() if name != "cubin"}
+    body = json.dumps(header).encode() + b"\n" + binary.cubin
     store.write(path, store.digest(path.name.encode() + body).encode() + body)

@@ -18,8 +18,7 @@ from triton.compiler import ASTSource
 from triton.errors import TritonError
 
 from ...layouts.errors import ExecutionError, NotSupportedError
-from ..codegen import pointwise_functions
-from ..codegen import reduce_functions as reduction_functions
+from ..codegen import pointwise_functions, reduce_functions
 from ..codegen.language import TRITON_TYPES
 from ..ir.tensor import VECTOR_BYTES
 from ..program import tritons
@@ -42,7 +41,7 @@ def hook_function(hook: Hook) -> Any:
     """A hook as a jit function, with the device functions in scope."""
     filename = f"<tridnn {hook.name}>"
     linecache.cache[filename] = (len(hook.source), None, hook.source.splitlines(keepends=True), filename)
-    scope = vars(pointwise_functions) | vars(reduction_functions)
+    scope = vars(pointwise_functions) | vars(reduce_functions)
     exec(compile(hook.source, filename, "exec"), scope)
     function = triton.jit(scope[hook.name])
     weakref.finalize(function, _forget_source, filename, linecache.cache[filename])
@@ -65,7 +64,7 @@ def constexpr(value: Any) -> Any:
 
 
 def compile_launch(launch: Launch, device: Device) -> Binary:
-    """Raises KernelTooLarge or CompileFailed where another config might serve."""
+    """The binary of a launch. Raises KernelTooLarge or CompileFailed where another config might serve."""
     binary = _compile(
         launch.kernel,
         launch.name or launch.kernel.__name__,
@@ -89,7 +88,8 @@ def compiling(device: Device) -> Iterator[Callable[[Iterable[Launch]], list[Futu
 
     A failure is left for `compile_launch` to raise when its launch is needed.
     """
-    pool, started = ThreadPoolExecutor(min(16, os.cpu_count() or 1)), dict[object, Future[Binary]]()
+    pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
+    started: dict[object, Future[Binary]] = {}
 
     def start(launch: Launch) -> Future[Binary]:
         key = (launch.kernel, launch.name, launch.warps, launch.stages, *launch.constants.values())
@@ -97,13 +97,19 @@ def compiling(device: Device) -> Iterator[Callable[[Iterable[Launch]], list[Futu
             started[key] = pool.submit(compile_launch, launch, device)
         return started[key]
 
+    def start_all(launches: Iterable[Launch]) -> list[Future[Binary]]:
+        if device.backend is not Backend.CUDA or INTERPRETING:
+            return []
+        return [start(launch) for launch in launches]
+
     try:
-        yield lambda launches: list(map(start, launches)) if device.backend is Backend.CUDA and not INTERPRETING else []
+        yield start_all
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
 def precompile(launches: Iterable[Launch], device: Device) -> None:
+    """Fill the caches with these launches' binaries, on all cores."""
     with compiling(device) as start:
         wait(start(launches))
 
@@ -124,7 +130,10 @@ def _compile(
     options: tuple[tuple[str, int | None], ...],
     device: Device,
 ) -> Binary:
-    """Looking in Triton's own cache takes most of a second the first time, so binaries are kept on disk here too."""
+    """The binary of one specialisation of a kernel, from memory, from disk or from Triton.
+
+    Looking in Triton's own cache takes most of a second the first time, so binaries are kept on disk here too.
+    """
     named = tuple((name, getattr(value, "__qualname__", value)) for name, value in constants)
     key = repr((kernel.__module__, kernel.__name__, name, types, aligned, named, options, device.capability))
     if binary := binaries.load(key):
@@ -164,14 +173,17 @@ def _renamed(kernel: Any, name: str) -> Any:
 
 
 def _root_cause(error: BaseException) -> str:
-    """Triton wraps an error once for each call that it passes through, each time with an excerpt of the source."""
+    """The message of the innermost error.
+
+    Triton wraps an error once for each call that it passes through, each time with an excerpt of the source.
+    """
     while error.__cause__:
         error = error.__cause__
     return (getattr(error, "error_message", None) or str(error)).strip()[:500]
 
 
 def _run_compiler(source: ASTSource, target: GPUTarget, options: dict[str, object]) -> Any:
-    """Triton cannot compile without a cache folder, so if its own is read-only or full it is given a temporary one."""
+    """Compile with Triton, which is given a temporary cache folder if its own is read-only or full."""
     try:
         return triton.compile(source, target, options)
     except OSError as error:
@@ -189,6 +201,7 @@ def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def _type_of(argument: Argument) -> Any:
+    """An argument's type, as a Triton signature spells it."""
     match argument:
         case tuple():
             return tuple(map(_type_of, argument))
@@ -212,6 +225,8 @@ def _type_name(dtype: tl.dtype) -> str:
 
 
 def _aligned_paths(arguments: tuple[Argument, ...]) -> Iterator[tuple[int, ...]]:
+    """The positions, within the nested arguments, of the pointers that are aligned to 16 bytes."""
+
     def is_aligned(leaf: Leaf) -> bool:
         return isinstance(leaf, Table) or (isinstance(leaf, Pointer) and leaf.tensor.is_aligned)
 

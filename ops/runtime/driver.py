@@ -26,10 +26,14 @@ _SCALARS = {DataType.FLOAT: c_float, DataType.DOUBLE: c_double, DataType.INT32: 
 
 
 class _LaunchAttribute(ctypes.Structure):
+    """cuda.h's CUlaunchAttribute."""
+
     _fields_ = (("id", c_uint32), ("padding", c_uint32), ("value", c_uint32 * 16))
 
 
 class _LaunchConfig(ctypes.Structure):
+    """cuda.h's CUlaunchConfig."""
+
     _fields_ = (
         ("grid", c_uint32 * 3),
         ("block", c_uint32 * 3),
@@ -75,7 +79,7 @@ class Context:
         self._pop(None)
 
     def load(self, binary: Binary) -> c_void_p:
-        """Modules stay loaded, since a captured CUDA graph may still launch them."""
+        """The CUfunction of a binary. Modules stay loaded, since a captured CUDA graph may still launch them."""
         if binary.cubin not in self._functions:
             module, function = c_void_p(), c_void_p()
             with self:
@@ -90,16 +94,20 @@ context = functools.cache(Context)
 
 
 def _plain(description: TensorMap) -> list[tuple[int, ...]]:
+    """The shape, strides, box and steps to encode for a tensor map that is not interleaved."""
     return [description.shape, description.strides, description.box, description.steps]
 
 
 def _interleaved(description: TensorMap) -> list[tuple[int, ...]]:
-    """In this mode, a box is one element deep along the second axis, so a spare one is put there.
+    """The shape, strides, box and steps to encode for an interleaved tensor map.
+
+    In this mode, a box is one element deep along the second axis, so a spare one is put there.
 
     The last axis counts units whatever the element type, but the driver checks its length as if it counted elements.
     With the widest type, any even length passes.
     """
-    (vectors, *pixels, columns, _), units = description.shape, description.swizzle_bytes // INTERLEAVED_BYTES
+    vectors, *pixels, columns, _ = description.shape
+    units = description.swizzle_bytes // INTERLEAVED_BYTES
     strides, box, steps = description.strides, description.box, description.steps
     return [
         (vectors, 1, *pixels, columns * units),
@@ -157,7 +165,8 @@ class BoundKernel:
             elif isinstance(leaf, Immediate):
                 self._values.append(c_int32(leaf.value))
             elif isinstance(leaf, TensorMap):  # Triton follows each map with its shape and strides
-                self._maps.append((leaf.tensor.id, encoded := _EncodedMap(leaf)))
+                encoded = _EncodedMap(leaf)
+                self._maps.append((leaf.tensor.id, encoded))
                 self._values += [encoded, *map(c_int32, leaf.shape), *map(c_int64, leaf.strides)]
             else:
                 slot = _SCALARS[leaf.tensor.data_type.register_type]() if isinstance(leaf, Scalar) else c_uint64()
@@ -167,13 +176,13 @@ class BoundKernel:
         self._parameters = (c_void_p * len(self._values))(
             *(value.pointer if isinstance(value, _EncodedMap) else ctypes.addressof(value) for value in self._values)
         )
-        overlap = _LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
+        pdl = _LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
         self._config = _LaunchConfig(
             (launch.programs, 1, 1),
             (binary.threads, 1, 1),
             binary.shared_bytes,
             None,
-            ctypes.pointer(overlap),
+            ctypes.pointer(pdl),
             1 if launch.constants.get("USE_PDL") else 0,
         )
         self._launch = functools.partial(
@@ -181,7 +190,7 @@ class BoundKernel:
         )
 
     def __call__(self, values: Mapping[int, Any], stream: int) -> None:
-        """`values` holds an address per tensor id, or the number itself for a by-value tensor."""
+        """Launch on a stream. `values` holds an address per tensor id, or the number itself for a by-value tensor."""
         for uid, slot in self._slots:
             slot.value = values[uid]
         for uid, encoded in self._maps:

@@ -23,17 +23,19 @@ _INTERPRETER_LOCK = threading.Lock()  # the interpreter patches Triton for the w
 
 
 def executor_for(program: Program, device: torch.device, held: Bindings | None = None) -> "Executor":
-    """`held` binds tensors once and for all."""
+    """The executor that suits a device. `held` binds tensors once and for all."""
     kind = CudaExecutor if describe_device(device).backend is Backend.CUDA else HostExecutor
     return kind(program, device, held or {})
 
 
 class Executor:
+    """A program that is ready to run on one device, with the tensors that it holds."""
+
     def __init__(self, program: Program, device: torch.device, held: Bindings) -> None:
         self.program, self.device, self.held = program, device, held
 
     def run(self, bindings: Bindings, workspace: torch.Tensor | None = None) -> None:
-        """Without a workspace, one is taken from torch's allocator."""
+        """Run the program's steps. Without a workspace, one is taken from torch's allocator."""
         if workspace is None and self.program.workspace_size:
             workspace = torch.empty(self.program.workspace_size, dtype=torch.uint8, device=self.device)
         self._run(bindings, workspace)
@@ -42,6 +44,7 @@ class Executor:
         raise NotImplementedError
 
     def _storage(self, uid: int, bindings: Bindings, workspace: torch.Tensor | None) -> Any:
+        """What a tensor id is bound to: a piece of the workspace, a held tensor or the caller's."""
         if uid not in self.program.offsets:
             return self.held[uid] if uid in self.held else bindings[uid]
         assert workspace is not None
@@ -56,16 +59,19 @@ class Executor:
 
 
 class CompileOnlyExecutor(Executor):
-    """For a GPU that is only described. It shows that the kernels compile and fit, and cannot run."""
+    """The executor for a GPU that is only described. It shows that the kernels compile and fit, and cannot run."""
 
     def __init__(self, program: Program, description: Device) -> None:
         super().__init__(program, torch.device("meta"), {})
-        if not INTERPRETING:  # where kernels are not of a kind that compiles
+        if not INTERPRETING:  # the interpreter's kernels cannot be compiled
             compiler.compile_launches(program.launches, description)
 
 
 class CudaExecutor(Executor):
-    """Compiles and loads when it is made. Running binds addresses and launches on torch's current stream."""
+    """The executor for a GPU, which compiles and loads its kernels when it is made.
+
+    Running binds addresses and launches on torch's current stream.
+    """
 
     def __init__(self, program: Program, device: torch.device, held: Bindings) -> None:
         super().__init__(program, device, held)
@@ -106,7 +112,7 @@ class CudaExecutor(Executor):
 
 
 class HostExecutor(Executor):
-    """Runs evaluations in torch, and launches in Triton's interpreter."""
+    """The executor that runs evaluations in torch, and launches in Triton's interpreter."""
 
     def _run(self, bindings: Bindings, workspace: torch.Tensor | None) -> None:
         with torch.inference_mode():

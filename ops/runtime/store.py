@@ -22,6 +22,7 @@ def digest(text: str | bytes) -> str:
 
 
 def read(path: Path) -> bytes | None:
+    """The bytes of a cache file, or None if it is missing or unreadable."""
     try:
         return path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
@@ -32,7 +33,7 @@ def read(path: Path) -> bytes | None:
 
 
 def write(path: Path, data: bytes) -> None:
-    """A cache that cannot be written costs time, and nothing else."""
+    """Write a cache file, or warn if that fails. A cache that cannot be written only costs time."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, data)

@@ -11,6 +11,8 @@ from ..ir.tensor import Tensor, TensorReordering
 
 
 class ReshapeMode(enum.Enum):
+    """Whether a reshape keeps its elements' addresses or their row-major order."""
+
     VIEW_ONLY = 0
     """y reads x's memory through its own dim and stride. Swapping two of each is a transpose."""
     LOGICAL = 1
@@ -18,6 +20,7 @@ class ReshapeMode(enum.Enum):
 
 
 def _plain_view(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A tensor's memory as a packed row-major tensor of this shape."""
     return replace(
         tensor,
         dim=shape,
@@ -30,6 +33,8 @@ def _plain_view(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 @dataclass(frozen=True)
 class Reshape(Composite):
+    """y holds the elements of x in another shape."""
+
     type = OperationType.RESHAPE
     written = ("y",)
 
