@@ -19,7 +19,7 @@ def main() -> None:
         sys.exit('The benchmark needs nvidia-cudnn-frontend: pip install ".[benchmark]"')
     rows, failed = measure_all(tuple(options.groups), max(1, options.jobs))
     if rows:
-        print(report.table(rows), report.summary(rows), sep="\n\n")
+        print(report.tables(rows), report.summary(rows), sep="\n\n")
         saving.save(options.output, rows=rows)
     if failed:
         sys.exit(f"These cases failed: {'; '.join(failed)}")

@@ -4,7 +4,7 @@ import abc
 import math
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,11 +27,25 @@ def like(*shape: int, dtype: torch.dtype = torch.float16, channels_last: bool = 
     return made.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else made
 
 
+class Label(NamedTuple):
+    """A case's cells in a table. Sizes that it does not have are empty."""
+
+    N: int | str = ""
+    C: int | str = ""
+    image: str = ""
+    K: int | str = ""
+    taps: str = ""
+    stride: int | str = ""
+    note: str = ""
+
+
 class Case(abc.ABC):
     """The three spellings take the tensors as attributes of `t`, and return the outputs by name."""
 
     group: str
     name: str
+    """Its key within the group, in saved results and pinned configs."""
+    label: Label
     activations: Tensors
     weights: Tensors
     """They may be prepared beforehand."""

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 
 import tridnn.frontend as fe
 
-from .case import Case, Stage, Tensors, like, products_of
+from .case import Case, Label, Stage, Tensors, like, products_of
 
 _IMAGE, _FILTER, _PER_CHANNEL = (128, 128, 28, 28), (128, 128, 3, 3), (1, 128, 1, 1)
+_SIZES = Label(128, 128, "28x28", 128, "3x3", 1)
 _SAME: dict[str, Any] = {"padding": [1, 1], "stride": [1, 1], "dilation": [1, 1]}
 _PIXELS = [0, 2, 3]
 
@@ -29,6 +30,7 @@ class Fusion(Case):
 
 class Statistics(Fusion):
     name = "scale, shift, ReLU, convolution, GEN_STATS"
+    label = _SIZES._replace(note=name)
 
     def __init__(self) -> None:
         self.activations = {"x": like(*_IMAGE)}
@@ -60,6 +62,7 @@ class Statistics(Fusion):
 
 class ReluBackward(Fusion):
     name = "data gradient, RELU_BWD, bias sum"
+    label = _SIZES._replace(note="dgrad, RELU_BWD, bias sum")
 
     def __init__(self) -> None:
         self.activations, self.weights = {"dy": like(*_IMAGE), "x": like(*_IMAGE)}, {"w": like(*_FILTER)}
@@ -86,6 +89,7 @@ class ReluBackward(Fusion):
 
 class Residual(Fusion):
     name = "NCHW convolution, bias, SiLU, residual add"
+    label = _SIZES._replace(note=name)
 
     def __init__(self) -> None:
         image = like(*_IMAGE, channels_last=False)
@@ -113,6 +117,7 @@ class Residual(Fusion):
 
 class Fp8(Fusion):
     name = "FP8 convolution, two descales, scale, AMAX"
+    label = _SIZES._replace(note=name)
 
     def __init__(self) -> None:
         image, number = like(*_IMAGE, dtype=torch.float8_e4m3fn), like(1, 1, 1, 1, dtype=torch.float32)
@@ -142,6 +147,7 @@ class Fp8(Fusion):
 
 class Volume(Fusion):
     name = "3x3x3 convolution, bias, leaky ReLU"
+    label = Label(4, 64, "32x64x64", 64, "3x3x3", 1, "3-D convolution, bias, leaky ReLU")
 
     def __init__(self) -> None:
         volume = like(4, 64, 32, 64, 64)
@@ -165,6 +171,7 @@ class Volume(Fusion):
 
 class Gelu(Fusion):
     name = "matmul, bias, GELU, pre-activation stored"
+    label = Label(note="matmul of 4096x1024 by 1024x4096, bias, GELU, pre-activation stored")
     products = 4096 * 1024 * 4096
 
     def __init__(self) -> None:

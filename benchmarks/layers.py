@@ -11,7 +11,7 @@ from torch.nn import grad
 
 import tridnn.frontend as fe
 
-from .case import Case, Stage, Tensors, like, products_of
+from .case import Case, Label, Stage, Tensors, like, products_of
 
 
 class Layer(NamedTuple):
@@ -29,15 +29,25 @@ class Layer(NamedTuple):
     W: int | None = None
     nchw: bool = False
 
-    def __str__(self) -> str:
+    def name(self, *notes: str) -> str:
+        """The sizes, the marks and any of these notes that are not empty, in one line."""
         sizes = (self.N, self.C, f"{self.H}x{self.W}" if self.W else self.H, self.K, self.R, self.stride)
+        return ", ".join([*map(str, sizes), *self._marks, *filter(None, notes)])
+
+    def label(self, *notes: str) -> Label:
+        """The same as `name`, in columns."""
+        note = ", ".join([*self._marks, *filter(None, notes)])
+        return Label(self.N, self.C, f"{self.H}x{self.W or self.H}", self.K, f"{self.R}x{self.R}", self.stride, note)
+
+    @property
+    def _marks(self) -> list[str]:
         marks = {
             "residual": self.residual,
             "depthwise" if self.groups == self.C else f"{self.groups} groups": self.groups > 1,
             f"dilation {self.dilation}": self.dilation > 1,
             "NCHW": self.nchw,
         }
-        return ", ".join([*map(str, sizes), *(mark for mark, holds in marks.items() if holds)])
+        return [mark for mark, holds in marks.items() if holds]
 
     @property
     def geometry(self) -> dict[str, Any]:
@@ -57,7 +67,8 @@ class Fused(Case):
 
     def __init__(self, group: str, layer: Layer, dtype: torch.dtype) -> None:
         self.group, self.layer, self.is_int8 = group, layer, dtype == torch.int8
-        self.name = str(layer) + ", int8" * (self.is_int8 and group not in ("int8", "x32"))
+        note = "int8" if self.is_int8 and group not in ("int8", "x32") else ""
+        self.name, self.label = layer.name(note), layer.label(note)
         x, w, y = layer.tensors(dtype)
         self.activations, self.outputs = {"x": x} | ({"z": y} if layer.residual else {}), {"y": y}
         per_channel = like(1, layer.K, 1, 1, dtype=torch.float32 if self.is_int8 else dtype)
@@ -102,8 +113,8 @@ class Bare(Case):
 
     def __init__(self, group: str, layer: Layer, result: str = "y", kind: str = "") -> None:
         self.group, self.layer, self.result, self.tf32 = group, layer, result, kind == "TF32"
-        direction = {"y": "", "x": "data gradient", "w": "filter gradient"}[result]
-        self.name = ", ".join(filter(None, (str(layer), kind, direction)))
+        self.name = layer.name(kind, {"y": "", "x": "data gradient", "w": "filter gradient"}[result])
+        self.label = layer.label(kind, {"y": "", "x": "dgrad", "w": "wgrad"}[result])
         given = dict(zip("xwy", layer.tensors(torch.float32 if kind else torch.float16), strict=True))
         self.products, self.outputs = products_of(given["y"], given["w"]), {result: given.pop(result)}
         self.weights = {"w": given.pop("w")} if "w" in given else {}

@@ -7,9 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .cases import GROUPS
+from .case import Label
+from .cases import GROUPS, cases_of
 
 Row = dict[str, Any]
+
+_SIZES = ("N", "C", "H x W", "K", "R x S", "Stride")
+_PEERS = {"bf16": "tridnn fp16", "x32": "cuDNN NHWC"}
 
 
 def ratio(row: Row) -> float:
@@ -30,15 +34,30 @@ def summary(rows: Sequence[Row]) -> str:
     return "\n".join([*lines, f"| All cases untuned, against tuned | {untuned} |"])
 
 
-def table(rows: Sequence[Row]) -> str:
-    lines = ["| Case | tridnn | cuDNN | Ratio | Share of the floor |", "|---|--:|--:|--:|--:|"]
-    for title, members in by_group(rows).items():
-        lines.append(f"| **{title}** | | | | |")
-        for row in members:
-            own = f" ({row['cudnn_x32_us']:.0f})" if row.get("cudnn_x32_us") else ""
-            times = f"{row['tridnn_us']:.1f} | {row['peer_us']:.1f}{own}"
-            lines.append(f"| {row['case']} | {times} | {ratio(row):.2f} | {row['floor_us'] / row['tridnn_us']:.0%} |")
+def _line(cells: Sequence[object]) -> str:
+    return "|" + "".join(f" {cell} |" if cell != "" else " |" for cell in cells)
+
+
+def _table(rows: Sequence[Row]) -> str:
+    """The rows of one group, each with its case's sizes."""
+    group = rows[0]["group"]
+    labels = {case.name: case.label for case in cases_of([group])}
+    figures = ["tridnn", _PEERS.get(group, "cuDNN"), "Ratio", "Share of the floor"]
+    if group == "x32":
+        figures.append("cuDNN int8x32")
+    lines = [_line([*_SIZES, "Note", *figures]), "|" + "--:|" * len(_SIZES) + "---|" + "--:|" * len(figures)]
+    for row in rows:
+        cells = [*labels.get(row["case"], Label(note=row["case"])), f"{row['tridnn_us']:.1f}", f"{row['peer_us']:.1f}"]
+        cells += [f"{ratio(row):.2f}", f"{row['floor_us'] / row['tridnn_us']:.0%}"]
+        if group == "x32":
+            cells.append(f"{row['cudnn_x32_us']:.0f}" if row.get("cudnn_x32_us") else "")
+        lines.append(_line(cells))
     return "\n".join(lines)
+
+
+def tables(rows: Sequence[Row]) -> str:
+    """A heading and a table for each group."""
+    return "\n\n".join(f"### {title}\n\n{_table(members)}" for title, members in by_group(rows).items())
 
 
 def chart(results: dict[str, Any], path: Path) -> None:
@@ -66,7 +85,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="where to draw it")
     options = parser.parse_args()
     results = json.loads(options.file.read_text())
-    print(summary(results["rows"]), table(results["rows"]), sep="\n\n")
+    print(summary(results["rows"]), tables(results["rows"]), sep="\n\n")
     if options.chart:
         chart(results, options.chart)
 

@@ -1,5 +1,6 @@
-"""The documentation's code runs, and so do the examples."""
+"""The documentation's code runs, its links and paths lead somewhere, and the examples run."""
 
+import json
 import os
 import re
 import tomllib
@@ -8,8 +9,36 @@ from pathlib import Path
 import pytest
 from support.processes import python
 
+from benchmarks import report
+
 ROOT = Path(__file__).parents[2]
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if "```python" in page.read_text()]
+DOCS = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [ROOT / "README.md", *DOCS, *sorted(ROOT.glob("tests/golden/**/README.md"))]
+PAGES_WITH_CODE = [page for page in PAGES if "```python" in page.read_text()]
+FOLDERS = (".ci", "benchmarks", "docs", "examples", "frontend", "layouts", "ops", "tests")
+
+
+def prose_of(page):
+    """Its text without the fenced blocks."""
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def links_of(page):
+    """The file and the anchor of each relative link."""
+    for target in re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`]*`", "", prose_of(page))):
+        if "://" not in target:
+            path, _, anchor = target.partition("#")
+            yield (page.parent / path).resolve() if path else page, anchor
+
+
+def anchors_of(page):
+    """Those that GitHub gives its headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def relative_name(page):
+    return str(page.relative_to(ROOT))
 
 
 @pytest.fixture
@@ -32,7 +61,33 @@ def output_of(example, *arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=relative_name)
+def test_links_resolve(page):
+    for target, anchor in links_of(page):
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target), target
+
+
+@pytest.mark.parametrize("page", PAGES, ids=relative_name)
+def test_paths_exist(page):
+    """A path is a word in backticks, inline or fenced, that starts with one of the repository's folders."""
+    code = " ".join(re.findall(r"```.*?```|`[^`]*`", page.read_text(), re.DOTALL))
+    paths = re.findall(rf"(?<![\w/.-])(?:{'|'.join(map(re.escape, FOLDERS))})/[\w/.*-]*", code)
+    assert [path for path in paths if not any(ROOT.glob(path))] == []
+
+
+def test_the_readme_links_every_page():
+    assert set(DOCS) - {target for target, _ in links_of(ROOT / "README.md")} == set()
+
+
+def test_the_layer_tables_are_those_of_the_saved_results():
+    rows = json.loads((ROOT / "benchmarks" / "results" / "h100.json").read_text())["rows"]
+    page = (ROOT / "docs" / "reference" / "performance.md").read_text()
+    assert report.summary(rows) in page
+    assert report.tables(rows) in page
+
+
+@pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=relative_name)
 def test_code_blocks(page, entry_points):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     done = python("-c", code, PYTHONPATH=entry_points)

@@ -1,4 +1,4 @@
-"""Each forward algorithm against float64 torch, within the error that docs/algorithms.md gives it."""
+"""Each forward algorithm against float64 torch, within the error that docs/reference/algorithms.md gives it."""
 
 import pytest
 import torch
