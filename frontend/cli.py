@@ -12,11 +12,12 @@ _COMMANDS = {"demo": demo, "find": find, "explain": explain, "tune": tune, "cach
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status. The library's errors become one line on stderr."""
     parser = argparse.ArgumentParser(prog="tridnn", description="cuDNN's operation graphs on open Triton kernels.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.add_argument("-v", "--verbose", action="store_true", help="log what is tried, and its time")
+        command.add_argument("-v", "--verbose", action="store_true", help="say more: what is tried, and its time")
         module.add_arguments(command)
     options = parser.parse_args(arguments)
     logging.basicConfig(format="tridnn: %(message)s")

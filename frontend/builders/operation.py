@@ -25,6 +25,7 @@ from ...ops.resample.operations import ResampleBackward, ResampleForward
 from ...ops.rng.operation import Rng, RngDesc
 from ...ops.shape.reshape import Reshape, ReshapeMode
 from .base import Builder
+from .likely_mistakes import warn_of_undivided_input
 
 
 class _Kind(NamedTuple):
@@ -285,7 +286,9 @@ class OperationBuilder(Builder):
                 port = next((port for port, target in kind.renamed.items() if target == name), name)
                 setter = _IRREGULAR_SETTERS.get(port, f"set_{port}_desc")
                 raise BadParamError(f"{self._kind.name}: {port} is not set; call {setter} before build")
-        return kind.operation(**values)
+        operation = kind.operation(**values)
+        warn_of_undivided_input(operation)
+        return operation
 
     def _port(self, setter: str, kind: type, **values: object) -> Self:
         """Fill ports with values checked to be of `kind`, and remember the setter's name for messages."""

@@ -11,6 +11,7 @@ from ...layouts.dtypes import scalar
 from ...layouts.errors import NotSupportedError
 from ...ops.ir.tensor import Tensor, TensorReordering, check_rank, tensor_id, tensor_name
 from .base import Builder
+from .likely_mistakes import warn_of_element_strides
 
 
 class TensorBuilder(Builder):
@@ -24,7 +25,7 @@ class TensorBuilder(Builder):
         return self._set(data_type=data_type)
 
     def set_dim(self, dim: Sequence[int]) -> Self:
-        """Sizes in logical order (N, C, spatial axes), whatever the layout. A vectorised axis counts vectors."""
+        """Sizes in logical order (N, C, spatial axes), whatever the layout. Only a vectorised axis counts vectors."""
         return self._set(dim=dim)
 
     def set_stride(self, stride: Sequence[int]) -> Self:
@@ -78,7 +79,7 @@ class TensorBuilder(Builder):
         alignment = given.get("alignment")
         value = given.get("const_value")
         reorder_type = given.get("reorder_type", TensorReordering.NONE)
-        return Tensor(
+        tensor = Tensor(
             uid,
             dim,
             fields.integers(given["stride"], f"{name}: stride", least=0) if "stride" in given else packed_strides(dim),
@@ -91,3 +92,5 @@ class TensorBuilder(Builder):
             vector_dimension=axis if lanes > 1 else -1,
             reorder_type=fields.instance(reorder_type, TensorReordering, f"{name}: reorder_type"),
         )
+        warn_of_element_strides(tensor)
+        return tensor

@@ -19,14 +19,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    """Print the demo's steps, and with `-v` the plan's explanation. The exit status is 1 if the result is wrong."""
     handle = fe.Handle(options.device)
     print(f"Running on {handle.describe()}.")
     plan = build(handle).plan()
     print(f"Built y = relu(conv(x, w) / {1 / ALPHA:.0f} + b) in int8x32: {N} images, {C} to {K} channels, 3x3 filters.")
+    if options.verbose:
+        print(f"\n{plan.explain()}\n")
+    else:
+        print(f"Planned on the engine {', '.join(plan.engine_config.engine_names)}.")
+        print(f"It takes {len(plan.launches)} kernel launch(es) and {plan.workspace_size} bytes of workspace.")
     return 0 if check(plan) else 1
 
 
 def _vectorised(uid: str, dim: list[int], data_type: fe.DataType) -> fe.TensorBuilder:
+    """A builder for an NCHW_VECT_C tensor of 32 lanes. Axis 1 of `dim` counts vectors."""
     return fe.TensorBuilder().set_id(uid).set_dim(dim).set_data_type(data_type).set_vector_count_and_dimension(32, 1)
 
 
@@ -36,7 +43,9 @@ def _pointwise(mode: fe.PointwiseMode, x: fe.Tensor, y: fe.Tensor) -> fe.Operati
 
 
 def build(handle: fe.Handle) -> fe.OperationGraph:
-    int8, float32, reordered = fe.DataType.INT8, fe.DataType.FLOAT, fe.TensorReordering.INT8x32
+    """The graph of y = relu(ALPHA * conv(x, w) + b), with the filter and the bias marked as reordered."""
+    int8, float32 = fe.DataType.INT8, fe.DataType.FLOAT
+    reordered = fe.TensorReordering.INT8x32
     x = _vectorised("x", [N, C // 32, SIZE, SIZE], int8).build()
     w = _vectorised("w", [K, C // 32, 3, 3], int8).set_reorder_type(reordered).build()
     b = _vectorised("b", [1, K // 32, 1, 1], float32).set_reorder_type(reordered).build()
@@ -54,10 +63,11 @@ def build(handle: fe.Handle) -> fe.OperationGraph:
 
 
 def check(plan: fe.ExecutionPlan) -> bool:
-    """Run a plan of that graph, print each step, and return whether the result is exact."""
+    """Run a plan of the demo's graph on random data, print each step, and return whether the result is exact."""
     handle, graph = plan.handle, plan.engine_config.graph
     convolution: Any = graph.operations[0]
-    x, w, conv_desc, (y,) = convolution.x, convolution.w, convolution.desc, graph.outputs
+    x, w, conv_desc = convolution.x, convolution.w, convolution.desc
+    (y,) = graph.outputs
     generator = torch.Generator().manual_seed(0)
     images = torch.randint(-100, 100, x.shape, dtype=torch.int8, generator=generator)
     weights = torch.randint(-100, 100, w.shape, dtype=torch.int8, generator=generator)
@@ -72,6 +82,5 @@ def check(plan: fe.ExecutionPlan) -> bool:
     plan.execute(fe.VariantPackBuilder().set_uids(["x", "w", "b", "y"]).set_data_pointers(data).build())
     exact = F.conv2d(images.double(), weights.double(), padding=1) * ALPHA + bias.view(K, 1, 1)
     wrong = int((layouts.from_vect_c(out).cpu() != exact.round().clamp(0, 127)).sum())
-    print(f"\n{plan.explain()}\n")
     print(f"{'FAILED' if wrong else 'OK'}: {out.numel() - wrong} of {out.numel()} values equal torch's in float64.")
     return not wrong

@@ -8,6 +8,7 @@ import torch
 from ...layouts.dtypes import scalar
 from ...layouts.errors import BadParamError
 from ...ops.ir.tensor import VECTOR_BYTES, Tensor, tensor_name
+from ...ops.ir.vector_hints import divided_dim, undivided_hint
 from ..core.arrays import as_tensor
 from .aliasing import AliasRules
 from .engine_config import EngineConfig
@@ -37,9 +38,44 @@ def check_data(tensor: Tensor, data: torch.Tensor, device: torch.device) -> None
     given = [axis for axis in zip(data.shape, data.stride(), strict=True) if axis[0] != 1]
     expected = [axis for axis in zip(tensor.torch_shape, tensor.torch_stride, strict=True) if axis[0] != 1]
     if [extent for extent, _ in given] != [extent for extent, _ in expected]:
-        raise BadParamError(f"{tensor.name} has shape {list(data.shape)}, expected {list(tensor.torch_shape)}")
+        hint = size_hint(tensor, data)
+        raise BadParamError(f"{tensor.name} has shape {list(data.shape)}, expected {list(tensor.torch_shape)}{hint}")
     if given != expected:
-        raise BadParamError(f"{tensor.name} has strides {list(data.stride())}, expected {list(tensor.torch_stride)}")
+        raise BadParamError(
+            f"{tensor.name} has strides {list(data.stride())}, expected {list(tensor.torch_stride)}"
+            + _strides_hint(tensor, data)
+        )
+
+
+def size_hint(tensor: Tensor, data: torch.Tensor) -> str:
+    """Text for an error, if a mistake about vectors explains why `data` lacks a descriptor's shape, and else ""."""
+    lanes, count = tensor.vector_count, tensor.packed_element_count
+    if lanes == 1:
+        return ""
+    is_divided = data.ndim == 1 or data.shape == (*divided_dim(tensor), lanes)
+    if is_divided and data.numel() * lanes == count:
+        return undivided_hint(tensor, tensor.dim[tensor.vector_dimension])
+    if data.shape == (tensor.dim[0] * lanes, *tensor.torch_shape[1:]):
+        return f". Axis 0, a filter's K, is not divided by {lanes}: this data needs set_dim({list(data.shape[:-1])})"
+    if data.numel() == count and data.ndim == 1:  # a flat buffer of this size is refused only for the strides' gaps
+        return f". The descriptor's strides leave gaps, since they count vectors of {lanes}, not elements"
+    if data.shape == tensor.shape and tensor.vector_dimension == 1:
+        return f". Pack the channels into vectors with tridnn.layouts.to_vect_c(data, {lanes})"
+    return ""
+
+
+def _strides_hint(tensor: Tensor, data: torch.Tensor) -> str:
+    """Text for an error, with the strides that would describe `data`, if it is made of whole vectors, and else ""."""
+    lanes = tensor.vector_count
+    if lanes == 1 or data.shape != tensor.torch_shape:
+        return ""
+    *outer, lane_stride = data.stride()
+    if lane_stride != 1 or any(stride % lanes for stride in outer):
+        return ""
+    return (
+        f". A vectorised descriptor's strides count vectors of {lanes}, not elements: "
+        f"this data needs set_stride({[stride // lanes for stride in outer]}), not {list(tensor.stride)}"
+    )
 
 
 def address_of(data: torch.Tensor, name: str) -> int:
@@ -144,4 +180,15 @@ class Binder:
                 reason = "the graph has no such id"
             faults.append(f"{tensor_name(uid)} is bound, but {reason}")
         expected = ", ".join(tensor.name for tensor in self.tensors.values())
-        raise BadParamError(f"{'; '.join(faults)}. Expected exactly {expected}")
+        raise BadParamError(f"{'; '.join(faults)}. Expected exactly {expected}{self._virtual_hint(given)}")
+
+    def _virtual_hint(self, given: Mapping[int, Data]) -> str:
+        """Text for an error, on the unbound tensors that one operation writes and another reads, or "" if none."""
+        read = {tensor.id for operation in self._graph.operations for tensor in operation.inputs}
+        names = [tensor.name for tensor in self._graph.outputs if tensor.id in read and tensor.id not in given]
+        if not names:
+            return ""
+        return (
+            f". The graph both writes and reads {', '.join(names)}; "
+            "an intermediate result needs set_virtual() on its descriptor, and is then not bound"
+        )

@@ -26,7 +26,7 @@ from .problem import Problem
 
 @dataclass(frozen=True)
 class Convolution(Product):
-    """output = alpha * result + beta * output."""
+    """A convolution in any of its three directions: output = alpha * result + beta * output."""
 
     desc: ConvDesc
     x: Tensor
@@ -38,8 +38,9 @@ class Convolution(Product):
     def __post_init__(self) -> None:
         super().__post_init__()
         with self.naming_errors():
-            expected, operands = self.problem.y_shape, self.operand_type
-        self.require_shape("y", expected)
+            expected = self.problem.y_shape
+            operands = self.operand_type
+        self.require_shape("y", expected, self.problem.filter_count_hint(self.y))
         output = self.output_tensor
         if self.beta and output.is_virtual:
             raise self.refuse(f"beta is {self.beta}, expected 0: virtual {output.name} has no earlier contents")
@@ -85,21 +86,25 @@ class Convolution(Product):
 
     @abc.abstractmethod
     def _in_torch(self, first: torch.Tensor, second: torch.Tensor, /) -> torch.Tensor:
-        """The sums, from the inputs in the order x, w, y."""
+        """The result before blending, from the two inputs in the order x, w, y."""
 
     def _image(self, values: torch.Tensor) -> torch.Tensor:
+        """x or y with any group axis merged into the channels, as torch takes it."""
         return values.flatten(1, self.problem.channel_axes[-1])
 
     def _padded(self, x: torch.Tensor, sign: int = 1) -> torch.Tensor:
-        """With a sign of -1, the padding is taken off."""
-        return F.pad(
-            x, [sign * side for w in reversed(self.problem.windows) for side in (w.pre_padding, w.post_padding)]
-        )
+        """x with the convolution's padding added, or with a sign of -1 taken off."""
+        padding = []
+        for window in reversed(self.problem.windows):
+            padding += [sign * window.pre_padding, sign * window.post_padding]
+        return F.pad(x, padding)
 
     def _oriented(self, w: torch.Tensor) -> torch.Tensor:
+        """w with its taps flipped if the mode asks for that, since torch only correlates."""
         return w.flip(list(range(-len(self.problem.windows), 0))) if self.desc.flips else w
 
     def _filter(self, w: torch.Tensor) -> torch.Tensor:
+        """w as torch takes it: oriented, and with any group axis merged into the filters."""
         return self._oriented(w.flatten(0, self.problem.filter_axes[-1]))
 
     @property
@@ -110,6 +115,8 @@ class Convolution(Product):
 
 
 class ConvolutionForward(Convolution, ChannelProduct):
+    """The forward convolution (fprop): y from x and w."""
+
     type = OperationType.CONVOLUTION_FORWARD
     written = ("y",)
     prologue_ports = ("x",)
@@ -125,7 +132,10 @@ class ConvolutionForward(Convolution, ChannelProduct):
 
 
 class ConvolutionBackwardData(Convolution, ChannelProduct):
-    """Several sizes of x fit one strided y, so x's descriptor decides. What no tap reaches is zero."""
+    """The data gradient (dgrad): dx from w and dy.
+
+    Several sizes of x fit one strided y, so x's descriptor decides. What no tap reaches is zero.
+    """
 
     type = OperationType.CONVOLUTION_BACKWARD_DATA
     written = ("x",)
@@ -137,7 +147,7 @@ class ConvolutionBackwardData(Convolution, ChannelProduct):
         return "ConvBwdData"
 
     def gemm_problem(self, group: Group) -> ImplicitGemmProblem:
-        """dy takes the place of x, the filter is flipped, and its filters and channels change places."""
+        """The dgrad as an fprop of dy, by the flipped filter with its filters and channels exchanged."""
         forward = super().gemm_problem(group)
         taps, filters, channels = forward.w_axes
         return replace(
@@ -158,6 +168,8 @@ class ConvolutionBackwardData(Convolution, ChannelProduct):
 
 
 class ConvolutionBackwardFilter(Convolution):
+    """The filter gradient (wgrad): dw from x and dy."""
+
     type = OperationType.CONVOLUTION_BACKWARD_FILTER
     written = ("w",)
     prologue_ports = ("x", "y")

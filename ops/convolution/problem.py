@@ -6,12 +6,14 @@ from functools import cached_property
 
 from ...layouts.errors import BadParamError, NotSupportedError
 from ..ir.tensor import Tensor
+from ..ir.vector_hints import undivided_hint
 from .descriptor import ConvDesc, Window
 
 MAX_PADDED_SIZE = 2**31 - 2**16  # kernels hold a position along one axis in 32 bits, with room for a tile
 
 
 def check_ranks(desc: ConvDesc, x: Tensor, w: Tensor) -> None:
+    """Raise unless x and w have one rank, which suits the descriptor."""
     count, rank = desc.spatial_dim_count, len(x.dim)
     if rank not in ((count + 2, count + 3) if count else (3, 4, 5)):
         expected = f"{count + 2} for {count} spatial axes" if count else "3, 4 or 5"
@@ -24,8 +26,11 @@ def check_ranks(desc: ConvDesc, x: Tensor, w: Tensor) -> None:
 
 @dataclass(frozen=True)
 class Problem:
-    """x is `[N, C, ...]` and w is `[K, C/G, ...]`, or with an explicit group axis `[N, G, C/G, ...]` and
-    `[G, K/G, C/G, ...]`."""
+    """The sizes of one convolution, checked.
+
+    x is `[N, C, ...]` and w is `[K, C/G, ...]`, or with an explicit group axis `[N, G, C/G, ...]` and
+    `[G, K/G, C/G, ...]`.
+    """
 
     desc: ConvDesc
     x: Tensor
@@ -96,7 +101,7 @@ class Problem:
 
     @property
     def windows_3d(self) -> tuple[Window, ...]:
-        """Depth, height and width. Kernels see every convolution as three-dimensional."""
+        """The windows of the depth, height and width. Kernels see every convolution as three-dimensional."""
         return (Window(),) * (3 - len(self.windows)) + self.windows
 
     @property
@@ -117,6 +122,23 @@ class Problem:
     def y_shape(self) -> tuple[int, ...]:
         return (self.N, *self.w.shape[: self.filter_axes.stop], *(window.outputs for window in self.windows))
 
+    def filter_count_hint(self, y: Tensor) -> str:
+        """Text for an error, if y has one vector of channels per filter, and otherwise "".
+
+        Either K was divided by the lanes or y's channels were not. It names both unless the sizes rule one out.
+        """
+        w, axis = self.w, self.filter_axes.stop
+        lanes = max(y.vector_count, w.vector_count)
+        filters = w.dim[axis - 1] * lanes
+        if lanes == 1 or len(y.dim) != self.rank or y.shape[axis] != filters:
+            return ""
+        dim = [*w.dim[: axis - 1], filters, *w.dim[axis:]]
+        cure = f"K counts single filters and is not divided by {lanes}, so {filters} filters need set_dim({dim})"
+        undivided = undivided_hint(y, w.dim[axis - 1], [self.x, w])
+        if undivided:
+            return f"{undivided}. Or, if {y.name} is right: {cure} on {w.name}"
+        return f". {cure} on {w.name}"
+
     def _check_vectors(self) -> None:
         for tensor in (self.x, self.w):
             if tensor.vector_count > 1 and tensor.vector_dimension != self.filter_axes.stop:
@@ -131,13 +153,17 @@ class Problem:
             raise BadParamError(
                 f"x ({x.name}) has {x.shape[1]} groups of {x.shape[2]} channels, "
                 f"but w ({w.name}) has {w.shape[0]} groups of {w.shape[2]}"
+                + undivided_hint(x, w.shape[2])
+                + undivided_hint(w, x.shape[2])
             )
         if self.C % self.group_channels:
             raise BadParamError(
                 f"x ({x.name}) has {self.C} channels, expected a multiple of the {self.group_channels} of w ({w.name})"
+                + undivided_hint(w, self.C)
             )
         if self.K % self.groups:
             raise BadParamError(
                 f"x ({x.name}) has {self.C} channels and w ({w.name}) has {self.group_channels}, which makes "
                 f"{self.groups} groups, but K = {self.K} filters do not divide into {self.groups} groups"
+                + undivided_hint(x, self.group_channels)
             )

@@ -28,12 +28,14 @@ def undivided_hint(tensor: Tensor, channels: int, others: Iterable[Tensor] = ())
     """
     if not may_be_undivided(tensor) or tensor.dim[tensor.vector_dimension] != channels:
         return ""
-    suspects = [tensor, *filter(may_be_undivided, others)]
-    cures = ", ".join(f"{suspect.name} needs set_dim({divided_dim(suspect)})" for suspect in suspects)
-    return (
+    hint = (
         f". A vectorised axis counts vectors, so divide the channels by {tensor.vector_count} "
-        f"in every vectorised descriptor: {cures}"
+        f"in every vectorised descriptor: {tensor.name} needs set_dim({divided_dim(tensor)})"
     )
+    suspects = [f"{other.name} needs set_dim({divided_dim(other)})" for other in others if may_be_undivided(other)]
+    if suspects:
+        hint += f"; if their channels are undivided too, {' and '.join(suspects)}"
+    return hint
 
 
 def shape_hint(tensor: Tensor, expected: Sequence[int], neighbours: Iterable[Tensor]) -> str:

@@ -70,6 +70,7 @@ def test_a_layout_that_overlaps_is_always_reported():
     assert not Layout.strided([3, 2], [7, 3]).may_overlap
 
 
+@pytest.mark.filterwarnings("ignore:.*is not marked INT8x32")  # bare descriptors show that only the dim is consulted
 class TestReorderCall:
     @staticmethod
     def call(handle, dim, *buffers, spatial=2):

@@ -28,7 +28,7 @@ def test_reordering_gives_cudnns_bytes(handle, case):
         assert torch.equal(layouts.unreorder_bias_int8x32(data["bias_reordered"]), data["bias"])
 
     w, bias = data["filter"].clone(), data["bias"].clone() if "bias" in data else None
-    desc = tensor("w", layouts.from_vect_c(w).shape, torch.int8, "x32")
+    desc = tensor("w", layouts.from_vect_c(w).shape, torch.int8, "x32", **REORDERED)
     fe.reorder_filter_and_bias_int8x32(handle, desc, conv_desc(torch.int8), w, w, bias, bias)
     assert torch.equal(w, data["filter_reordered"])
     assert bias is None or torch.equal(bias, data["bias_reordered"])
