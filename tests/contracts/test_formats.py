@@ -13,6 +13,7 @@ from support.searching import assert_right, small_graph
 
 import tridnn.frontend as fe
 from tridnn.frontend import cli
+from tridnn.frontend.execution.engine_config import parse_config
 from tridnn.frontend.storage import files, tuning_cache
 from tridnn.ops.runtime import binaries, store
 
@@ -77,12 +78,12 @@ def test_the_tuning_format(tuning_file):
     config = small_graph(A100).config(tune=True, budget=0)
     assert KNOBS.items() <= config.knobs[0].items()
     tuning_file.unlink()
-    tuning_cache.save(sample(TUNING)["key"], config)
+    tuning_cache.save(sample(TUNING)["key"], config.graph, config.choices)
     assert as_sampled(tuning_file.read_text()) == sample(TUNING)
 
 
 def test_the_errata_format():
-    config = files.parse_config((SAMPLES / "plan.json").read_bytes(), A100)
+    config = parse_config((SAMPLES / "plan.json").read_bytes(), A100)
     assert fe.Errata.from_json((SAMPLES / "errata.json").read_bytes())(config)
 
 
@@ -92,7 +93,7 @@ def test_files_from_before_a_knob_was_added(tuning_file, knob):
     for content in (plan, tuning):
         del content["choices"][0]["knobs"][knob]
     tuning_file.write_text(json.dumps(tuning))
-    for config in (files.parse_config(json.dumps(plan), A100), small_graph(A100).config(tune=True, budget=0)):
+    for config in (parse_config(json.dumps(plan), A100), small_graph(A100).config(tune=True, budget=0)):
         assert plan["choices"][0]["knobs"].items() < config.knobs[0].items()
 
 
@@ -130,7 +131,7 @@ def damaged(text, rng):
 
 
 def plan_from(text):
-    return files.parse_config(text, H100).program
+    return parse_config(text, H100).program
 
 
 LOADERS = {

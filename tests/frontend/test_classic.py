@@ -11,8 +11,7 @@ from tridnn import layouts
 from tridnn.frontend import classic
 from tridnn.frontend.classic import call
 from tridnn.ops.convolution.operations import ConvolutionForward
-from tridnn.ops.registry import ENGINES
-from tridnn.ops.selection import EVALUATOR
+from tridnn.ops.registry import ENGINES, EVALUATOR
 
 ALGO = fe.ConvolutionFwdAlgo
 GEOMETRIES = {

@@ -64,7 +64,8 @@ TUNER = """
 import sys
 sys.path.insert(0, sys.argv[1])
 from support.searching import small_graph
-import quick_interpreter, tridnn.frontend as fe
+from support import quick_interpreter
+import tridnn.frontend as fe
 from tridnn.frontend.search import tuning
 if not fe.is_available():
     quick_interpreter.install()
