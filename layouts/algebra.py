@@ -16,13 +16,16 @@ from .errors import NotSupportedError
 
 
 class Factor(NamedTuple):
+    """One digit of a coordinate: how many values it takes, and the elements between two of them."""
+
     extent: int
     stride: int
 
 
 def packed_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
     """Strides without gaps. `order` lists the axes from outermost to innermost, and defaults to row-major."""
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step = 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
         step *= shape[axis]
@@ -30,6 +33,7 @@ def packed_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> 
 
 
 def _coalesce(factors: Iterable[tuple[int, int]]) -> tuple[Factor, ...]:
+    """An axis's factors in lowest terms: neighbours that continue each other are joined."""
     merged: list[Factor] = []
     for extent, stride in factors:
         if merged and merged[-1].stride == extent * stride:
@@ -41,16 +45,21 @@ def _coalesce(factors: Iterable[tuple[int, int]]) -> tuple[Factor, ...]:
 
 @dataclass(frozen=True)
 class Layout:
-    """Offsets in elements. The factors are kept in lowest terms, so equal arrangements compare equal."""
+    """A map from logical coordinates to offsets in elements.
+
+    The factors are kept in lowest terms, so equal arrangements compare equal.
+    """
 
     axes: tuple[tuple[Factor, ...], ...]
 
     @classmethod
     def of(cls, *axes: Iterable[tuple[int, int]]) -> "Layout":
+        """The layout with these (extent, stride) factors on each axis, outermost first."""
         return cls(tuple(_coalesce(factor for factor in axis if factor[0] > 1) for axis in axes))
 
     @classmethod
     def strided(cls, shape: Sequence[int], strides: Sequence[int]) -> "Layout":
+        """The layout with one stride per axis."""
         return cls.of(*([factor] for factor in zip(shape, strides, strict=True)))
 
     @property
@@ -74,7 +83,7 @@ class Layout:
 
     @property
     def may_overlap(self) -> bool:
-        """False if each stride clears all the smaller ones, which gives every element its own address."""
+        """Whether two elements may share an address. They cannot if each stride clears all the smaller ones."""
         reach = 0
         for extent, stride in sorted(self.factors, key=lambda factor: factor.stride):
             if stride <= reach:
@@ -94,12 +103,13 @@ class Layout:
         return Layout.of(*axes)
 
     def merge(self, groups: Iterable[Iterable[int]]) -> "Layout":
-        """One axis per group, which counts through the group's axes in row-major order."""
+        """The layout with one axis per group of axes, which counts through them in row-major order."""
         return Layout.of(*([factor for axis in group for factor in self.axes[axis]] for group in groups))
 
     def split(self, axis: int, outer: int) -> "Layout":
-        """`axis` as two, the first of extent `outer`."""
-        head, tail, left = [], [], outer
+        """The layout with `axis` cut in two, the first of extent `outer`."""
+        head, tail = [], []
+        left = outer
         for extent, stride in self.axes[axis]:
             taken = math.gcd(extent, left)
             if taken not in (extent, left):
@@ -110,6 +120,7 @@ class Layout:
         return Layout.of(*self.axes[:axis], head, tail, *self.axes[axis + 1 :])
 
     def broadcast_to(self, shape: Sequence[int]) -> "Layout":
+        """The layout with each axis of extent 1 stretched to that of `shape`, at a stride of 0."""
         return Layout.of(*(axis or [(extent, 0)] for axis, extent in zip(self.axes, shape, strict=True)))
 
     def read(self, storage: torch.Tensor) -> torch.Tensor:

@@ -50,7 +50,7 @@ class DataType(enum.Enum):
 
     @classmethod
     def for_compute(cls, value: object, what: str) -> "DataType":
-        """Like `of`, for a compute type. FP8 products always accumulate in full FLOAT."""
+        """A compute type, from a DataType or a torch dtype. FP8 products always accumulate in full FLOAT."""
         return cls.FLOAT if value is cls.FAST_FLOAT_FOR_FP8 else cls.of(value, what)
 
     @classmethod
@@ -70,15 +70,17 @@ class DataType(enum.Enum):
 
     @property
     def lanes(self) -> int:
+        """The elements in one vector, or 1 for a type that is no vector."""
         return _VECTORS.get(self, (self, 1))[1]
 
     @property
     def lane_type(self) -> "DataType":
-        """INT8 for INT8x4 and INT8x32, whose torch tensors have a last axis of `lanes`."""
+        """The type of one lane: INT8 for INT8x4 and INT8x32, whose torch tensors have a last axis of `lanes`."""
         return _VECTORS.get(self, (self, 1))[0]
 
     @property
     def dtype(self) -> torch.dtype:
+        """The torch dtype."""
         return _TORCH[DataType.of(self)]
 
     @property

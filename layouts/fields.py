@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 
 def integer(value: object, what: str, least: int | None = None, most: int = 2**63 - 1) -> int:
+    """An int from `least` to `most`, both included. A bool is refused."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise BadParamError(f"{what} is {value!r}, expected an integer")
     if least is not None and int(value) < least:
@@ -21,6 +22,7 @@ def integer(value: object, what: str, least: int | None = None, most: int = 2**6
 
 
 def integers(values: object, what: str, least: int | None = None, most: int = 2**63 - 1) -> tuple[int, ...]:
+    """A sequence of ints, each from `least` to `most`."""
     given = ordered(values, what)
     return tuple(integer(value, f"{what}[{index}]", least, most) for index, value in enumerate(given))
 
@@ -33,6 +35,7 @@ def ordered(values: object, what: str) -> tuple[object, ...]:
 
 
 def sequence(values: object, what: str) -> tuple[object, ...]:
+    """The items of any iterable that is not a string or a scalar array."""
     if (
         isinstance(values, str | bytes | bytearray)
         or not isinstance(values, Iterable)
@@ -43,6 +46,7 @@ def sequence(values: object, what: str) -> tuple[object, ...]:
 
 
 def real(value: object, what: str) -> float:
+    """A float, from any real number but a bool."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise BadParamError(f"{what} is {value!r}, expected a real number")
     try:
@@ -52,6 +56,7 @@ def real(value: object, what: str) -> float:
 
 
 def instance(value: object, kind: type[T], what: str) -> T:
+    """The value itself, which must be of this class."""
     if isinstance(value, kind):
         return value
     if issubclass(kind, enum.Enum):

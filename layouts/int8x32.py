@@ -64,6 +64,7 @@ def _require_multiple(K: int, multiple: int, what: str, things: str) -> None:
 
 
 def _filter_layouts(w: torch.Tensor) -> tuple[Layout, Layout]:
+    """A filter's plain layout and its reordered one. Raises unless it is int8 in vectors of 32."""
     fields.instance(w, torch.Tensor, "the filter")
     if w.dtype != torch.int8:
         raise BadParamError(f"the filter's dtype is {w.dtype}, expected torch.int8")
@@ -77,6 +78,7 @@ def _filter_layouts(w: torch.Tensor) -> tuple[Layout, Layout]:
 
 
 def _bias_layouts(b: torch.Tensor) -> tuple[Layout, Layout]:
+    """A bias's plain layout and its reordered one. Raises unless it is float32."""
     fields.instance(b, torch.Tensor, "the bias")
     if b.dtype != torch.float32:
         raise BadParamError(f"the bias's dtype is {b.dtype}, expected torch.float32")

@@ -10,13 +10,18 @@ from ..gemm.problem import ConvAxis
 
 
 class ConvolutionMode(enum.Enum):
+    """Whether the filter is flipped, as in mathematics, or not, as in neural networks."""
+
     CONVOLUTION = 0
     """Flips the filter along every spatial axis."""
     CROSS_CORRELATION = 1
 
 
 class Window(NamedTuple):
-    """Along one axis, tap r of output o reads input `o * stride - pre_padding + r * dilation`."""
+    """One spatial axis of a convolution, as its descriptor gives it.
+
+    Along one axis, tap r of output o reads input `o * stride - pre_padding + r * dilation`.
+    """
 
     size: int = 1
     taps: int = 1
@@ -27,6 +32,7 @@ class Window(NamedTuple):
 
     @property
     def reach(self) -> int:
+        """The input positions from the first tap to the last, both included."""
         return (self.taps - 1) * self.dilation + 1
 
     @property
@@ -49,7 +55,9 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class ConvDesc:
-    """Each array holds one value per spatial axis, or is empty for its default: stride and dilation 1, no padding.
+    """A convolution's compute type, mode, strides, dilations and padding.
+
+    Each array holds one value per spatial axis, or is empty for its default: stride and dilation 1, no padding.
 
     With a `spatial_dim_count` of None, the tensors' rank decides.
     """
@@ -64,9 +72,10 @@ class ConvDesc:
 
     def __post_init__(self) -> None:
         defaults = {"spatial_stride": 1, "dilation": 1, "pre_padding": 0, "post_padding": 0}
-        count = self.spatial_dim_count or next((len(getattr(self, a)) for a in defaults if getattr(self, a)), None)
-        if count is None:
+        lengths = [len(getattr(self, name)) for name in defaults if getattr(self, name)]
+        if not self.spatial_dim_count and not lengths:
             return
+        count = self.spatial_dim_count or lengths[0]
         if count > 3:
             raise BadParamError(f"the convolution has {count} spatial axes, expected 1, 2 or 3")
         object.__setattr__(self, "spatial_dim_count", count)
@@ -87,6 +96,7 @@ class ConvDesc:
         return self.math_mode is ConvolutionMode.CONVOLUTION
 
     def windows(self, sizes: tuple[int, ...], taps: tuple[int, ...]) -> tuple[Window, ...]:
+        """The `Window` of each spatial axis, for an input and a filter of these spatial extents."""
         steps = (self.spatial_stride, self.dilation, self.pre_padding, self.post_padding)
         return tuple(Window(*axis) for axis in zip(sizes, taps, *filter(None, steps), strict=True))
 

@@ -6,13 +6,13 @@ from .problem import Problem
 
 
 def image_space(tensor: Tensor, problem: Problem) -> Space:
-    """x or y by image, depth, row, column and channel."""
+    """The coordinates of x or y: image, depth, row, column and channel."""
     depth, height, width = problem.axes_3d
     return Space(tensor.shape, {"n": [0], "d": depth, "h": height, "w": width, "c": problem.channel_axes})
 
 
 def filter_space(problem: Problem) -> Space:
-    """w by filter, tap, and channel within the group."""
+    """The coordinates of w: filter, tap, and channel within the group."""
     axes = {
         "k": problem.filter_axes,
         "tap": problem.spatial_axes,

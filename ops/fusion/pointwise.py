@@ -70,19 +70,19 @@ class Tiling(NamedTuple):
 
 @triton.jit
 def own_tile(G: tl.constexpr) -> tl.tuple:
-    """The coordinates, masks and slots of this program's tile in the `Tiling` G."""
+    """The rows, columns and slots of this program's tile in the `Tiling` G."""
     tile = tl.program_id(0).to(tl.int64 if G.wide else tl.int32)
     row = (tile // G.column_tiles * G.block_rows + tl.arange(0, G.block_rows))[:, None]
     column = (tile % G.column_tiles * G.block_columns + tl.arange(0, G.block_columns))[None, :]
-    return (row, column), (row < G.rows, column < G.columns), (tile // G.column_tiles, tile % G.column_tiles)
+    return row, column, (tile // G.column_tiles, tile % G.column_tiles)
 
 
 @triton.jit
 def pointwise_kernel(args: tl.tuple, G: tl.constexpr, EPILOGUE: tl.constexpr, USE_PDL: tl.constexpr) -> None:
     """Run the epilogue hook, which does all the loading and storing, on one tile."""
-    coords, masks, slots = own_tile(G)
+    row, column, slots = own_tile(G)
     pdl_wait(USE_PDL)
-    EPILOGUE(args, (), coords, masks, slots)
+    EPILOGUE(args, (), (row, column), (row < G.rows, column < G.columns), slots)
 
 
 def _space(group: Group) -> Space:

@@ -1,4 +1,4 @@
-"""What the convolution engines share: copies of x and w with their channels innermost."""
+"""Copies of a product's operands with their channels innermost."""
 
 from collections.abc import Sequence
 
@@ -18,4 +18,5 @@ def channels_last(tensor: Tensor, channels: Sequence[int], data_type: DataType, 
 
 
 def repack_microseconds(source: Tensor, copy: Tensor, device: Device) -> float:
+    """The estimated time to fill a copy from its source, or 0 if the source is read in place."""
     return 0.0 if copy is source else LAUNCH_MICROSECONDS + memory_microseconds(source.nbytes + copy.nbytes, device)

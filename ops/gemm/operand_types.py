@@ -21,7 +21,9 @@ def operand_type(a: Tensor, b: Tensor, compute_type: DataType) -> DataType:
     elif common is DataType.DOUBLE:
         allowed = [DataType.DOUBLE]
     else:  # a 16-bit compute type is a permission, and the sum is still kept in FLOAT
-        allowed = [DataType.FLOAT, DataType.DOUBLE, *([common] if common.size == 2 else [])]
+        allowed = [DataType.FLOAT, DataType.DOUBLE]
+        if common.size == 2:
+            allowed.append(common)
     if compute_type not in allowed:
         raise BadParamError(
             f"the compute type is {compute_type}, expected {' or '.join(map(str, allowed))} for {common} data"

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from ..codegen.hooks import INT32_LIMIT, Arguments, Space, load_hook
 from ..codegen.language import TRITON_TYPES, multiply_add, pdl_wait
+from ..codegen.names import kernel_name
 from ..engine.protocol import Candidate, Engine, require_triton
 from ..engine.tiles import TILE_KNOBS, Tiles, check_tiles, prologue_bytes, tile_candidates
 from ..fusion.epilogue import Band, lower_epilogue
@@ -20,7 +21,9 @@ from .operation import MatMul
 STRIPE = tl.constexpr(8)  # row tiles that run side by side, so that a wave's operands stay in the cache
 
 
-class Geometry(NamedTuple):
+class Constants(NamedTuple):
+    """The constexpr `G` of the portable matmul kernel."""
+
     M: int
     N: int
     K: int
@@ -32,6 +35,7 @@ class Geometry(NamedTuple):
     steps: int
     tf32: bool
     wide: bool
+    """Whether coordinates need 64 bits."""
 
 
 @triton.jit
@@ -44,6 +48,7 @@ def matmul_kernel(
     EPILOGUE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """Compute one tile of one batch entry. Programs walk the tiles in stripes of rows."""
     batch = tl.program_id(0) // (G.row_tiles * G.column_tiles)
     tile = tl.program_id(0) % (G.row_tiles * G.column_tiles)
     first_row = tile // (STRIPE * G.column_tiles) * STRIPE
@@ -69,13 +74,17 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     require_triton(group, device)
     product = group.anchor_as(MatMul)
     *batch, M, N = product.c.shape
-    shape, loaded = (M, N, product.a.shape[-1]), (prologue_bytes(group, product.a), prologue_bytes(group, product.b))
+    shape = (M, N, product.a.shape[-1])
+    loaded = prologue_bytes(group, product.a), prologue_bytes(group, product.b)
     return tile_candidates(shape, math.prod(batch), product.operand_type, group.traffic, device, loaded=loaded)
 
 
-def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list[Launch]:
-    product, arguments = group.anchor_as(MatMul), Arguments()
-    (*batch, M, N), K = product.c.shape, product.a.shape[-1]
+def lower(group: Group, config: Tiles, device: Device, scratch: Scratch, method: str = "gemm") -> list[Launch]:
+    """The launches of a matmul. `method` is the first word of the kernel's name, for an engine that borrows it."""
+    product = group.anchor_as(MatMul)
+    *batch, M, N = product.c.shape
+    K = product.a.shape[-1]
+    arguments = Arguments()
 
     def space(tensor: Tensor, rows: str, columns: str) -> Space:
         return Space((*batch, *tensor.shape[-2:]), dict(zip(("batch", rows, columns), product.bands, strict=True)))
@@ -84,7 +93,7 @@ def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list
         over = space(tensor, rows, columns)
         return load_hook(role, arguments, over, tensor, product.operand_type, group.prologue_of(tensor))
 
-    geometry = Geometry(
+    G = Constants(
         M,
         N,
         K,
@@ -100,12 +109,12 @@ def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list
     load_a, load_b = load("load_a", product.a, "m", "k"), load("load_b", product.b, "k", "n")
     bands = [
         Band(["batch"], None, math.prod(batch)),
-        Band("m", 0, geometry.row_tiles),
-        Band("n", 1, geometry.column_tiles),
+        Band("m", 0, G.row_tiles),
+        Band("n", 1, G.column_tiles),
     ]
     epilogue = lower_epilogue(group, arguments, space(product.c, "m", "n"), bands, device, scratch, product.blend)
     constants = {
-        "G": geometry,
+        "G": G,
         "ACCUMULATOR": TRITON_TYPES[product.operand_type.register_type],
         "LOAD_A": load_a,
         "LOAD_B": load_b,
@@ -113,7 +122,8 @@ def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list
         "USE_PDL": device.has_pdl,
     }
     programs = math.prod(band.slots for band in bands)
-    main = Launch(matmul_kernel, programs, (arguments.collected(),), constants, config.warps, config.stages)
+    name = kernel_name(method, group, (G.block_m, G.block_n, G.block_k), G.tf32)
+    main = Launch(matmul_kernel, programs, (arguments.collected(),), constants, config.warps, config.stages, name=name)
     return [main, *epilogue.finishing]
 
 

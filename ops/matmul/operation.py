@@ -20,6 +20,8 @@ from ..passes.group import Group
 
 @dataclass(frozen=True)
 class MatMulDesc:
+    """A matrix product's compute type."""
+
     compute_type: DataType = DataType.FLOAT
 
     def describe(self) -> str:
@@ -27,6 +29,7 @@ class MatMulDesc:
 
 
 def product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    """The shape of a @ b. Raises if the two do not fit."""
     given = f"a ({a.name}) has dim {list(a.shape)} and b ({b.name}) has dim {list(b.shape)}"
     if len(a.shape) != len(b.shape) or len(a.shape) < 2:
         raise BadParamError(f"{given}, expected [..., M, K] and [..., K, N] of one rank")
@@ -55,7 +58,8 @@ class MatMul(ChannelProduct):
     def __post_init__(self) -> None:
         super().__post_init__()
         with self.naming_errors():
-            expected, _ = product_shape(self.a, self.b), self.operand_type
+            expected = product_shape(self.a, self.b)
+            operand_type(self.a, self.b, self.desc.compute_type)  # raises for types that do not go together
         self.require_shape("c", expected)
 
     @property

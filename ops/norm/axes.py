@@ -11,6 +11,8 @@ from ..ir.tensor import MAX_RANK, Tensor, TensorReordering
 
 
 class NormMode(enum.Enum):
+    """cuDNN's kinds of normalisation, with its numbers."""
+
     LAYER_NORM = 0
     INSTANCE_NORM = 1
     BATCH_NORM = 2
@@ -20,6 +22,7 @@ class NormMode(enum.Enum):
 
 
 def per_channel(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of one value per channel: 1 on every axis but axis 1."""
     return tuple(extent if axis == 1 else 1 for axis, extent in enumerate(shape))
 
 
@@ -31,7 +34,8 @@ def statistics_shape(
     if mode in (NormMode.LAYER_NORM, NormMode.RMS_NORM, NormMode.ADA_LAYER_NORM):
         if statistic is not None:
             return statistic.shape
-        varying = [axis for axis, extent in enumerate(parameter.shape) if axis and extent > 1] if parameter else []
+        extents = parameter.shape if parameter else ()
+        varying = [axis for axis, extent in enumerate(extents) if axis > 0 and extent > 1]
         first = min(varying, default=min(1, rank - 1))
         return shape[:first] + (1,) * (rank - first)
     if rank < 2:
@@ -42,7 +46,8 @@ def statistics_shape(
         return shape[:2] + (1,) * (rank - 2)
     if groups is None and (statistic is None or len(statistic.shape) < 2):
         raise BadParamError("GROUP_NORM needs set_group_count, or saved statistics of dim [N, G, 1, ...]")
-    groups = statistic.shape[1] if groups is None and statistic else groups
+    if groups is None and statistic:
+        groups = statistic.shape[1]
     if groups is None or groups < 1 or shape[1] % groups or rank == MAX_RANK:
         raise BadParamError(
             f"x ({x.name}) has dim {list(shape)}, expected channels that divide into {groups} groups, "
@@ -53,25 +58,30 @@ def statistics_shape(
 
 @dataclass(frozen=True)
 class Grouping:
-    """Views tensors with axis 1 cut into `groups`, if there are any, which makes a group norm one over whole axes."""
+    """Views of a norm's tensors with axis 1 cut into `groups`, so that a group norm reduces over whole axes.
+
+    With `groups` of None, each view is the tensor itself.
+    """
 
     formula: Formula
     groups: int | None
 
     def shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A shape with axis 1 cut into the groups and the channels of each."""
         if self.groups is None:
             return shape
         outer = min(self.groups, shape[1])
         return (shape[0], outer, shape[1] // outer, *shape[2:])
 
     def input(self, tensor: Tensor) -> Tensor:
+        """The view of a tensor to read. A vectorised or reordered one is first copied to a plain layout."""
         if self._needs_copy(tensor):
             tensor = self.formula.copy(tensor, self.formula.scratch.tensor(tensor.shape, tensor.data_type))
         return self._view(tensor)
 
     @contextlib.contextmanager
     def output(self, tensor: Tensor) -> Iterator[Tensor]:
-        """The view to write, inside the block."""
+        """The view of a tensor to write inside the block. A vectorised or reordered one is copied from it after."""
         plain = self.formula.scratch.tensor(tensor.shape, tensor.data_type) if self._needs_copy(tensor) else tensor
         yield self._view(plain)
         if plain is not tensor:
@@ -83,5 +93,6 @@ class Grouping:
     def _view(self, tensor: Tensor) -> Tensor:
         if self.groups is None:
             return tensor
-        dim, (batch, channel, *rest) = self.shape(tensor.shape), tensor.stride
+        dim = self.shape(tensor.shape)
+        batch, channel, *rest = tensor.stride
         return replace(tensor, dim=dim, stride=(batch, channel * dim[2], channel, *rest))

@@ -16,12 +16,16 @@ from .statistics import RunningStatistics, Statistical, inverse_deviation
 
 
 class NormFwdPhase(enum.Enum):
+    """Whether a forward norm is for inference or for training."""
+
     INFERENCE = 0
     TRAINING = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Norm(Statistical):
+    """The ports and checks that a norm has in both directions."""
+
     normalization_mode: NormMode
     x: Tensor
     scale: Tensor | None = None
@@ -56,7 +60,8 @@ class _Norm(Statistical):
 
     @cached_property
     def statistics_shape(self) -> tuple[int, ...]:
-        parameter = next(filter(None, map(self.ports.get, ("scale", "bias", "d_scale", "d_bias"))), None)
+        parameters = [self.ports[port] for port in ("scale", "bias", "d_scale", "d_bias") if port in self.ports]
+        parameter = parameters[0] if parameters else None
         statistic = self.saved_inv_var or self.saved_mean
         return statistics_shape(self.normalization_mode, self.x, statistic, parameter, self.group_count)
 
@@ -136,13 +141,16 @@ class NormForward(_Norm, RunningStatistics):
             centred = x - self.ports["prev_running_mean"]
             inverse = inverse_deviation(x.like(self.ports["prev_running_var"]), self.epsilon)
         y = centred * inverse
-        y = y * views.input(self.scale) if self.scale else y
-        _store(views, y + views.input(self.bias) if self.bias else y, self.y)
+        if self.scale:
+            y = y * views.input(self.scale)
+        if self.bias:
+            y = y + views.input(self.bias)
+        _store(views, y, self.y)
 
 
 @dataclass(frozen=True, kw_only=True)
 class NormBackward(_Norm):
-    """The gradients of a training pass. Without saved statistics, they are computed again from x."""
+    """A norm's gradients in a training pass. Statistics that were not saved are computed again from x."""
 
     type = OperationType.NORM_BACKWARD
     written = ("dx", "d_scale", "d_bias")
@@ -165,17 +173,21 @@ class NormBackward(_Norm):
 
     def expand(self, formula: Formula) -> None:
         views = self._grouping(formula)
-        x, shape = self.term(formula, views.input(self.x)), views.shape(self.statistics_shape)
+        x = self.term(formula, views.input(self.x))
+        shape = views.shape(self.statistics_shape)
         if self.saved_inv_var:
             centred, inverse = self._saved(x, views)
         else:
             _, centred, variance = self._moments(x, views)
             inverse = inverse_deviation(variance, self.epsilon)
-        normal, dy = centred * inverse, x.like(views.input(self.dy))
+        normal = centred * inverse
+        dy = x.like(views.input(self.dy))
         for terms, output in ((dy * normal, self.d_scale), (dy, self.d_bias)):
             if output:
                 with views.output(output) as view:
                     terms.reduce_into(view)
         scaled = dy * views.input(self.scale) if self.scale else dy
         residual = scaled - normal * (scaled * normal).mean(shape)
-        _store(views, (residual - scaled.mean(shape) if self.has_mean else residual) * inverse, self.dx)
+        if self.has_mean:
+            residual = residual - scaled.mean(shape)
+        _store(views, residual * inverse, self.dx)

@@ -16,35 +16,43 @@ DEFAULT_EPSILON = 1e-5
 
 
 class GenStatsMode(enum.Enum):
+    """The statistics that `GenStats` gives. cuDNN has one choice."""
+
     SUM_SQSUM = 0
 
 
 class BNFinalizeMode(enum.Enum):
+    """Whether `BNFinalize` starts from a batch's sums or from the running statistics."""
+
     TRAINING = 0
     INFERENCE = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Statistical(Composite):
-    """Works in FLOAT, or in DOUBLE if the compute type or the data is."""
+    """An operation on statistics, which works in FLOAT, or in DOUBLE if the compute type or the data is."""
 
     compute_type: DataType = DataType.FLOAT
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for port in ("epsilon", "exp_decay_factor", "accum_count"):
-            if (tensor := self.ports.get(port)) and tensor.packed_element_count != 1:
+            tensor = self.ports.get(port)
+            if tensor and tensor.packed_element_count != 1:
                 raise self.refuse(f"{port} ({tensor.name}) has dim {list(tensor.shape)}, expected all ones")
 
     @property
     def data(self) -> Tensor:
+        """The input whose type, with the compute type, settles the working type."""
         return self.ports["x"]
 
     def term(self, formula: Formula, tensor: Tensor) -> Term:
+        """A tensor as a term in this operation's working type."""
         return formula.term(tensor, promote(self.compute_type, self.data.data_type, DataType.FLOAT))
 
 
 def inverse_deviation(variance: Term, epsilon: Tensor | None) -> Term:
+    """1 / sqrt(variance + epsilon)."""
     return (variance + (epsilon or DEFAULT_EPSILON)).apply(PointwiseMode.RSQRT)
 
 
@@ -59,6 +67,7 @@ class RunningStatistics(Statistical):
     next_running_var: Tensor | None = None
 
     def check_running(self, shape: tuple[int, ...]) -> None:
+        """Raise unless the running statistics have this shape, and each next one has what it is computed from."""
         for name in ("mean", "var"):
             self.require_shape(f"prev_running_{name}", shape)
             self.require_shape(f"next_running_{name}", shape)
@@ -66,7 +75,7 @@ class RunningStatistics(Statistical):
                 self.require_ports(f"next_running_{name}", f"prev_running_{name}", "exp_decay_factor")
 
     def update_running(self, mean: Term, variance: Term, count: Operand) -> None:
-        """The running variance is the unbiased one."""
+        """Store the next running statistics that are asked for. The running variance is the unbiased one."""
         n = mean.like(count)
         unbiased = variance * n / (n - 1).apply(PointwiseMode.MAX, 1)
         updates = (
@@ -110,7 +119,7 @@ class GenStats(Statistical):
 
 @dataclass(frozen=True)
 class BNFinalize(RunningStatistics):
-    """From sums, or for inference from the running statistics, to the scale and bias that apply the norm."""
+    """The scale and bias that apply a batch norm, from sums, or for inference from the running statistics."""
 
     type = OperationType.BN_FINALIZE_STATISTICS
     written = ("eq_scale", "eq_bias", "saved_mean", "saved_inv_var", "next_running_mean", "next_running_var")
@@ -192,7 +201,8 @@ class BNBackwardWeights(Statistical):
         return "Dgrad_Drelu_BN_Bwd"
 
     def expand(self, formula: Formula) -> None:
-        x, channels = self.term(formula, self.x), per_channel(self.x.shape)
+        x = self.term(formula, self.x)
+        channels = per_channel(self.x.shape)
         dy, inverse = x.like(self.dy), x.like(self.saved_inv_var)
         count = math.prod(x.shape) // math.prod(channels)
         d_bias = dy.reduce(channels)

@@ -1,1 +1,1 @@
-"""Reductions, and the kernels that run them together with the pointwise work around them."""
+"""cuDNN's reductions and softmax, spelled as formulas. The engines in `fusion` run them."""

@@ -14,6 +14,8 @@ from ..ir.tensor import Tensor
 
 
 class ReductionMode(enum.Enum):
+    """cuDNN's reduction operators, with its numbers."""
+
     ADD = 0
     MUL = 1
     MIN = 2
@@ -36,6 +38,8 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class ReductionDesc:
+    """A reduction's operator and compute type."""
+
     reduction_op: ReductionMode
     compute_type: DataType = DataType.FLOAT
 
@@ -45,7 +49,7 @@ class ReductionDesc:
 
 @dataclass(frozen=True)
 class Reduction(Composite):
-    """Reduces the axes that are 1 in y and larger in x."""
+    """y is x reduced along the axes that are 1 in y and larger in x."""
 
     type = OperationType.REDUCTION
     written = ("y",)
@@ -63,7 +67,8 @@ class Reduction(Composite):
         return "Reduction"
 
     def expand(self, formula: Formula) -> None:
-        mode, working = self.desc.reduction_op, promote(self.desc.compute_type)
+        mode = self.desc.reduction_op
+        working = promote(self.desc.compute_type)
         if mode in (ReductionMode.AVG, ReductionMode.NORM2) and not working.is_float:
             working = DataType.DOUBLE
         terms = formula.term(self.x, working)

@@ -13,17 +13,22 @@ from ..ir.tensor import Tensor
 
 @dataclass(frozen=True)
 class SoftmaxDesc:
+    """The axis and compute type of a softmax, and whether it gives logarithms."""
+
     axis: int = -1
-    """Counts from the end if it is negative."""
+    """The axis that is normalised. It counts from the end if it is negative."""
     log: bool = False
     compute_type: DataType = DataType.FLOAT
 
     def describe(self) -> str:
-        return f"{'log-' * self.log}softmax along axis {self.axis} in {self.compute_type}"
+        name = "log-softmax" if self.log else "softmax"
+        return f"{name} along axis {self.axis} in {self.compute_type}"
 
 
 @dataclass(frozen=True)
 class _Softmax(Composite):
+    """The checks that a softmax has in both directions."""
+
     desc: SoftmaxDesc
 
     def __post_init__(self) -> None:
@@ -39,12 +44,15 @@ class _Softmax(Composite):
 
     @property
     def _row_shape(self) -> tuple[int, ...]:
+        """The shape of one value per row: the input's, with 1 on the softmax axis."""
         shape = self.inputs[0].shape
         return tuple(1 if axis == self.desc.axis % len(shape) else extent for axis, extent in enumerate(shape))
 
 
 @dataclass(frozen=True)
 class SoftmaxForward(_Softmax):
+    """y is the softmax, or the log-softmax, of x."""
+
     type = OperationType.SOFTMAX_FORWARD
     written = ("y",)
 
@@ -68,7 +76,7 @@ class SoftmaxForward(_Softmax):
 
 @dataclass(frozen=True)
 class SoftmaxBackward(_Softmax):
-    """y is the forward result."""
+    """The gradient dx of a softmax, from dy and the forward result y."""
 
     type = OperationType.SOFTMAX_BACKWARD
     written = ("dx",)

@@ -10,6 +10,7 @@ from ...layouts import DataType, Layout
 from ...layouts.algebra import packed_strides
 from ..codegen.hooks import INT32_LIMIT, Arguments, HookWriter, Space, tuple_code
 from ..codegen.language import pdl_wait
+from ..codegen.names import kernel_name
 from ..engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ..engine.protocol import Candidate, Engine, require_triton
 from ..fusion.epilogue import lower_epilogue
@@ -24,11 +25,15 @@ STEP = tl.constexpr(UNIT)
 
 
 class Config(NamedTuple):
+    """The knobs of the RNG engine: the elements of one program, and its warps."""
+
     block: int
     warps: int
 
 
-class Geometry(NamedTuple):
+class Constants(NamedTuple):
+    """The constexpr `G` of the RNG kernel."""
+
     size: int
     block: int
     distribution: int
@@ -42,6 +47,7 @@ class Geometry(NamedTuple):
 def rng_kernel(
     args: tl.tuple, G: tl.constexpr, COUNTER: tl.constexpr, EPILOGUE: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
+    """Draw one block of numbers, and run the epilogue on it. COUNTER gives the seed, the indices and the offset."""
     element = tl.program_id(0).to(tl.int64 if G.wide else tl.int32) * G.block + tl.arange(0, G.block)
     coords, masks = (element,), (element < G.size,)
     pdl_wait(USE_PDL)
@@ -66,9 +72,11 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
-    rng, arguments = group.anchor_as(Rng), Arguments()
+    rng = group.anchor_as(Rng)
+    arguments = Arguments()
     space = Space(group.domain, {"element": group.full_layouts[0].order})
-    writer, ones = HookWriter(arguments, space), (1,) * len(group.domain)
+    writer = HookWriter(arguments, space)
+    ones = (1,) * len(group.domain)
 
     def number(tensor: Tensor | None, default: int) -> str:
         scalar = tensor or Tensor(scratch.new_id(), ones, ones, DataType.INT64, is_by_value=True, const_value=default)
@@ -79,14 +87,16 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     size, desc = rng.y.packed_element_count, rng.desc
     wide = size + config.block >= INT32_LIMIT
     constants = {
-        "G": Geometry(
+        "G": Constants(
             size, config.block, desc.distribution.value, desc.bernoulli_dist_probability, *desc.scale_and_shift, wide
         ),
         "COUNTER": writer.finish("counter", "args, coords, masks", counter),
         "EPILOGUE": lower_epilogue(group, arguments, space, (), device, scratch, rng.blend).hook,
         "USE_PDL": device.has_pdl,
     }
-    return [Launch(rng_kernel, triton.cdiv(size, config.block), (arguments.collected(),), constants, config.warps)]
+    programs = triton.cdiv(size, config.block)
+    name = kernel_name("rng", group, [config.block])
+    return [Launch(rng_kernel, programs, (arguments.collected(),), constants, config.warps, name=name)]
 
 
 RNG = Engine("rng", (Rng,), candidates, lower)

@@ -23,6 +23,8 @@ _WORD = 0xFFFFFFFF
 
 
 class RngDistribution(enum.Enum):
+    """cuDNN's distributions of random numbers, with its numbers."""
+
     BERNOULLI = 0
     UNIFORM = 1
     NORMAL = 2
@@ -30,13 +32,15 @@ class RngDistribution(enum.Enum):
 
 @dataclass(frozen=True)
 class RngDesc:
+    """A distribution and its parameters. A distribution ignores the parameters of the others."""
+
     distribution: RngDistribution
     normal_dist_mean: float = 0.0
     normal_dist_std_dev: float = 1.0
     uniform_dist_max: float = 1.0
     uniform_dist_min: float = 0.0
     bernoulli_dist_probability: float = 0.5
-    """Of a 1."""
+    """The probability of a 1."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -54,7 +58,7 @@ class RngDesc:
 
     @property
     def scale_and_shift(self) -> tuple[float, float]:
-        """What is applied to the standard form of the distribution."""
+        """The factor and the addend that take the standard form of the distribution to this one."""
         if self.distribution is RngDistribution.NORMAL:
             return self.normal_dist_std_dev, self.normal_dist_mean
         if self.distribution is RngDistribution.UNIFORM:
@@ -68,6 +72,8 @@ class RngDesc:
 
 @dataclass(frozen=True)
 class Rng(Anchor):
+    """Fill y with random numbers."""
+
     type = OperationType.RNG
     written = ("y",)
 
@@ -75,7 +81,7 @@ class Rng(Anchor):
     y: Tensor
     seed: int = 0
     seed_desc: Tensor | None = None
-    """Takes precedence over `seed`."""
+    """A tensor that holds the seed. It takes precedence over `seed`."""
     offset_desc: Tensor | None = None
 
     def __post_init__(self) -> None:
@@ -114,7 +120,10 @@ class Rng(Anchor):
 
 
 def _philox(seed: int, index: torch.Tensor, offset: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Words are held in int64, whose products wrap to the same low 64 bits as unsigned ones."""
+    """The first two words of Philox4x32-10 for each index.
+
+    Words are held in int64, whose products wrap to the same low 64 bits as unsigned ones.
+    """
     a, b = index & _WORD, index >> 32
     c, d = (torch.full_like(index, offset >> shift & _WORD) for shift in (0, 32))
     keys = seed & _WORD, seed >> 32 & _WORD

@@ -10,7 +10,7 @@ from support.fake_cuda import STREAM, TensorMap, check_tensor_map, faked, last_b
 
 import tridnn.frontend as fe
 from tridnn import layouts
-from tridnn.ops.program import program
+from tridnn.ops.program import launch as leaves
 
 pytestmark = pytest.mark.every_triton
 
@@ -45,15 +45,15 @@ def check_parameters(launch, recorded, binary, memory):
     given = iter(zip(recorded.parameters, parameter_sizes(binary.ptx), strict=True))
     for leaf in launch.leaves:
         value, size = next(given)
-        if isinstance(leaf, program.TensorMap):
+        if isinstance(leaf, leaves.TensorMap):
             start, end = memory[leaf.tensor.id]
             assert (size, value.address) == (128, start)
             assert last_byte(value) < end
             expected = [*((extent, 4) for extent in leaf.shape), *((stride, 8) for stride in leaf.strides)]
             assert [next(given) for _ in expected] == expected
-        elif isinstance(leaf, program.Pointer):
+        elif isinstance(leaf, leaves.Pointer):
             assert (size, value) == (8, memory[leaf.tensor.id][0])
-        elif isinstance(leaf, program.Table):
+        elif isinstance(leaf, leaves.Table):
             assert size == 8
             assert tuple((ctypes.c_int32 * len(leaf.values)).from_address(value)) == leaf.values
         else:
@@ -116,7 +116,7 @@ def scalars_as_launched(dtype, values):
         for value in values:
             plan({x: torch.ones(8, dtype=dtype), factor: value})
         (launch,) = plan.launches
-        (index,) = (i for i, leaf in enumerate(launch.leaves) if isinstance(leaf, program.Scalar))
+        (index,) = (i for i, leaf in enumerate(launch.leaves) if isinstance(leaf, leaves.Scalar))
         size = parameter_sizes(cuda.binaries[0].ptx)[index]
         return [recorded.parameters[index].to_bytes(size, "little") for recorded in cuda.launches]
 

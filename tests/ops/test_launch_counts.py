@@ -15,9 +15,7 @@ def whole(shape, dtype=HALF):
 def kernels(plan):
     """Each engine's main kernel goes by the name of the product."""
     names = [launch.kernel.__name__ for launch in plan.launches]
-    return [
-        "product" if name.startswith(("matmul", "data_gradient", "convolution", "hopper")) else name for name in names
-    ]
+    return ["product" if name.startswith(("matmul", "dgrad", "fprop", "hopper")) else name for name in names]
 
 
 def test_matmul_bias_gelu(handle):

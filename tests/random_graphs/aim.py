@@ -12,17 +12,18 @@ from sketch import Unsuitable
 from support.graphs import plan_of
 
 import tridnn.frontend as fe
-from tridnn.ops import selection
+from tridnn.ops import registry, selection
 from tridnn.ops.engine.protocol import Declined
+from tridnn.ops.gemm.problem import Product
 from tridnn.ops.ir.graph import Graph
 from tridnn.ops.passes.partition import partition
 from tridnn.ops.program.device import Backend
 
 TARGETS = {
     f"{engine.name}-{kind.__name__}".removesuffix("-NoneType"): (engine, kind)
-    for engine in selection.ENGINES
+    for engine in registry.ENGINES
     for kind in HEADS
-    if issubclass(kind, engine.anchors) and engine is not selection.EVALUATOR
+    if issubclass(kind, engine.anchors) and engine is not registry.EVALUATOR
 }
 """Each engine, with each kind of anchor that it is asked about."""
 MOST_DRAWS = 2000
@@ -42,7 +43,7 @@ class Aimed:
     def confines_nan(self):
         """Whether it is a product of floats, by a method that keeps a NaN to the results that depend on it."""
         spreads = any(choice.transforms or fe.NumericalNote.SPREADS_NAN in choice.notes for choice in self.choices)
-        return hasattr(self.groups[0].anchor, "operand_type") and self.layer.dtype.is_floating_point and not spreads
+        return isinstance(self.groups[0].anchor, Product) and self.layer.dtype.is_floating_point and not spreads
 
     def kernels(self, device):
         return {launch.kernel.fn for launch in selection.program_for(self.groups, self.choices, device).launches}

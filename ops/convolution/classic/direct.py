@@ -11,33 +11,40 @@ import triton.language as tl
 
 from ...codegen.hooks import INT32_LIMIT, Arguments, Space, load_hook
 from ...codegen.language import TRITON_TYPES, pdl_wait
+from ...codegen.names import kernel_name
 from ...engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ...engine.protocol import Candidate, Declined, Engine, powers_of_two, require_triton
 from ...fusion.epilogue import Band, lower_epilogue
+from ...gemm.problem import ConvAxis
 from ...ir.tensor import Scratch
 from ...passes.group import Group
 from ...program.device import Device
 from ...program.launch import Launch
 from ..operations import ConvolutionForward
-from ..portable.gather import Axis, input_position
+from ..portable.gather import input_position
 from ..spaces import filter_space, image_space
 
 
 class Config(NamedTuple):
+    """The knobs of the direct engine: a tile of pixels by filters, and the warps that share it."""
+
     block_pixels: int
     block_filters: int
     warps: int
 
 
-class Geometry(NamedTuple):
-    d: Axis
-    h: Axis
-    w: Axis
+class Constants(NamedTuple):
+    """The constexpr `G` of the direct kernel."""
+
+    d: ConvAxis
+    h: ConvAxis
+    w: ConvAxis
     pixels: int
     K: int
     channels: int
-    """Per group, like `filters`."""
+    """Input channels per group."""
     filters: int
+    """Output channels per group. `K` counts them over all the groups."""
     taps: int
     flips: bool
     block_pixels: int
@@ -57,6 +64,7 @@ def direct_kernel(
     EPILOGUE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """Compute one tile of pixels by filters, a term at a time."""
     pixel_tile, filter_tile = tl.program_id(0) // G.filter_tiles, tl.program_id(0) % G.filter_tiles
     pixel = (pixel_tile.to(tl.int64 if G.wide else tl.int32) * G.block_pixels + tl.arange(0, G.block_pixels))[:, None]
     k = (filter_tile * G.block_filters + tl.arange(0, G.block_filters))[None, :]
@@ -100,9 +108,12 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
             config = Config(min(elements // width, triton.next_power_of_2(problem.pixels), 1024), width, 4)
             programs = triton.cdiv(problem.pixels, config.block_pixels) * triton.cdiv(problem.K, width)
             # The loads set the pace, unless the filters of a tile share them.
-            per_cycle = (
-                40 if problem.group_filters % width == 0 and width >= 16 else 24 if is_depthwise and adjacent else 8
-            )
+            if problem.group_filters % width == 0 and width >= 16:
+                per_cycle = 40
+            elif is_depthwise and adjacent:
+                per_cycle = 24
+            else:
+                per_cycle = 8
             step = max(
                 config.block_pixels * width / per_cycle, 300 / min(8, triton.cdiv(programs, device.multiprocessors))
             )
@@ -113,11 +124,13 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
-    conv, arguments = group.anchor_as(ConvolutionForward), Arguments()
-    problem, sums = conv.problem, conv.operand_type.register_type
-    d, h, w = map(Axis.of, problem.windows_3d)
+    conv = group.anchor_as(ConvolutionForward)
+    problem = conv.problem
+    accumulator = conv.operand_type.register_type
+    arguments = Arguments()
+    d, h, w = (window.forward_axis() for window in problem.windows_3d)
     inner = problem.group_channels if problem.group_channels > 1 else w.taps
-    geometry = Geometry(
+    G = Constants(
         d,
         h,
         w,
@@ -133,21 +146,23 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         unroll=inner if inner <= 8 else 4,
         wide=problem.pixels + config.block_pixels >= INT32_LIMIT,
     )
-    types = (conv.operand_type, sums)
+    types = (conv.operand_type, accumulator)
     load_x = load_hook("load_x", arguments, image_space(conv.x, problem), conv.x, types, group.prologue_of(conv.x))
     load_w = load_hook("load_w", arguments, filter_space(problem), conv.w, types, group.prologue_of(conv.w))
     space = Space(group.domain, dict(zip(("pixel", "k"), conv.bands, strict=True)))
-    bands = [Band(["pixel"], 0, triton.cdiv(problem.pixels, config.block_pixels)), Band("k", 1, geometry.filter_tiles)]
+    bands = [Band(["pixel"], 0, triton.cdiv(problem.pixels, config.block_pixels)), Band("k", 1, G.filter_tiles)]
     epilogue = lower_epilogue(group, arguments, space, bands, device, scratch, conv.blend)
     constants = {
-        "G": geometry,
-        "ACCUMULATOR": TRITON_TYPES[sums],
+        "G": G,
+        "ACCUMULATOR": TRITON_TYPES[accumulator],
         "LOAD_X": load_x,
         "LOAD_W": load_w,
         "EPILOGUE": epilogue.hook,
         "USE_PDL": device.has_pdl,
     }
-    main = Launch(direct_kernel, bands[0].slots * bands[1].slots, (arguments.collected(),), constants, config.warps)
+    programs = bands[0].slots * bands[1].slots
+    name = kernel_name("direct", group, (config.block_pixels, config.block_filters))
+    main = Launch(direct_kernel, programs, (arguments.collected(),), constants, config.warps, name=name)
     return [main, *epilogue.finishing]
 
 

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from ...codegen.hooks import Arguments, Space, load_hook, store_hook
 from ...codegen.language import pdl_wait
+from ...codegen.names import kernel_name
 from ...engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ...engine.protocol import Candidate, Declined, Engine
 from ...engine.tiles import TILE_KNOBS, Tiles, check_tiles
@@ -29,6 +30,8 @@ _MOST_CHUNKS = 2048
 
 
 class Config(NamedTuple):
+    """The knobs of the explicit GEMM engine: those of `Tiles`, and the size of a chunk."""
+
     block_m: int
     block_n: int
     block_k: int
@@ -41,6 +44,7 @@ class Config(NamedTuple):
 
 @triton.jit
 def step_terms(step: tl.tensor, G: tl.constexpr) -> tl.tuple:
+    """The terms of one step, as a row, and which of them exist."""
     term = (step * G.block_k + tl.arange(0, G.block_k))[None, :]
     return term, term < G.taps * G.channels
 
@@ -54,6 +58,7 @@ def im2col_kernel(
     STORE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """Gather one tile of pixels by terms from x, and store it in the chunk's matrix."""
     step = tl.program_id(0) % G.steps
     group = tl.program_id(0) // G.steps % G.groups
     tile = tl.program_id(0) // (G.steps * G.groups)
@@ -74,7 +79,7 @@ def gather_from_matrix(
     G: tl.constexpr,
     LOAD_X: tl.constexpr,
 ) -> tl.tensor:
-    """`extra` holds the first tile of the chunk, if the matrix is in chunks."""
+    """One step's tile of the im2col matrix. `extra` holds the chunk's first tile, if the matrix is in chunks."""
     term, exists = step_terms(step, G)
     row = pixel - extra[0].to(pixel.dtype) * G.block_m if len(extra) > 0 else pixel
     return LOAD_X(args, (row, group * G.taps * G.channels + term), (pixel < G.pixels, exists))
@@ -95,6 +100,7 @@ def _x_as_matrix(group: Group) -> Tensor | None:
 
 
 def _chunk_tiles(group: Group, config: Config) -> int:
+    """The pixel tiles in one chunk of the matrix."""
     conv = group.anchor_as(ConvolutionForward)
     problem = conv.problem
     tile_bytes = config.block_m * problem.taps * problem.C * conv.operand_type.size
@@ -110,17 +116,21 @@ def check(group: Group, config: Config, device: Device) -> None:
 
 
 def candidates(group: Group, device: Device) -> list[Candidate]:
-    conv, tilings = group.anchor_as(ConvolutionForward), fprop.candidates(group, device)
-    best = {c.config.tf32: c for c in reversed(tilings)}.values()
+    conv = group.anchor_as(ConvolutionForward)
+    best = fprop.best_per_precision(fprop.candidates(group, device))
     if _x_as_matrix(group):
         return [Candidate(Config._make([*c.config, _CHUNK_KIB[0]]), c.microseconds * 1.01, c.notes) for c in best]
-    problem, found = conv.problem, {}
+    problem = conv.problem
+    found = {}
     moving = memory_microseconds(2 * problem.pixels * problem.taps * problem.C * conv.operand_type.size, device)
     for tiling in best:
         for kib in _OFFERED_KIB:
             config = Config._make([*tiling.config, kib])
             tiles = _chunk_tiles(group, config)
-            if tiles and (chunks := triton.cdiv(problem.pixels, tiles * config.block_m)) <= _MOST_CHUNKS:
+            if not tiles:
+                continue
+            chunks = triton.cdiv(problem.pixels, tiles * config.block_m)
+            if chunks <= _MOST_CHUNKS:
                 idle = max(1, min(chunks, device.multiprocessors / tiles))
                 cost = tiling.microseconds * idle + moving + (2 * chunks - 1) * LAUNCH_MICROSECONDS
                 found[config.tf32, tiles] = Candidate(config, cost, tiling.notes, unfused=bool(group.prologue))
@@ -130,7 +140,8 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
-    conv, loop = group.anchor_as(ConvolutionForward), fprop.MainLoop(group, Tiles(*config[:6]), device, scratch)
+    conv = group.anchor_as(ConvolutionForward)
+    loop = fprop.MainLoop("explicit_gemm", group, Tiles(*config[:6]), device, scratch)
     problem, operands = conv.problem, conv.operand_type
     if view := _x_as_matrix(group):
         space = Space(view.shape, dict(zip(("row", "term"), conv.bands, strict=True)))
@@ -139,19 +150,24 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
 
     chunk_tiles = _chunk_tiles(group, config)
     matrix = scratch.tensor([min(chunk_tiles * config.block_m, problem.pixels), problem.C * problem.taps], operands)
-    space, arguments = Space(matrix.shape, {"row": [0], "term": [1]}), Arguments()
+    space = Space(matrix.shape, {"row": [0], "term": [1]})
+    arguments = Arguments()
     constants = {
-        "G": loop.geometry,
+        "G": loop.G,
         "LOAD_X": image_hook(group, arguments),
         "STORE": store_hook(arguments, space, matrix, operands),
         "USE_PDL": device.has_pdl,
     }
-    load, launches = load_hook("load_matrix", loop.arguments, space, matrix, operands), loop.before
+    load = load_hook("load_matrix", loop.arguments, space, matrix, operands)
+    name = kernel_name("im2col", group, (config.block_m, config.block_k))
+    launches = list(loop.before)
     for first in range(0, loop.pixel_tiles, chunk_tiles):
         tiles = range(first, min(first + chunk_tiles, loop.pixel_tiles))
-        programs = len(tiles) * problem.groups * loop.geometry.steps
+        programs = len(tiles) * problem.groups * loop.G.steps
         launches.append(
-            Launch(im2col_kernel, programs, (arguments.collected(), Immediate(first)), constants, config.warps)
+            Launch(
+                im2col_kernel, programs, (arguments.collected(), Immediate(first)), constants, config.warps, name=name
+            )
         )
         launches.append(loop.launch(gather_from_matrix, load, (Immediate(first),), tiles))
     return [*launches, *loop.after]

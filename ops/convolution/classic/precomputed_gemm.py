@@ -12,6 +12,7 @@ import triton.language as tl
 from ....layouts import DataType, Layout
 from ...codegen.hooks import INT32_LIMIT, Arguments, HookWriter
 from ...codegen.language import pdl_wait
+from ...codegen.names import kernel_name
 from ...engine.cost import LAUNCH_MICROSECONDS
 from ...engine.protocol import Candidate, Declined, Engine
 from ...engine.tiles import TILE_KNOBS, Tiles, check_tiles
@@ -21,7 +22,7 @@ from ...program.device import Device
 from ...program.launch import Launch, Pointer
 from ..operations import ConvolutionForward
 from ..portable import fprop
-from ..portable.gather import input_position
+from ..portable.gather import input_position, inside_input
 from ..spaces import image_space
 
 _TABLE_BLOCK = 512
@@ -29,6 +30,7 @@ _TABLE_BLOCK = 512
 
 @triton.jit
 def store_entry(table: tl.tensor, index: tl.tensor, COUNT: tl.constexpr, offset: tl.tensor, position: tl.tuple) -> None:
+    """Store entries of a `[4, COUNT]` table: the offset, and the position along depth, height and width."""
     tl.store(table + index, offset, mask=index < COUNT)
     for axis in tl.static_range(3):
         tl.store(table + (axis + 1) * COUNT + index, position[axis], mask=index < COUNT)
@@ -43,6 +45,7 @@ def offset_tables_kernel(
     OFFSET: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """Fill one block of the pixels' table, and one of the terms' table."""
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     zero = index * 0
     pdl_wait(USE_PDL)
@@ -64,12 +67,10 @@ def offset_tables_kernel(
 
 @triton.jit
 def inside(entries: tl.tuple, AXIS: tl.constexpr, A: tl.constexpr, G: tl.constexpr) -> tl.tensor:
-    result = tl.full((), True, tl.int1)
-    if A.overhangs:
-        shift = tl.load(entries[1] + (AXIS + 1) * G.groups * G.steps * G.block_k)
-        position = tl.load(entries[0] + (AXIS + 1) * G.pixels) + tl.max_constancy(shift, [1, G.run])
-        result = (position >= 0) & (position < A.size)
-    return result
+    """Whether each pixel's terms lie inside x along one axis. Where no tap overhangs, the compiler drops the loads."""
+    shift = tl.load(entries[1] + (AXIS + 1) * G.groups * G.steps * G.block_k)
+    position = tl.load(entries[0] + (AXIS + 1) * G.pixels) + tl.max_constancy(shift, [1, G.run])
+    return inside_input(position, A)
 
 
 @triton.jit
@@ -82,6 +83,7 @@ def gather_by_tables(
     G: tl.constexpr,
     LOAD_X: tl.constexpr,
 ) -> tl.tensor:
+    """One step's tile of x, at the sums of its pixels' and terms' offsets. `extra` holds x and the two tables."""
     x, pixel_table, term_table = extra
     term = (step * G.block_k + tl.arange(0, G.block_k))[None, :]
     entries = pixel_table + tl.minimum(pixel, G.pixels - 1), term_table + group * G.steps * G.block_k + term
@@ -92,7 +94,7 @@ def gather_by_tables(
         & inside(entries, 2, G.w, G)
     )
     offsets = tl.load(entries[0]) + tl.load(entries[1])
-    offsets = tl.max_contiguous(tl.multiple_of(offsets, [1, G.run]), [1, G.run])  # which no compiler can see in a table
+    offsets = tl.max_contiguous(tl.multiple_of(offsets, [1, G.run]), [1, G.run])  # the compiler cannot see these runs
     return tl.load(x + offsets, mask=mask, other=0)
 
 
@@ -103,12 +105,13 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
         raise Declined(f"its tables address x as it lies in memory, and {conv.x.name} has to be computed or converted")
     if 4 * max(conv.problem.pixels, conv.problem.C * conv.problem.taps * 128) >= INT32_LIMIT:
         raise Declined("its tables would have more than 2^31 entries")
-    best = {c.config.tf32: c for c in reversed(found)}.values()
+    best = fprop.best_per_precision(found)
     return [c._replace(microseconds=c.microseconds * 1.1 + LAUNCH_MICROSECONDS) for c in best]
 
 
 def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list[Launch]:
-    conv, loop = group.anchor_as(ConvolutionForward), fprop.MainLoop(group, config, device, scratch)
+    conv = group.anchor_as(ConvolutionForward)
+    loop = fprop.MainLoop("precomputed_gemm", group, config, device, scratch)
     x, problem = conv.x, conv.problem
     space = image_space(x, problem)
     view = space.view(x.layout)
@@ -117,27 +120,30 @@ def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list
         w.padded_size * axis[0].stride for w, axis in zip(problem.windows_3d, view.axes[1:4], strict=True) if axis
     )
     index_type = DataType.INT64 if x.layout.span + reach >= INT32_LIMIT else DataType.INT32
-    loop.geometry = geometry = loop.geometry._replace(run=_run(view, conv, config.block_k))
+    loop.G = loop.G._replace(run=_run(view, conv, config.block_k))
 
     writer = HookWriter(Arguments(), space)
-    writer.lines[1:] = [
-        f"{name} = tl.cast({name}, tl.int64)" for name in space.coordinates if index_type is DataType.INT64
-    ]
+    del writer.lines[1:]  # this hook takes no masks
+    if index_type is DataType.INT64:
+        for name in space.coordinates:
+            writer.emit(f"{name} = tl.cast({name}, tl.int64)")
     offset = writer.finish("offset", "coords", " + ".join(writer.offsets(x.layout, whole_tile=True).values()))
-    terms = problem.groups * geometry.steps * config.block_k
+    terms = problem.groups * loop.G.steps * config.block_k
     tables = [scratch.tensor([4, count], index_type) for count in (problem.pixels, terms)]
     fill = Launch(
         offset_tables_kernel,
         triton.cdiv(max(problem.pixels, terms), _TABLE_BLOCK),
         tuple(Pointer(table, written=True) for table in tables),
-        {"G": geometry, "BLOCK": _TABLE_BLOCK, "OFFSET": offset, "USE_PDL": device.has_pdl},
+        {"G": loop.G, "BLOCK": _TABLE_BLOCK, "OFFSET": offset, "USE_PDL": device.has_pdl},
+        name=kernel_name("offset_tables", group, [_TABLE_BLOCK]),
     )
     return [*loop.before, fill, loop.launch(gather_by_tables, None, tuple(map(Pointer, (x, *tables)))), *loop.after]
 
 
 def _run(view: Layout, conv: ConvolutionForward, block_k: int) -> int:
-    """The longest vector that stays within one tap, and starts on a multiple of its length."""
-    others = [factor.stride for factor in view.factors[: -1 if view.run(4) > 1 else None]]
+    """The elements in the longest vector that stays within one tap, and starts on a multiple of its length."""
+    outer = view.factors[:-1] if view.run(4) > 1 else view.factors
+    others = [factor.stride for factor in outer]
     widest = VECTOR_BYTES // conv.x.data_type.size if conv.x.is_aligned else 1
     return math.gcd(widest, view.run(4), conv.problem.group_channels, block_k, *others)
 

@@ -1,4 +1,4 @@
-"""The depthwise engine, for all three directions."""
+"""The depthwise engine, for fprop, dgrad and wgrad."""
 
 import functools
 import itertools
@@ -9,20 +9,21 @@ import triton
 
 from ...codegen.hooks import INT32_LIMIT, Arguments, load_hook
 from ...codegen.language import TRITON_TYPES
+from ...codegen.names import kernel_name
 from ...engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ...engine.protocol import Candidate, Declined, Engine, powers_of_two, require_triton
 from ...fusion.epilogue import Band, lower_epilogue
 from ...fusion.pointwise import repack
 from ...gemm.copies import channels_last
 from ...gemm.problem import ImplicitGemmProblem
-from ...ir.tensor import Scratch
+from ...ir.tensor import Scratch, Tensor
 from ...passes.group import Group
 from ...program.device import Device
-from ...program.launch import Launch, Pointer
+from ...program.launch import Hook, Launch, Pointer
 from ..operations import Convolution, ConvolutionBackwardFilter
 from ..spaces import filter_space
 from ..split_k import MOST_SPLIT_K_BYTES, check_split_k, reduce_split_k, split_bytes, split_k_microseconds
-from .kernels import Geometry, depthwise_filter_gradient_kernel, depthwise_kernel
+from .kernels import Constants, depthwise_kernel, depthwise_wgrad_kernel
 
 _MOST_TAPS = 81
 _MOST_REGISTERS = 220
@@ -33,6 +34,8 @@ _KEPT = 12
 
 
 class Config(NamedTuple):
+    """The knobs of the depthwise engine. The kernels' `Constants` say what each one counts."""
+
     block_columns: int
     block_channels: int
     warps: int
@@ -51,16 +54,18 @@ def _has_channels_adjacent(group: Group) -> bool:
 
 
 @functools.lru_cache(maxsize=16)
-def _geometry(group: Group, config: Config) -> Geometry:
-    sums, channels = ImplicitGemmProblem.of(group), _conv(group).problem.C
-    images, _, h, w = sums.conv_axes
+def _constants(group: Group, config: Config) -> Constants:
+    problem = ImplicitGemmProblem.of(group)
+    channels = _conv(group).problem.C
+    images, _, h, w = problem.conv_axes
     reads = [[b * w.stride + s * w.dilation for s in range(w.taps)] for b in range(config.beside)]
-    offsets, runs = sorted({*itertools.chain(*reads)}), triton.cdiv(w.outputs, config.beside)
-    runs_on = _has_channels_adjacent(group) and not group.reductions  # a fold's tile must hold each channel once
+    offsets = sorted(set(itertools.chain(*reads)))
+    runs = triton.cdiv(w.outputs, config.beside)
+    runs_on = _has_channels_adjacent(group) and not group.reductions  # a reduction's tile must hold each channel once
     period = config.block_channels // math.gcd(config.block_channels, channels) if runs_on else 1
     if isinstance(group.anchor, ConvolutionBackwardFilter) and period * split_bytes(group) > MOST_SPLIT_K_BYTES:
-        period = 1  # each column of a period has a part of its own
-    return Geometry(
+        period = 1  # each column of a period has a partial of its own
+    return Constants(
         h,
         w,
         beside=config.beside,
@@ -70,7 +75,7 @@ def _geometry(group: Group, config: Config) -> Geometry:
         columns=images.outputs * runs,
         period=period,
         channels=channels,
-        flips=sums.flips,
+        flips=problem.flips,
         phases=min(h.stride, h.taps),
         depth=triton.cdiv(h.taps, h.stride),
         block_columns=config.block_columns,
@@ -84,8 +89,9 @@ def _geometry(group: Group, config: Config) -> Geometry:
 
 
 def _registers(group: Group, config: Config) -> int:
-    """Per thread."""
-    G, operands = _geometry(group, config), _conv(group).operand_type
+    """An estimate of the registers that one thread needs."""
+    G = _constants(group, config)
+    operands = _conv(group).operand_type
     elements = triton.cdiv(config.block_columns * config.block_channels, 32 * config.warps)
     held = G.h.taps * G.w.taps + G.beside * (G.depth + 1) + 2 + len(group.epilogue)
     coming = G.ahead * (G.phases * len(G.offsets) + G.beside) * triton.cdiv(elements * operands.size, 4)
@@ -93,7 +99,10 @@ def _registers(group: Group, config: Config) -> int:
 
 
 def _register_cap(group: Group, config: Config) -> int:
-    """Left alone, the compiler takes a few more, and a multiprocessor then holds one program fewer."""
+    """The limit to set on a thread's registers.
+
+    Left alone, the compiler takes a few more, and an SM then holds one program fewer.
+    """
     return next(cap for cap in (96, 128, 168, 255) if _registers(group, config) <= cap)
 
 
@@ -101,25 +110,33 @@ def check(group: Group, config: Config, device: Device) -> None:
     if _registers(group, config) > _MOST_REGISTERS:
         raise Declined("its taps would not fit in a thread's registers")
     if isinstance(group.anchor, ConvolutionBackwardFilter):
-        check_split_k(group, config.splits * _geometry(group, config).period)
+        check_split_k(group, config.splits * _constants(group, config).period)
 
 
 def _candidate(group: Group, config: Config, device: Device, adjacent: bool) -> Candidate:
-    """With as many splits as fill the device. A warp's load is as slow as the lines of memory that it touches."""
-    G, size = _geometry(group, config), _conv(group).operand_type.size
+    """A config with as many splits as fill the device, and its estimated time.
+
+    A warp's load is as slow as the lines of memory that it touches.
+    """
+    G = _constants(group, config)
+    size = _conv(group).operand_type.size
     resident = device.multiprocessors * min(16, 2048 // (_registers(group, config) * config.warps))
     if isinstance(group.anchor, ConvolutionBackwardFilter):
         check_split_k(group, G.period)
         turns = triton.cdiv(G.column_tiles, max(1, resident // G.channel_tiles))
         splits = triton.cdiv(G.column_tiles, turns)
-        programs, steps = splits * G.channel_tiles, turns * (G.h.outputs + G.depth - 1) + 8
+        programs = splits * G.channel_tiles
+        steps = turns * (G.h.outputs + G.depth - 1) + 8
         extra = split_k_microseconds(group, splits * G.period, device)
     else:
         tiles = G.column_tiles * G.channel_tiles
         rows = triton.cdiv(G.h.outputs, min(triton.cdiv(2 * resident, tiles), triton.cdiv(G.h.outputs, G.depth + 1)))
         splits = triton.cdiv(G.h.outputs, rows)
-        programs, steps, extra = splits * tiles, rows + G.depth + G.ahead, 0.0
-    elements, loads = config.block_columns * config.block_channels, G.phases * len(G.offsets) + G.beside
+        programs = splits * tiles
+        steps = rows + G.depth + G.ahead
+        extra = 0.0
+    elements = config.block_columns * config.block_channels
+    loads = G.phases * len(G.offsets) + G.beside
     run = size * (config.block_channels if adjacent else min(config.block_columns, G.w.outputs))
     instructions = elements * (G.beside * G.h.taps * G.w.taps + loads) + 32 * config.warps * (6 * loads + 10)
     step = max(instructions / 110, loads * elements * size / min(run, 96))
@@ -127,10 +144,8 @@ def _candidate(group: Group, config: Config, device: Device, adjacent: bool) -> 
         step * triton.cdiv(programs, device.multiprocessors), _LATENCY / G.ahead * triton.cdiv(programs, resident)
     )
     cycles += _FIRST_VISIT * G.ahead * instructions / (32 * config.warps)
-    busy, moving = (
-        cycles / device.cycles_per_microsecond,
-        memory_microseconds(group.traffic, device) * (1 + 4 / max(run, 32)),
-    )
+    busy = cycles / device.cycles_per_microsecond
+    moving = memory_microseconds(group.traffic, device) * (1 + 4 / max(run, 32))
     microseconds = LAUNCH_MICROSECONDS + extra + max(busy, moving) + min(busy, moving) / 4
     return Candidate(config._replace(splits=splits), microseconds)
 
@@ -138,15 +153,17 @@ def _candidate(group: Group, config: Config, device: Device, adjacent: bool) -> 
 def candidates(group: Group, device: Device) -> list[Candidate]:
     require_triton(group, device)
     conv = _conv(group)
-    problem, (depth, rows, columns) = conv.problem, conv.problem.windows_3d
+    problem = conv.problem
+    depth, rows, columns = problem.windows_3d
     if problem.group_channels > 1 or problem.group_filters > 1:
         raise Declined("it is for groups of one channel and one filter")
     if depth.padded_size > 1 or problem.taps > _MOST_TAPS or (rows.dilation > 1 and rows.taps > 1):
         raise Declined(f"it takes up to {_MOST_TAPS} taps over one or two axes, with no dilation between their rows")
     if problem.N * columns.padded_size * rows.padded_size + 2**16 >= INT32_LIMIT:
         raise Declined("it numbers the pixels in 32 bits")
-    adjacent, found = _has_channels_adjacent(group), {}
-    widths = (16, 32, 64) if isinstance(conv, ConvolutionBackwardFilter) else (16, 64, 256)  # wider makes more parts
+    adjacent = _has_channels_adjacent(group)
+    found = {}
+    widths = (16, 32, 64) if isinstance(conv, ConvolutionBackwardFilter) else (16, 64, 256)  # wider means more partials
     for elements in powers_of_two(1, 16 // conv.operand_type.size if adjacent else 2):
         for width, (ahead, beside) in itertools.product(widths if adjacent else (1, 4), _UNROLLINGS):
             channels = min(width, 128 * elements, triton.next_power_of_2(problem.C))
@@ -159,31 +176,44 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
-    conv, sums, geometry, arguments = _conv(group), ImplicitGemmProblem.of(group), _geometry(group, config), Arguments()
-    problem, operands, cap = conv.problem, conv.operand_type, _register_cap(group, config)
-    load_x = load_hook("load_x", arguments, sums.space(sums.x.shape), sums.x, operands, group.prologue_of(sums.x))
-    constants = {"G": geometry, "LOAD_X": load_x, "USE_PDL": device.has_pdl}
-    if isinstance(conv, ConvolutionBackwardFilter):
-        load_dy = load_hook("load_dy", arguments, sums.space(conv.y.shape), conv.y, operands, group.prologue_of(conv.y))
-        parts, finish = reduce_split_k(group, config.splits * geometry.period, device, scratch)
-        given, programs = (arguments.collected(), Pointer(parts, written=True)), config.splits * geometry.channel_tiles
-        constants["LOAD_DY"] = load_dy
-        return [Launch(depthwise_filter_gradient_kernel, programs, given, constants, config.warps, 1, cap), finish]
+    conv = _conv(group)
+    operands = conv.operand_type
+    problem = ImplicitGemmProblem.of(group)
+    G = _constants(group, config)
+    cap = _register_cap(group, config)
+    name = kernel_name("depthwise", group, (config.block_columns, config.block_channels))
+    arguments = Arguments()
 
-    weights = channels_last(sums.w, problem.filter_axes, operands, scratch.new_id())
-    before = repack(sums.w, weights, device, scratch, group.prologue_of(sums.w))
+    def load_image(role: str, image: Tensor) -> Hook:
+        return load_hook(role, arguments, problem.space(image.shape), image, operands, group.prologue_of(image))
+
+    constants = {"G": G, "LOAD_X": load_image("load_x", problem.x), "USE_PDL": device.has_pdl}
+    if isinstance(conv, ConvolutionBackwardFilter):
+        constants["LOAD_DY"] = load_image("load_dy", conv.y)
+        partials, finish = reduce_split_k(group, config.splits * G.period, device, scratch)
+        given = (arguments.collected(), Pointer(partials, written=True))
+        programs = config.splits * G.channel_tiles
+        main = Launch(depthwise_wgrad_kernel, programs, given, constants, config.warps, registers=cap, name=name)
+        return [main, finish]
+
+    weights = channels_last(problem.w, conv.problem.filter_axes, operands, scratch.new_id())
+    before = repack(problem.w, weights, device, scratch, group.prologue_of(problem.w))
     bands = [
-        Band("ndhw", 0, geometry.column_tiles * geometry.h.outputs * geometry.beside),
-        Band("k", 1, geometry.channel_tiles),
+        Band("ndhw", 0, G.column_tiles * G.h.outputs * G.beside),
+        Band("k", 1, G.channel_tiles),
     ]
-    epilogue = lower_epilogue(group, arguments, sums.space(group.domain), bands, device, scratch, conv.blend)
+    epilogue = lower_epilogue(group, arguments, problem.space(group.domain), bands, device, scratch, conv.blend)
     constants |= {
         "ACCUMULATOR": TRITON_TYPES[operands.register_type],
-        "LOAD_W": load_hook("load_w", arguments, filter_space(problem), weights, (operands, operands.register_type)),
+        "LOAD_W": load_hook(
+            "load_w", arguments, filter_space(conv.problem), weights, (operands, operands.register_type)
+        ),
         "EPILOGUE": epilogue.hook,
     }
-    programs = triton.cdiv(geometry.h.outputs, geometry.block_rows) * geometry.column_tiles * geometry.channel_tiles
-    main = Launch(depthwise_kernel, programs, (arguments.collected(),), constants, config.warps, 1, cap)
+    programs = triton.cdiv(G.h.outputs, G.block_rows) * G.column_tiles * G.channel_tiles
+    main = Launch(
+        depthwise_kernel, programs, (arguments.collected(),), constants, config.warps, registers=cap, name=name
+    )
     return [*before, main, *epilogue.finishing]
 
 

@@ -1,14 +1,14 @@
 """Depthwise convolution and its gradients, without the tensor cores.
 
 A tile is columns of output pixels, over all the images, by channels. A program slides it down the image, and loads each
-row of x once for all the rows of taps that meet it. The taps stay in registers: the filter's in the forward kernel,
-which also serves the data gradient, and their sums in the filter gradient's. A thread has several columns `beside`
-each other, which share those registers and most of their loads.
+row of x once for all the rows of taps that meet it. The taps stay in registers: the filter's in the fprop kernel, which
+also serves dgrad, and their sums in the wgrad kernel. A thread has several columns `beside` each other, which share
+those registers and most of their loads.
 
 Where the tiles do not divide the channels, they run on into the next columns, and come out even after a `period`.
 
-That leaves room for few warps, so each loads some rows ahead. The loop is unrolled by as many, because moving a value
-that is still on its way to another register would wait for it.
+The registers leave room for few warps, so each loads some rows ahead. The loop is unrolled by as many, because moving a
+value that is still on its way to another register would wait for it.
 """
 
 from typing import NamedTuple
@@ -21,37 +21,43 @@ from ...codegen.pointwise_functions import convert
 from ...gemm.problem import ConvAxis
 
 
-class Geometry(NamedTuple):
+class Constants(NamedTuple):
+    """The constexpr `G` of the two depthwise kernels."""
+
     h: ConvAxis
     w: ConvAxis
     beside: int
+    """The adjacent output columns that one thread computes."""
     offsets: tuple[int, ...]
     """The columns of x that a thread loads, from its first."""
     picks: tuple[tuple[int, ...], ...]
-    """For each of its outputs, which of those the taps of a row take."""
+    """For each of a thread's outputs, the index in `offsets` that each tap of a row takes."""
     runs: int
-    """Of `beside` outputs, in a row of an image. `columns` counts them over all the images."""
+    """The runs of `beside` outputs in one row of an image."""
     columns: int
+    """The runs in one row of all the images together."""
     period: int
+    """The columns after which the channel tiles come out even."""
     channels: int
     flips: bool
     phases: int
     """The rows of x that a step loads."""
     depth: int
-    """The rows of output that those meet."""
+    """The rows of output that one step's rows of x meet."""
     block_columns: int
     block_channels: int
     column_tiles: int
     channel_tiles: int
     splits: int
-    """Of the rows in the forward kernel, and of the column tiles in the filter gradient's."""
+    """The programs that share the rows in the fprop kernel, or the column tiles in the wgrad kernel."""
     block_rows: int
     ahead: int
+    """The steps by which loads run ahead of the arithmetic."""
 
 
 @triton.jit
 def reached(position: tl.tensor, A: tl.constexpr) -> tl.tuple:
-    """Where x is read, and whether that exists."""
+    """The index in x of a position along an axis with input dilation, and whether x has an element there."""
     exists = (position >= 0) & (position <= (A.size - 1) * A.input_dilation)
     if A.input_dilation > 1:
         exists &= tl.maximum(position, 0) % A.input_dilation == 0
@@ -61,7 +67,7 @@ def reached(position: tl.tensor, A: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def place(column_tile: tl.tensor, channel_tile: tl.tensor, G: tl.constexpr) -> tl.tuple:
-    """The tile's images, first columns and channels, and the masks of the first and the last."""
+    """A tile's images, first columns and channels, and then the masks of its images and of its channels."""
     column = (column_tile * G.block_columns + tl.arange(0, G.block_columns))[:, None]
     c = (channel_tile * G.block_channels + tl.arange(0, G.block_channels))[None, :]
     if G.period > 1:
@@ -72,14 +78,14 @@ def place(column_tile: tl.tensor, channel_tile: tl.tensor, G: tl.constexpr) -> t
 
 @triton.jit
 def has_output(tile: tl.tuple, BESIDE: tl.constexpr, G: tl.constexpr) -> tl.tensor:
-    """The last run of a row may be short."""
+    """The mask of each thread's BESIDE-th output column. The last run of a row may be short."""
     is_certain: tl.constexpr = (G.runs - 1) * G.beside + BESIDE < G.w.outputs
     return tile[3] if is_certain else tile[3] & (tile[1] + BESIDE < G.w.outputs)
 
 
 @triton.jit
 def load_rows(args: tl.tuple, tile: tl.tuple, row: tl.tensor, G: tl.constexpr, LOAD_X: tl.constexpr) -> tl.tuple:
-    """For an output row's first `phases` rows of taps, a tile of x per offset."""
+    """One step's tiles of x: one per offset, for each of an output row's first `phases` rows of taps."""
     n, q, c, n_ok, c_ok = tile
     loaded: tl.tuple = ()
     for phase in tl.static_range(G.phases):
@@ -92,7 +98,7 @@ def load_rows(args: tl.tuple, tile: tl.tuple, row: tl.tensor, G: tl.constexpr, L
 
 @triton.jit
 def by_tap(inputs: tl.tuple, BESIDE: tl.constexpr, G: tl.constexpr) -> tl.tuple:
-    """What was loaded, as the taps of one output take it."""
+    """One step's tiles of x, in the order of the taps of a thread's BESIDE-th output."""
     picked: tl.tuple = ()
     for tap in tl.static_range(G.phases * G.w.taps):
         picked += (inputs[tap // G.w.taps * len(G.offsets) + G.picks[BESIDE][tap % G.w.taps]],)
@@ -109,7 +115,11 @@ def repeated(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def table_of(value: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    """Not `repeated` twice: Triton would take its call on a tuple of one for the call on that one."""
+    """A tuple of ROWS tuples of COLUMNS copies of a value.
+
+    It is not `repeated` twice, because Triton would confuse the call on a tuple of one value with the call on that
+    value.
+    """
     rows: tl.tuple = ()
     for _ in tl.static_range(ROWS):
         rows += (repeated(value, COLUMNS),)
@@ -118,7 +128,10 @@ def table_of(value: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.
 
 @triton.jit
 def slide(sums: tl.tuple, inputs: tl.tuple, weights: tl.tuple, G: tl.constexpr) -> tl.tuple:
-    """The i-th sum is that of the output i rows above, so the last is complete."""
+    """One column's running sums, moved down a row and with this step's products added.
+
+    The i-th sum is that of the output i rows above, so the last is complete.
+    """
     STEP: tl.constexpr = G.h.stride * G.w.taps
     moved: tl.tuple = ()
     for above in tl.static_range(G.depth):
@@ -139,6 +152,7 @@ def depthwise_kernel(
     EPILOGUE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """Compute `block_rows` output rows of one tile, for an fprop or a dgrad."""
     channel_tile = tl.program_id(0) % G.channel_tiles
     column_tile = tl.program_id(0) // G.channel_tiles % G.column_tiles
     first = tl.program_id(0) // (G.channel_tiles * G.column_tiles) * G.block_rows
@@ -177,6 +191,7 @@ def depthwise_kernel(
 def load_both(
     args: tl.tuple, tile: tl.tuple, row: tl.tensor, G: tl.constexpr, LOAD_X: tl.constexpr, LOAD_DY: tl.constexpr
 ) -> tl.tuple:
+    """One wgrad step's tiles of x, and those of dy."""
     n, q, c, n_ok, c_ok = tile
     p = tl.cast(row, tl.int32)
     gradients: tl.tuple = ()
@@ -188,6 +203,7 @@ def load_both(
 
 @triton.jit
 def add_products(sums: tl.tuple, inputs: tl.tuple, gradients: tl.tuple, exists: tl.tensor) -> tl.tuple:
+    """The sums of some taps with their products of x and dy added, if that row of dy exists."""
     if exists:
         added: tl.tuple = ()
         for i in tl.static_range(len(sums)):
@@ -203,7 +219,10 @@ def add_products(sums: tl.tuple, inputs: tl.tuple, gradients: tl.tuple, exists: 
 def slide_gradients(
     sums: tl.tuple, gradients: tl.tuple, loaded: tl.tuple, tile: tl.tuple, row: tl.tensor, G: tl.constexpr
 ) -> tl.tuple:
-    """The i-th gradients are those of the outputs i rows above, and the i-th sums those of the taps that meet them."""
+    """The taps' sums and the window of dy's rows, after one wgrad step.
+
+    The i-th gradients are those of the outputs i rows above, and the i-th sums those of the taps that meet them.
+    """
     ACCUMULATOR: tl.constexpr = sums[0][0].dtype
     x = [convert(value, ACCUMULATOR) for value in loaded[0]]
     inputs: tl.tuple = ()
@@ -222,16 +241,17 @@ def slide_gradients(
 
 
 @triton.jit
-def depthwise_filter_gradient_kernel(
+def depthwise_wgrad_kernel(
     args: tl.tuple,
-    parts: tl.tensor,
+    partials: tl.tensor,
     G: tl.constexpr,
     LOAD_X: tl.constexpr,
     LOAD_DY: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """Sum each tap of one tile of channels over one split's column tiles, and store the split-K partials."""
     channel_tile, split = tl.program_id(0) % G.channel_tiles, tl.program_id(0) // G.channel_tiles
-    ACCUMULATOR: tl.constexpr = parts.dtype.element_ty
+    ACCUMULATOR: tl.constexpr = partials.dtype.element_ty
     TAPS: tl.constexpr = G.h.taps * G.w.taps
     STEP: tl.constexpr = G.h.stride * G.w.taps
     zero = tl.zeros((G.block_columns, G.block_channels), ACCUMULATOR)
@@ -256,4 +276,4 @@ def depthwise_filter_gradient_kernel(
     c = channel_tile * G.block_channels + tl.arange(0, G.block_channels)
     for tap in tl.static_range(TAPS):
         offsets = (split * (G.period * G.channels) + c) * TAPS + (TAPS - 1 - tap if G.flips else tap)
-        tl.store(parts + offsets, tl.sum(sums[tap // STEP][tap % STEP], 0), mask=c < G.period * G.channels)
+        tl.store(partials + offsets, tl.sum(sums[tap // STEP][tap % STEP], 0), mask=c < G.period * G.channels)

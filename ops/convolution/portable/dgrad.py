@@ -1,4 +1,4 @@
-"""The data gradient of a convolution, as one dense convolution per stride phase.
+"""The data gradient (dgrad) of a convolution, as one dense convolution per stride phase.
 
 Along an axis, the positions of dx that are equal modulo the stride form a phase, and the same taps reach all of them.
 A program takes one phase, so it never visits a tap that cannot reach. M counts that phase's pixels, N a group's
@@ -11,8 +11,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...codegen.hooks import INT32_LIMIT, Arguments, load_hook
+from ...codegen.hooks import Arguments, load_hook
 from ...codegen.language import TRITON_TYPES, multiply_add, pdl_wait
+from ...codegen.names import kernel_name
 from ...engine.protocol import Candidate, Engine, require_triton
 from ...engine.tiles import TILE_KNOBS, Tiles, check_tiles, prologue_bytes, tile_candidates
 from ...fusion.epilogue import Band, lower_epilogue
@@ -23,53 +24,37 @@ from ...program.launch import Launch, Table
 from ..descriptor import Window
 from ..operations import ConvolutionBackwardData
 from ..spaces import filter_space, image_space
+from .constants import Constants
 from .gather import slowed_by_gathering
 
 
 class Phase(NamedTuple):
-    """Position `phase + stride * j` takes tap `first_tap + i * tap_step` from output `j + shift - i * output_step`."""
+    """The taps that reach one stride phase of an axis.
+
+    Position `phase + stride * j` takes tap `first_tap + i * tap_step` from output `j + shift - i * output_step`.
+    """
 
     first_tap: int
     tap_count: int
     shift: int
 
 
-class Axis(NamedTuple):
-    size: int
-    outputs: int
-    taps: int
-    stride: int
-    phases: int
+class AxisPhases(NamedTuple):
+    """The stride phases of one spatial axis of dx."""
+
+    count: int
     positions: int
-    """Of the longest phase."""
+    """The positions in the longest phase."""
     tap_step: int
     output_step: int
     table_start: int
+    """Where this axis's `Phase` rows begin in the kernel's table."""
     only_phase: Phase | None
-    """Spares the table where there is a single phase."""
-
-
-class Geometry(NamedTuple):
-    d: Axis
-    h: Axis
-    w: Axis
-    pixels: int
-    """Per phase."""
-    groups: int
-    channels: int
-    """Per group, like `filters`."""
-    filters: int
-    flips: bool
-    block_m: int
-    block_n: int
-    block_k: int
-    channel_tiles: int
-    filter_steps: int
-    tf32: bool
-    wide: bool
+    """The phase, if there is just one. The kernel then reads no table."""
 
 
 def phases(window: Window) -> list[Phase]:
+    """The stride phases of an axis, in order. One that no tap reaches has a `tap_count` of 0."""
     found = [Phase(0, 0, 0)] * min(window.stride, window.size)
     for tap in reversed(range(window.taps)):
         shift, phase = divmod(tap * window.dilation - window.pre_padding, window.stride)
@@ -80,6 +65,7 @@ def phases(window: Window) -> list[Phase]:
 
 @triton.jit
 def read_phase(table: tl.tensor, phase: tl.tensor, A: tl.constexpr) -> tl.tuple:
+    """The fields of one `Phase` of the axis A."""
     if A.only_phase is None:
         row = table + A.table_start + 3 * phase
         found = tl.load(row), tl.load(row + 1), tl.load(row + 2)
@@ -93,55 +79,59 @@ def read_phase(table: tl.tensor, phase: tl.tensor, A: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def source(position: tl.tensor, i: tl.tensor, phase: tl.tuple, A: tl.constexpr) -> tl.tuple:
+def source(position: tl.tensor, i: tl.tensor, phase: tl.tuple, A: tl.constexpr, OUTPUTS: tl.constexpr) -> tl.tuple:
     """The i-th tap of a phase, the output that it comes from, and whether that exists."""
     output = position + phase[2] - i * A.output_step
-    return phase[0] + i * A.tap_step, output, (output >= 0) & (output < A.outputs)
+    return phase[0] + i * A.tap_step, output, (output >= 0) & (output < OUTPUTS)
 
 
 @triton.jit
-def data_gradient_kernel(
+def dgrad_kernel(
     args: tl.tuple,
     table: tl.tensor,
     G: tl.constexpr,
+    D: tl.constexpr,
+    H: tl.constexpr,
+    W: tl.constexpr,
     ACCUMULATOR: tl.constexpr,
     LOAD_DY: tl.constexpr,
     LOAD_W: tl.constexpr,
     EPILOGUE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """Compute one tile of a phase's pixels by channels. D, H and W are the `AxisPhases` of each axis."""
     # Neighbouring programs take the phases of the same pixels, which read the same part of dy.
     tile = tl.program_id(0)
-    column_tile = tile % (G.channel_tiles * G.groups)
-    row_tile = tile // (G.channel_tiles * G.groups)
-    w_offset = row_tile % G.w.phases
-    h_offset = row_tile // G.w.phases % G.h.phases
-    d_offset = row_tile // (G.w.phases * G.h.phases) % G.d.phases
-    pixel_tile = (row_tile // (G.w.phases * G.h.phases * G.d.phases)).to(tl.int64 if G.wide else tl.int32)
-    d_phase = read_phase(table, d_offset, G.d)
-    h_phase = read_phase(table, h_offset, G.h)
-    w_phase = read_phase(table, w_offset, G.w)
+    column_tile = tile % (G.column_tiles * G.groups)
+    row_tile = tile // (G.column_tiles * G.groups)
+    w_offset = row_tile % W.count
+    h_offset = row_tile // W.count % H.count
+    d_offset = row_tile // (W.count * H.count) % D.count
+    pixel_tile = (row_tile // (W.count * H.count * D.count)).to(tl.int64 if G.wide else tl.int32)
+    d_phase = read_phase(table, d_offset, D)
+    h_phase = read_phase(table, h_offset, H)
+    w_phase = read_phase(table, w_offset, W)
 
     pixel = (pixel_tile * G.block_m + tl.arange(0, G.block_m))[:, None]
-    w = (pixel % G.w.positions).to(tl.int32)
-    h = (pixel // G.w.positions % G.h.positions).to(tl.int32)
-    d = (pixel // (G.w.positions * G.h.positions) % G.d.positions).to(tl.int32)
-    n = pixel // (G.w.positions * G.h.positions * G.d.positions)
-    group = column_tile // G.channel_tiles
-    c = (column_tile % G.channel_tiles * G.block_n + tl.arange(0, G.block_n))[None, :]
+    w = (pixel % W.positions).to(tl.int32)
+    h = (pixel // W.positions % H.positions).to(tl.int32)
+    d = (pixel // (W.positions * H.positions) % D.positions).to(tl.int32)
+    n = pixel // (W.positions * H.positions * D.positions)
+    group = column_tile // G.column_tiles
+    c = (column_tile % G.column_tiles * G.block_n + tl.arange(0, G.block_n))[None, :]
     n_ok, c_ok = pixel < G.pixels, c < G.channels
 
     pdl_wait(USE_PDL)
     acc = tl.zeros((G.block_m, G.block_n), ACCUMULATOR)
-    for step in range(d_phase[1] * h_phase[1] * w_phase[1] * G.filter_steps):
-        i = tl.cast(step // G.filter_steps, tl.int32)
-        t, o, o_ok = source(d, i // (w_phase[1] * h_phase[1]), d_phase, G.d)
-        r, p, p_ok = source(h, i // w_phase[1] % h_phase[1], h_phase, G.h)
-        s, q, q_ok = source(w, i % w_phase[1], w_phase, G.w)
+    for step in range(d_phase[1] * h_phase[1] * w_phase[1] * G.steps):
+        i = tl.cast(step // G.steps, tl.int32)
+        t, o, o_ok = source(d, i // (w_phase[1] * h_phase[1]), d_phase, D, G.d.outputs)
+        r, p, p_ok = source(h, i // w_phase[1] % h_phase[1], h_phase, H, G.h.outputs)
+        s, q, q_ok = source(w, i % w_phase[1], w_phase, W, G.w.outputs)
         tap = (t * G.h.taps + r) * G.w.taps + s
         if G.flips:
-            tap = G.d.taps * G.h.taps * G.w.taps - 1 - tap
-        within_group = step % G.filter_steps * G.block_k + tl.arange(0, G.block_k)
+            tap = G.taps - 1 - tap
+        within_group = step % G.steps * G.block_k + tl.arange(0, G.block_k)
         k, k_ok = group * G.filters + within_group, within_group < G.filters
         gradients = LOAD_DY(args, (n, o, p, q, k[None, :]), (n_ok, o_ok, p_ok, q_ok, k_ok[None, :]))
         weights = LOAD_W(args, (k[:, None], tap, c), (k_ok[:, None], k_ok[:, None], c_ok))
@@ -152,17 +142,16 @@ def data_gradient_kernel(
     EPILOGUE(args, (acc,), (n, d, h, w, group * G.channels + c), masks, (row_tile, column_tile))
 
 
-def _axes(conv: ConvolutionBackwardData) -> tuple[list[Axis], Table]:
-    axes, table = [], [0]
+def _axes(conv: ConvolutionBackwardData) -> tuple[list[AxisPhases], Table]:
+    """The phases of the depth, height and width, and the table of all their `Phase` rows."""
+    axes = []
+    table = [0]
     for window in conv.problem.windows_3d:
-        found, common = phases(window), math.gcd(window.stride, window.dilation)
+        found = phases(window)
+        common = math.gcd(window.stride, window.dilation)
         axes.append(
-            Axis(
-                window.size,
-                window.outputs,
-                window.taps,
-                window.stride,
-                phases=len(found),
+            AxisPhases(
+                count=len(found),
                 positions=triton.cdiv(window.size, window.stride),
                 tap_step=window.stride // common,
                 output_step=window.dilation // common,
@@ -177,10 +166,12 @@ def _axes(conv: ConvolutionBackwardData) -> tuple[list[Axis], Table]:
 def candidates(group: Group, device: Device) -> list[Candidate]:
     require_triton(group, device)
     conv = group.anchor_as(ConvolutionBackwardData)
-    problem, (axes, _) = conv.problem, _axes(conv)
-    phase_count = math.prod(axis.phases for axis in axes)
+    problem = conv.problem
+    axes, _ = _axes(conv)
+    phase_count = math.prod(axis.count for axis in axes)
     pixels = problem.N * math.prod(axis.positions for axis in axes)
-    shape, taps = (pixels, problem.group_channels, problem.group_filters), triton.cdiv(problem.taps, phase_count)
+    shape = (pixels, problem.group_channels, problem.group_filters)
+    taps = triton.cdiv(problem.taps, phase_count)
     batch = problem.groups * phase_count
     loaded = prologue_bytes(group, conv.y), prologue_bytes(group, conv.w)
     found = tile_candidates(shape, batch, conv.operand_type, group.traffic, device, problem.group_filters, taps, loaded)
@@ -189,42 +180,33 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list[Launch]:
     conv = group.anchor_as(ConvolutionBackwardData)
-    problem, operands, arguments = conv.problem, conv.operand_type, Arguments()
+    problem, operands = conv.problem, conv.operand_type
+    arguments = Arguments()
     (d, h, w), table = _axes(conv)
     pixels = problem.N * d.positions * h.positions * w.positions
-    geometry = Geometry(
-        d,
-        h,
-        w,
-        pixels=pixels,
-        groups=problem.groups,
-        channels=problem.group_channels,
-        filters=problem.group_filters,
-        flips=conv.desc.flips,
-        block_m=config.block_m,
-        block_n=config.block_n,
-        block_k=config.block_k,
-        channel_tiles=triton.cdiv(problem.group_channels, config.block_n),
-        filter_steps=triton.cdiv(problem.group_filters, config.block_k),
-        tf32=bool(config.tf32),
-        wide=pixels + config.block_m >= INT32_LIMIT,
-    )
-    row_tiles = triton.cdiv(pixels, config.block_m) * d.phases * h.phases * w.phases
-    column_tiles = problem.groups * geometry.channel_tiles
+    G = Constants.of(conv, config, pixels, (pixels, problem.group_channels, problem.group_filters))  # for one tap
+    row_tiles = G.row_tiles * d.count * h.count * w.count
+    column_tiles = problem.groups * G.column_tiles
     load_dy = load_hook("load_dy", arguments, image_space(conv.y, problem), conv.y, operands, group.prologue_of(conv.y))
     load_w = load_hook("load_w", arguments, filter_space(problem), conv.w, operands, group.prologue_of(conv.w))
     bands = [Band("ndhw", 0, row_tiles), Band("c", 1, column_tiles)]
     epilogue = lower_epilogue(group, arguments, image_space(conv.x, problem), bands, device, scratch, conv.blend)
     constants = {
-        "G": geometry,
+        "G": G,
+        "D": d,
+        "H": h,
+        "W": w,
         "ACCUMULATOR": TRITON_TYPES[operands.register_type],
         "LOAD_DY": load_dy,
         "LOAD_W": load_w,
         "EPILOGUE": epilogue.hook,
         "USE_PDL": device.has_pdl,
     }
-    programs, given = row_tiles * column_tiles, (arguments.collected(), table)
-    return [Launch(data_gradient_kernel, programs, given, constants, config.warps, config.stages), *epilogue.finishing]
+    programs = row_tiles * column_tiles
+    name = kernel_name("implicit_gemm", group, G.tile, G.tf32)
+    given = (arguments.collected(), table)
+    main = Launch(dgrad_kernel, programs, given, constants, config.warps, config.stages, name=name)
+    return [main, *epilogue.finishing]
 
 
 DATA_GRADIENT = Engine("data_gradient", (ConvolutionBackwardData,), candidates, lower, TILE_KNOBS, check_tiles)

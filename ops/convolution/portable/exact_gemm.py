@@ -15,7 +15,7 @@ from ...program.launch import Launch
 from ..operations import ConvolutionForward
 from . import fprop, implicit_gemm
 
-_SHARE_OF_THE_TIME = 0.6
+_SHARE_OF_THE_TIME = 0.6  # of the same kernel's on w in its own order
 _FEWEST_FILTERS = 16
 
 
@@ -34,7 +34,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list[Launch]:
     weights = _filters_last(group.anchor_as(ConvolutionForward), scratch.new_id())
-    return implicit_gemm.lower(group, config, device, scratch, weights)
+    return implicit_gemm.launches_of(fprop.MainLoop("exact_gemm", group, config, device, scratch, weights), group)
 
 
 EXACT_GEMM = Engine("exact_gemm", (ConvolutionForward,), candidates, lower, TILE_KNOBS, check_tiles)

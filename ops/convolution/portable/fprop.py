@@ -1,17 +1,18 @@
-"""The portable main loop of forward convolution.
+"""The portable main loop of forward convolution (fprop).
 
 M counts output pixels over the whole batch, N counts a group's filters, and the reduction runs over filter taps and,
 within a tap, the group's channels. A gather supplies each step's tile of the M x reduction operand.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
 
 from ....layouts import DataType
-from ...codegen.hooks import INT32_LIMIT, Arguments, Space, load_hook
+from ...codegen.hooks import Arguments, Space, load_hook
 from ...codegen.language import TRITON_TYPES, multiply_add, pdl_wait
+from ...codegen.names import kernel_name
 from ...engine.protocol import Candidate, require_triton
 from ...engine.tiles import Tiles, prologue_bytes, tile_candidates
 from ...fusion.epilogue import Band, lower_epilogue
@@ -22,34 +23,15 @@ from ...passes.group import Group
 from ...program.device import Device
 from ...program.launch import Hook, Immediate, Launch, Leaf
 from ..operations import ConvolutionForward
+from ..problem import Problem
 from ..spaces import filter_space
-from .gather import Axis, slowed_by_gathering
-
-
-class Geometry(NamedTuple):
-    d: Axis
-    h: Axis
-    w: Axis
-    pixels: int
-    groups: int
-    channels: int
-    """Per group, like `filters`."""
-    filters: int
-    taps: int
-    flips: bool
-    block_m: int
-    block_n: int
-    block_k: int
-    filter_tiles: int
-    steps: int
-    tf32: bool
-    wide: bool
-    run: int = 1
-    """For a gather by tables: how many terms in a row are aligned neighbours in x."""
+from .constants import Constants
+from .gather import slowed_by_gathering
 
 
 @triton.jit
 def tile_pixels(tile: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    """The pixel numbers of one tile along M, as a column."""
     return (tile.to(tl.int64 if G.wide else tl.int32) * G.block_m + tl.arange(0, G.block_m))[:, None]
 
 
@@ -70,7 +52,7 @@ def reduction_indices(step: tl.tensor, G: tl.constexpr, AXIS: tl.constexpr) -> t
 
 
 @triton.jit
-def convolution_kernel(
+def fprop_kernel(
     args: tl.tuple,
     extra: tl.tuple,
     first_tile: tl.tensor,
@@ -82,11 +64,13 @@ def convolution_kernel(
     EPILOGUE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """Compute one tile of pixels by filters. GATHER gives each step's tile of x, and is passed `extra`."""
     # Neighbouring programs share their pixels, so x comes from memory once.
-    column_tile = tl.program_id(0) % (G.filter_tiles * G.groups)
-    pixel_tile = first_tile + tl.program_id(0) // (G.filter_tiles * G.groups)
-    pixel, group = tile_pixels(pixel_tile, G), column_tile // G.filter_tiles
-    within_group = (column_tile % G.filter_tiles * G.block_n + tl.arange(0, G.block_n))[None, :]
+    column_tile = tl.program_id(0) % (G.column_tiles * G.groups)
+    pixel_tile = first_tile + tl.program_id(0) // (G.column_tiles * G.groups)
+    pixel = tile_pixels(pixel_tile, G)
+    group = column_tile // G.column_tiles
+    within_group = (column_tile % G.column_tiles * G.block_n + tl.arange(0, G.block_n))[None, :]
     k, k_ok = group * G.filters + within_group, within_group < G.filters
 
     pdl_wait(USE_PDL)
@@ -99,11 +83,15 @@ def convolution_kernel(
     EPILOGUE(args, (acc,), (pixel, k), (pixel < G.pixels, k_ok), (pixel_tile, column_tile))
 
 
+def _gemm_shape(problem: Problem) -> tuple[int, int, int]:
+    return problem.pixels, problem.group_filters, problem.taps * problem.group_channels
+
+
 def candidates(group: Group, device: Device) -> list[Candidate]:
     require_triton(group, device)
     conv = group.anchor_as(ConvolutionForward)
     problem = conv.problem
-    shape = (problem.pixels, problem.group_filters, problem.taps * problem.group_channels)
+    shape = _gemm_shape(problem)
     loaded = prologue_bytes(group, conv.x), prologue_bytes(group, conv.w)
     found = tile_candidates(
         shape, problem.groups, conv.operand_type, group.traffic, device, problem.group_channels, loaded=loaded
@@ -111,36 +99,28 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     return slowed_by_gathering(found, group, conv.x, problem.group_channels)
 
 
+def best_per_precision(found: list[Candidate]) -> list[Candidate]:
+    """The first of these candidates with TF32, if there is one, and the first without."""
+    return list({candidate.config.tf32: candidate for candidate in reversed(found)}.values())
+
+
 class MainLoop:
-    """The parts of a launch that do not depend on the gather. It reads w from `copy`, if that is given."""
+    """The lowering of an fprop, apart from its gather: the hooks, and the launches `before` and `after` the kernel.
+
+    `method` is the engine's word in the kernel's name. The kernel reads w from `copy`, if that is given.
+    """
 
     def __init__(
-        self, group: Group, tiles: Tiles, device: Device, scratch: Scratch, copy: Tensor | None = None
+        self, method: str, group: Group, tiles: Tiles, device: Device, scratch: Scratch, copy: Tensor | None = None
     ) -> None:
         conv = group.anchor_as(ConvolutionForward)
         problem, operands = conv.problem, conv.operand_type
-        self.tiles, self.arguments = tiles, Arguments()
-        d, h, w = map(Axis.of, problem.windows_3d)
-        self.geometry = Geometry(
-            d,
-            h,
-            w,
-            pixels=problem.pixels,
-            groups=problem.groups,
-            channels=problem.group_channels,
-            filters=problem.group_filters,
-            taps=problem.taps,
-            flips=conv.desc.flips,
-            block_m=tiles.block_m,
-            block_n=tiles.block_n,
-            block_k=tiles.block_k,
-            filter_tiles=triton.cdiv(problem.group_filters, tiles.block_n),
-            steps=triton.cdiv(problem.taps * problem.group_channels, tiles.block_k),
-            tf32=bool(tiles.tf32),
-            wide=problem.pixels + tiles.block_m >= INT32_LIMIT,
-        )
-        self.pixel_tiles = triton.cdiv(problem.pixels, tiles.block_m)
-        self.column_tiles = problem.groups * self.geometry.filter_tiles
+        self.tiles = tiles
+        self.arguments = Arguments()
+        self.G = Constants.of(conv, tiles, problem.pixels, _gemm_shape(problem))
+        self.pixel_tiles = self.G.row_tiles
+        self.column_tiles = problem.groups * self.G.column_tiles
+        self._name = kernel_name(method, group, self.G.tile, self.G.tf32)
 
         # cuDNN's int8x32 order has runs of four bytes, too short for the asynchronous copies that feed the loop.
         if conv.w.reorder_type is TensorReordering.INT8x32 and operands is DataType.INT8:
@@ -164,9 +144,11 @@ class MainLoop:
     def launch(
         self, gather: Any, load_x: Hook | None, extra: tuple[Leaf, ...] = (), tiles: range | None = None
     ) -> Launch:
-        """Over these pixel tiles, or all of them."""
+        """The kernel's launch with this gather, over these pixel tiles or else all of them."""
         tiles = tiles or range(self.pixel_tiles)
         arguments = (self.arguments.collected(), extra, Immediate(tiles.start))
-        constants = {"G": self.geometry, "GATHER": gather, "LOAD_X": load_x, **self._constants}
+        constants = {"G": self.G, "GATHER": gather, "LOAD_X": load_x, **self._constants}
         programs = len(tiles) * self.column_tiles
-        return Launch(convolution_kernel, programs, arguments, constants, self.tiles.warps, self.tiles.stages)
+        return Launch(
+            fprop_kernel, programs, arguments, constants, self.tiles.warps, self.tiles.stages, name=self._name
+        )

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -10,42 +9,34 @@ import triton.language as tl
 from ...engine.protocol import Candidate
 from ...ir.tensor import Tensor
 from ...passes.group import Group
-from ..descriptor import Window
 from ..operations import Convolution
 
 _SCATTERED_COST, _PROLOGUE_COST, _ELEMENTWISE_COST = 1.35, 1.9, 3.0
 
 
-class Axis(NamedTuple):
-    size: int
-    outputs: int
-    taps: int
-    stride: int
-    dilation: int
-    padding: int
-    overhangs: bool
-    """Whether any tap lands outside the input."""
-
-    @classmethod
-    def of(cls, window: Window) -> "Axis":
-        last = (window.outputs - 1) * window.stride + window.reach - 1 - window.pre_padding
-        overhangs = window.pre_padding > 0 or last >= window.size
-        return cls(
-            window.size, window.outputs, window.taps, window.stride, window.dilation, window.pre_padding, overhangs
-        )
+@triton.jit
+def inside_input(position: tl.tensor, A: tl.constexpr) -> tl.tensor:
+    """Whether a position that a tap reads lies inside x. It is a constant if no tap overhangs the `ConvAxis` A."""
+    LAST: tl.constexpr = (A.outputs - 1) * A.stride + (A.taps - 1) * A.dilation - A.padding
+    OVERHANGS: tl.constexpr = A.padding > 0 or A.size <= LAST
+    return (position >= 0) & (position < A.size) if OVERHANGS else tl.full((), True, tl.int1)
 
 
 @triton.jit
 def input_position(output: tl.tensor, tap: tl.tensor, A: tl.constexpr) -> tl.tuple:
-    """Where a tap of an output reads along one axis, and whether that lies inside x."""
+    """Where a tap of an output reads along the `ConvAxis` A, and whether that lies inside x."""
     position = (output % A.outputs).to(tl.int32) * A.stride - A.padding + tap % A.taps * A.dilation
-    return position, (position >= 0) & (position < A.size) if A.overhangs else tl.full((), True, tl.int1)
+    return position, inside_input(position, A)
 
 
 def slowed_by_gathering(found: Sequence[Candidate], group: Group, image: Tensor, channels: int) -> list[Candidate]:
-    """The estimates hold for a channels-last operand, in runs that the asynchronous copies can take."""
+    """The candidates, with their estimates raised for an image that is slow to gather.
+
+    The plain estimates hold for a channels-last operand, in runs that the asynchronous copies can take.
+    """
     problem = group.anchor_as(Convolution).problem  # type: ignore[type-abstract]
-    run, factor = image.layout.run(problem.channel_axes[-1]), 1.0
+    run = image.layout.run(problem.channel_axes[-1])
+    factor = 1.0
     if math.gcd(run, channels) * image.data_type.size % 4 and problem.taps > 1:
         factor = _ELEMENTWISE_COST
     elif group.prologue_of(group.behind_views(image)):

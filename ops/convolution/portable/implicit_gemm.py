@@ -6,7 +6,7 @@ import triton.language as tl
 from ...codegen.hooks import Arguments, load_hook
 from ...engine.protocol import Engine
 from ...engine.tiles import TILE_KNOBS, Tiles, check_tiles
-from ...ir.tensor import Scratch, Tensor
+from ...ir.tensor import Scratch
 from ...passes.group import Group
 from ...program.device import Device
 from ...program.launch import Hook, Launch
@@ -26,6 +26,7 @@ def gather_by_arithmetic(
     G: tl.constexpr,
     LOAD_X: tl.constexpr,
 ) -> tl.tensor:
+    """One step's tile of x, pixels by terms, at coordinates that are worked out from their numbers."""
     tap, c, exists = reduction_indices(step, G, 0)
     row = pixel // G.w.outputs
     plane = row // G.h.outputs
@@ -37,13 +38,18 @@ def gather_by_arithmetic(
 
 
 def image_hook(group: Group, arguments: Arguments) -> Hook:
+    """The hook that loads an fprop's x, through its prologue."""
     conv = group.anchor_as(ConvolutionForward)
     space = image_space(conv.x, conv.problem)
     return load_hook("load_x", arguments, space, conv.x, conv.operand_type, group.prologue_of(conv.x))
 
 
-def lower(group: Group, config: Tiles, device: Device, scratch: Scratch, copy: Tensor | None = None) -> list[Launch]:
-    loop = MainLoop(group, config, device, scratch, copy)
+def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list[Launch]:
+    return launches_of(MainLoop("implicit_gemm", group, config, device, scratch), group)
+
+
+def launches_of(loop: MainLoop, group: Group) -> list[Launch]:
+    """All the launches of a main loop that gathers by arithmetic."""
     return [*loop.before, loop.launch(gather_by_arithmetic, image_hook(group, loop.arguments)), *loop.after]
 
 

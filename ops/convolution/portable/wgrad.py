@@ -1,8 +1,8 @@
-"""The filter gradient of a convolution.
+"""The filter gradient (wgrad) of a convolution.
 
 Per group it is a matrix product: M counts the group's filters, N its taps and channels, and the reduction runs over all
-the pixels of dy. That is a long sum for few tiles, so it is split among programs. A second launch adds the parts in a
-fixed order, and runs the epilogue.
+the pixels of dy. That is a long sum for few tiles, so it is split among programs (split-K). A second launch adds the
+partials in a fixed order, and runs the epilogue.
 """
 
 from typing import NamedTuple
@@ -10,8 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...codegen.hooks import INT32_LIMIT, Arguments, Space, load_hook
+from ...codegen.hooks import Arguments, Space, load_hook
 from ...codegen.language import TRITON_TYPES, multiply_add, pdl_wait
+from ...codegen.names import kernel_name
 from ...engine.protocol import Candidate, Engine, require_triton
 from ...engine.tiles import TILE_KNOBS, check_tiles, prologue_bytes, tile_candidates
 from ...fusion.epilogue import lower_epilogue
@@ -22,12 +23,15 @@ from ...program.launch import Launch, Pointer
 from ..operations import ConvolutionBackwardFilter
 from ..spaces import filter_space, image_space
 from ..split_k import MOST_SPLIT_K_BYTES, check_split_k, reduce_split_k, split_bytes, split_k_microseconds
-from .gather import Axis, input_position, slowed_by_gathering
+from .constants import Constants
+from .gather import input_position, slowed_by_gathering
 
-_LEAST_STEPS = 8  # per part, below which splitting costs more than it gains
+_LEAST_STEPS = 8  # per split, below which splitting costs more than it gains
 
 
 class Config(NamedTuple):
+    """The knobs of the portable wgrad engine: those of `Tiles`, and the split-K factor."""
+
     block_m: int
     block_n: int
     block_k: int
@@ -37,33 +41,10 @@ class Config(NamedTuple):
     splits: int
 
 
-class Geometry(NamedTuple):
-    d: Axis
-    h: Axis
-    w: Axis
-    pixels: int
-    groups: int
-    channels: int
-    """Per group, like `filters`."""
-    filters: int
-    taps: int
-    flips: bool
-    block_m: int
-    block_n: int
-    block_k: int
-    row_tiles: int
-    column_tiles: int
-    splits: int
-    steps: int
-    """Per part."""
-    tf32: bool
-    wide: bool
-
-
 @triton.jit
-def filter_gradient_kernel(
+def wgrad_kernel(
     args: tl.tuple,
-    parts: tl.tuple,
+    partials: tl.tuple,
     G: tl.constexpr,
     ACCUMULATOR: tl.constexpr,
     LOAD_DY: tl.constexpr,
@@ -71,6 +52,7 @@ def filter_gradient_kernel(
     EPILOGUE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """Sum one tile of dw over one split's pixels. With several splits it stores a partial, and runs no epilogue."""
     # Neighbouring programs sum over the same pixels, so x and dy come from memory once.
     tile = tl.program_id(0)
     group = tile // (G.column_tiles * G.row_tiles) % G.groups
@@ -98,7 +80,9 @@ def filter_gradient_kernel(
     if G.splits == 1:
         EPILOGUE(args, (acc,), (k, tap, c), (k_ok, term_ok, term_ok), ())
     else:
-        tl.store(parts[0] + (split * G.groups * G.filters + k) * (G.taps * G.channels) + term, acc, mask=k_ok & term_ok)
+        tl.store(
+            partials[0] + (split * G.groups * G.filters + k) * (G.taps * G.channels) + term, acc, mask=k_ok & term_ok
+        )
 
 
 def candidates(group: Group, device: Device) -> list[Candidate]:
@@ -120,49 +104,33 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
     conv = group.anchor_as(ConvolutionBackwardFilter)
-    problem, operands, arguments = conv.problem, conv.operand_type, Arguments()
-    d, h, w = map(Axis.of, problem.windows_3d)
-    steps = triton.cdiv(problem.pixels, config.splits * config.block_k)
-    geometry = Geometry(
-        d,
-        h,
-        w,
-        pixels=problem.pixels,
-        groups=problem.groups,
-        channels=problem.group_channels,
-        filters=problem.group_filters,
-        taps=problem.taps,
-        flips=conv.desc.flips,
-        block_m=config.block_m,
-        block_n=config.block_n,
-        block_k=config.block_k,
-        row_tiles=triton.cdiv(problem.group_filters, config.block_m),
-        column_tiles=triton.cdiv(problem.taps * problem.group_channels, config.block_n),
-        splits=config.splits,
-        steps=steps,
-        tf32=bool(config.tf32),
-        wide=steps * config.splits * config.block_k >= INT32_LIMIT,
-    )
+    problem, operands = conv.problem, conv.operand_type
+    arguments = Arguments()
+    shape = (problem.group_filters, problem.taps * problem.group_channels, problem.pixels)
+    G = Constants.of(conv, config, problem.pixels, shape, config.splits)
     dy_space = Space(conv.y.shape, {"pixel": [0, *problem.spatial_axes], "k": problem.channel_axes})
     load_dy = load_hook("load_dy", arguments, dy_space, conv.y, operands, group.prologue_of(conv.y))
     load_x = load_hook("load_x", arguments, image_space(conv.x, problem), conv.x, operands, group.prologue_of(conv.x))
-    epilogue, parts, after = None, [], []
+    epilogue = None
+    partials, after = [], []
     if config.splits == 1:
         epilogue = lower_epilogue(group, arguments, filter_space(problem), (), device, scratch, conv.blend).hook
     else:
         written, finish = reduce_split_k(group, config.splits, device, scratch)
-        parts, after = [Pointer(written, written=True)], [finish]
+        partials.append(Pointer(written, written=True))
+        after.append(finish)
     constants = {
-        "G": geometry,
+        "G": G,
         "ACCUMULATOR": TRITON_TYPES[operands.register_type],
         "LOAD_DY": load_dy,
         "LOAD_X": load_x,
         "EPILOGUE": epilogue,
         "USE_PDL": device.has_pdl,
     }
-    programs = config.splits * problem.groups * geometry.row_tiles * geometry.column_tiles
-    given = (arguments.collected(), tuple(parts))
-    return [Launch(filter_gradient_kernel, programs, given, constants, config.warps, config.stages), *after]
+    programs = config.splits * problem.groups * G.row_tiles * G.column_tiles
+    given = (arguments.collected(), tuple(partials))
+    name = kernel_name("implicit_gemm", group, G.tile, G.tf32)
+    return [Launch(wgrad_kernel, programs, given, constants, config.warps, config.stages, name=name), *after]
 
 
 def check(group: Group, config: Config, device: Device) -> None:

@@ -1,1 +1,1 @@
-"""Convolutions with too few channels for the tensor cores, restated as wider ones."""
+"""Convolutions with too few channels for the tensor cores, rewritten as wider ones."""

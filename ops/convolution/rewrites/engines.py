@@ -1,4 +1,4 @@
-"""Each way to restate a convolution, on each Hopper kernel."""
+"""The engines that pair each rewrite of a convolution with each Hopper kernel."""
 
 from ...gemm.hopper.engine import HOPPER_CONV
 from ..hopper_wgrad.engine import HOPPER_FILTER_GRADIENT

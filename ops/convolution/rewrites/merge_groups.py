@@ -21,11 +21,15 @@ _WIDEST = 192
 
 
 class Blocks(NamedTuple):
+    """The blocks on the diagonal of a merged filter, each of which is one small group's."""
+
     taps: int
     channels: int
-    """Per small group, like `filters`."""
+    """Input channels per small group."""
     filters: int
+    """Output channels per small group."""
     merged: int
+    """Small groups per wide group."""
 
 
 @triton.jit
@@ -38,30 +42,37 @@ def off_the_diagonal(row: tl.tensor, column: tl.tensor, masks: tl.tuple, B: tl.c
 
 @triton.jit
 def on_the_diagonal(row: tl.tensor, column: tl.tensor, masks: tl.tuple, B: tl.constexpr) -> tl.tuple:
-    """And the other way round."""
+    """Where an element of the narrow filter lies in the wide one."""
     k = row // B.taps
     return (k, row % B.taps, k // B.filters % B.merged * B.channels + column), (masks[0], masks[0], masks[1])
 
 
 def _groups_to_merge(problem: Problem) -> int:
+    """The fewest groups that together fill the widest tile, or else all of them if they are few enough."""
     sides = problem.group_channels, problem.group_filters
     if problem.groups == 1 or min(sides) == 1 or not any(side % _WIDTHS[0] for side in sides):
         raise Declined("it is for groups that are small, and not depthwise")
     counts = [count for count in range(1, _WIDEST // max(sides) + 1) if problem.groups % count == 0]
-    fitting = [n for width in _WIDTHS for n in counts if not any(n * side % width for side in sides)]
-    chosen = [*fitting, *(count for count in counts if count == problem.groups), 1][0]
+    fitting = []
+    for width in _WIDTHS:
+        fitting += [count for count in counts if all(count * side % width == 0 for side in sides)]
+    if fitting:
+        chosen = fitting[0]
+    elif problem.groups in counts:
+        chosen = problem.groups
+    else:
+        chosen = 1
     if chosen == 1:
         raise Declined(f"no number of its groups of {sides[0]} channels and {sides[1]} filters fills a tile better")
     return chosen
 
 
 def merge_groups(group: Group, conv: Convolution, device: Device, scratch: Scratch) -> Rewritten:
+    """Rewrite a convolution with small groups as one with fewer and wider groups."""
     problem = conv.problem
     blocks = Blocks(problem.taps, problem.group_channels, problem.group_filters, _groups_to_merge(problem))
-    shape, coordinates = (
-        (problem.K, blocks.merged * blocks.channels, *conv.w.shape[2:]),
-        filter_space(problem).coordinates,
-    )
+    shape = (problem.K, blocks.merged * blocks.channels, *conv.w.shape[2:])
+    coordinates = filter_space(problem).coordinates
     if isinstance(conv, ConvolutionBackwardFilter):
         wide = channels_last_scratch(shape, conv, scratch, sums=True)
         after = rearrange(Source(wide, coordinates, on_the_diagonal, blocks), group, conv.blend, device, scratch)

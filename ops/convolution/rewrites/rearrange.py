@@ -42,10 +42,11 @@ def rearrange_kernel(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Gather one tile from the places that LOCATE gives, and run the epilogue on it."""
-    coords, masks, slots = own_tile(G)
-    there, exists = LOCATE(coords[0], coords[1], masks, SIZES)
+    row, column, slots = own_tile(G)
+    masks = (row < G.rows, column < G.columns)
+    there, exists = LOCATE(row, column, masks, SIZES)
     pdl_wait(USE_PDL)
-    EPILOGUE(args, (LOAD(args, there, exists),), coords, masks, slots)
+    EPILOGUE(args, (LOAD(args, there, exists),), (row, column), masks, slots)
 
 
 def rearrange(source: Source, group: Group, blend: Pointwise, device: Device, scratch: Scratch) -> list[Launch]:

@@ -1,4 +1,4 @@
-"""Make an engine out of another, and a way to restate a convolution in a form that the other runs well."""
+"""Make an engine out of another engine and a rewrite, which puts a convolution in a form that the other runs well."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ from ..operations import Convolution, ConvolutionBackwardData, ConvolutionBackwa
 
 
 class Rewritten(NamedTuple):
+    """A rewritten group, with the launches that prepare its operands and those that restore its result."""
+
     before: Sequence[Launch]
     group: Group
     after: Sequence[Launch] = ()
@@ -25,33 +27,35 @@ Rewrite = Callable[[Group, Convolution, Device, Scratch], Rewritten]
 
 
 def channels_last_scratch(shape: Sequence[int], conv: Convolution, scratch: Scratch, sums: bool = False) -> Tensor:
-    """In the operands' type, or in that of their `sums`."""
+    """A channels-last temporary in the convolution's operand type, or with `sums` in its accumulator's type."""
     data_type = conv.operand_type.register_type if sums else conv.operand_type
     return scratch.tensor(shape, data_type, [0, *range(2, len(shape)), 1])
 
 
 def bare(anchor: Convolution, group: Group) -> Group:
-    """With the group's prologue, and without its epilogue."""
+    """A group for a rewritten anchor, with the original group's prologue and no epilogue."""
     prologue = dict.fromkeys(operation for operand in anchor.inputs for operation in group.prologue_of(operand))
     return Group(anchor, (), anchor.outputs, anchor.output_tensor.shape, tuple(prologue))
 
 
-def rewriting_engine(name: str, restate: Rewrite, inner: Engine) -> Engine:
-    def restated(group: Group, device: Device, scratch: Scratch | None = None) -> Rewritten:
+def rewriting_engine(name: str, rewrite: Rewrite, inner: Engine) -> Engine:
+    """An engine that rewrites a group and runs it on `inner`, whose knobs it shares."""
+
+    def rewritten(group: Group, device: Device, scratch: Scratch | None = None) -> Rewritten:
         conv = group.anchor_as(Convolution)  # type: ignore[type-abstract]
         if len(conv.problem.channel_axes) > 1:
             raise Declined("it takes no explicit group axis")
         if {tensor.data_type for tensor in conv.inputs} - {conv.operand_type, DataType.FLOAT}:
             raise Declined(f"it takes operands that are stored as {conv.operand_type}")
-        return restate(group, conv, device, scratch or Scratch(-(2**61)))
+        return rewrite(group, conv, device, scratch or Scratch(-(2**61)))
 
     def candidates(group: Group, device: Device) -> list[Candidate]:
-        before, wider, after = restated(group, device)
-        is_gradient = isinstance(group.anchor, ConvolutionBackwardFilter)
-        passes = [launch for launch in (*before, *after) if is_gradient or launch.programs > device.multiprocessors]
+        before, wider, after = rewritten(group, device)
+        is_wgrad = isinstance(group.anchor, ConvolutionBackwardFilter)
+        passes = [launch for launch in (*before, *after) if is_wgrad or launch.programs > device.multiprocessors]
         traffic = sum(tensor.nbytes for launch in passes for tensor in (*launch.reads, *launch.writes))
         extra = len(passes) * LAUNCH_MICROSECONDS + memory_microseconds(traffic, device)
-        notes = frozenset([] if is_gradient else [NumericalNote.SPREADS_NAN])  # its filter holds added zeros
+        notes = set() if is_wgrad else {NumericalNote.SPREADS_NAN}  # the wider filter holds added zeros
         unfused = any(not operation.is_copy for operation in group.prologue)
         return [
             Candidate(c.config, c.microseconds + extra, c.notes | notes, unfused)
@@ -59,12 +63,12 @@ def rewriting_engine(name: str, restate: Rewrite, inner: Engine) -> Engine:
         ]
 
     def lower(group: Group, config: Any, device: Device, scratch: Scratch) -> list[Step]:
-        before, wider, after = restated(group, device, scratch)
+        before, wider, after = rewritten(group, device, scratch)
         return [*before, *inner.lower(wider, config, device, scratch), *after]
 
     def check(group: Group, config: Any, device: Device) -> None:
         if inner.check:
-            inner.check(restated(group, device).group, config, device)
+            inner.check(rewritten(group, device).group, config, device)
 
     directions = (ConvolutionForward, ConvolutionBackwardData, ConvolutionBackwardFilter)
     anchors = tuple(kind for kind in directions if issubclass(kind, inner.anchors))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import triton
 
 from ....codegen.hooks import INT32_LIMIT, Arguments, Space, load_hook, store_hook
+from ....codegen.names import kernel_name
 from ....engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ....engine.notes import NumericalNote
 from ....engine.protocol import Candidate, Declined, Engine, require_triton
@@ -20,37 +21,43 @@ from ....program.program import Step, Transform
 from ...descriptor import Window
 from ...operations import ConvolutionForward
 from ...spaces import image_space
-from .kernels import Axis, Geometry, Product, collect_kernel, spectral_product_kernel, spread_kernel
+from .kernels import BlockAxis, CopyConstants, ProductConstants, collect_kernel, spectral_product_kernel, spread_kernel
 
 _BLOCK_LENGTHS = (8, 16, 32, 64, 128, 256, 512, 1024)
 
 
 class WholeConfig(NamedTuple):
-    pass
+    """The config of the FFT engine, which has nothing to choose."""
 
 
 class TiledConfig(NamedTuple):
+    """The knob of the FFT_TILING engine."""
+
     length: int
-    """Of a block, along each axis that is longer."""
+    """The positions in a block, along each axis that is longer than this."""
 
 
 def _needed(window: Window) -> int:
-    """How much of the padded input the outputs read."""
+    """The positions of the padded input that the outputs read."""
     return (window.outputs - 1) * window.stride + window.reach
 
 
 def _fast_length(least: int) -> int:
-    """The first length with no prime factor above 5."""
+    """The first length from `least` on with no prime factor above 5."""
     return next(n for n in itertools.count(least) if 30 ** n.bit_length() % n == 0)
 
 
-def _blocks(conv: ConvolutionForward, config: WholeConfig | TiledConfig) -> list[Axis]:
+def _blocks(conv: ConvolutionForward, config: WholeConfig | TiledConfig) -> list[BlockAxis]:
+    """How x is cut into blocks along the depth, height and width."""
+    longest = config.length if isinstance(config, TiledConfig) else INT32_LIMIT
     axes = []
     for window in conv.problem.windows_3d:
-        length = min(_fast_length(_needed(window)), *config, INT32_LIMIT)
+        length = min(_fast_length(_needed(window)), longest)
         step = length - window.reach + 1
         axes.append(
-            Axis(length, triton.cdiv(_needed(window) - window.reach + 1, step), step, window.size, window.pre_padding)
+            BlockAxis(
+                length, triton.cdiv(_needed(window) - window.reach + 1, step), step, window.size, window.pre_padding
+            )
         )
     return axes
 
@@ -92,53 +99,62 @@ def tiled_candidates(group: Group, device: Device) -> list[Candidate]:
 
 def lower(group: Group, config: WholeConfig | TiledConfig, device: Device, scratch: Scratch) -> list[Step]:
     conv = group.anchor_as(ConvolutionForward)
-    problem, real, axes = conv.problem, conv.operand_type.register_type, _blocks(conv, config)
-    windows, overlap = problem.windows_3d, device.has_pdl
+    problem = conv.problem
+    windows = problem.windows_3d
+    real = conv.operand_type.register_type
+    axes = _blocks(conv, config)
     lengths = [axis.length for axis in axes][-len(problem.windows) :]
     blocks = problem.N * math.prod(axis.blocks for axis in axes)
 
     def pair(count: int, channels: int) -> tuple[Tensor, Tensor]:
-        """Blocks, and their spectra."""
+        """Temporaries for real blocks, and for their spectra."""
         spectrum = [count, channels, *lengths[:-1], lengths[-1] // 2 + 1, 2]
         return scratch.tensor([count, channels, *lengths], real), scratch.tensor(spectrum, real)
 
-    def to_spectra(tensor: Tensor, space: Space, layout: Sequence[Axis], count: int) -> tuple[Tensor, list[Step]]:
-        (signal, spectra), arguments = pair(count, space.extents[-1]), Arguments()
+    def to_spectra(tensor: Tensor, space: Space, layout: Sequence[BlockAxis], count: int) -> tuple[Tensor, list[Step]]:
+        signal, spectra = pair(count, space.extents[-1])
+        arguments = Arguments()
         load = load_hook("load", arguments, space, tensor, (conv.operand_type, real), group.prologue_of(tensor))
         store = store_hook(arguments, _block_space(signal), signal, real)
-        geometry = _geometry(layout, count * math.prod(lengths), signal.shape[1])
-        constants = {"G": geometry, "LOAD": load, "STORE": store, "USE_PDL": overlap}
-        return spectra, [
-            Launch(spread_kernel, _programs(geometry), (arguments.collected(),), constants),
-            Transform(signal, spectra),
-        ]
+        G = _copy_constants(layout, count * math.prod(lengths), signal.shape[1])
+        constants = {"G": G, "LOAD": load, "STORE": store, "USE_PDL": device.has_pdl}
+        name = kernel_name("fft_spread", group, (G.block_rows, G.block_channels))
+        spread = Launch(spread_kernel, _programs(G), (arguments.collected(),), constants, name=name)
+        return spectra, [spread, Transform(signal, spectra)]
 
     depth, height, width = problem.axes_3d
     w_space = Space(
         conv.w.shape, {"n": problem.filter_axes, "d": depth, "h": height, "w": width, "c": [problem.filter_axes.stop]}
     )
-    taps = [Axis(a.length, 1, 0, w.taps, 0, w.dilation, conv.desc.flips) for a, w in zip(axes, windows, strict=True)]
+    taps = [
+        BlockAxis(a.length, 1, 0, w.taps, 0, w.dilation, conv.desc.flips) for a, w in zip(axes, windows, strict=True)
+    ]
     w_spectra, w_steps = to_spectra(conv.w, w_space, taps, problem.K)
     x_spectra, x_steps = to_spectra(conv.x, image_space(conv.x, problem), axes, blocks)
 
     y_signal, y_spectra = pair(blocks, problem.K)
     frequencies = math.prod(y_spectra.shape[2:-1])
-    tile = [min(8, triton.next_power_of_2(extent)) for extent in (blocks, problem.group_filters)]
-    product = Product(
-        blocks, problem.groups, problem.group_channels, problem.group_filters, frequencies, tile[0], tile[1], 32
+    tile = (min(8, triton.next_power_of_2(blocks)), min(8, triton.next_power_of_2(problem.group_filters)), 32)
+    product = ProductConstants(
+        blocks, problem.groups, problem.group_channels, problem.group_filters, frequencies, *tile
     )
-    programs = problem.groups * math.prod(map(triton.cdiv, (blocks, problem.group_filters, frequencies), product[-3:]))
+    programs = problem.groups * math.prod(map(triton.cdiv, (blocks, problem.group_filters, frequencies), tile))
     pointers = (Pointer(x_spectra), Pointer(w_spectra), Pointer(y_spectra, written=True))
-    multiply = Launch(spectral_product_kernel, programs, pointers, {"G": product, "USE_PDL": overlap}, warps=1)
+    name = kernel_name("fft_product", group, tile)
+    multiply = Launch(
+        spectral_product_kernel, programs, pointers, {"G": product, "USE_PDL": device.has_pdl}, warps=1, name=name
+    )
 
     outputs = [a._replace(size=w.outputs, spacing=w.stride) for a, w in zip(axes, windows, strict=True)]
-    geometry, arguments = _geometry(outputs, problem.pixels, problem.K), Arguments()
+    G = _copy_constants(outputs, problem.pixels, problem.K)
+    arguments = Arguments()
     load = load_hook("load", arguments, _block_space(y_signal), y_signal, real)
     space = Space(group.domain, dict(zip(("pixel", "k"), conv.bands, strict=True)))
-    bands = [Band(["pixel"], 0, triton.cdiv(problem.pixels, geometry.block_rows)), Band("k", 1, geometry.channel_tiles)]
+    bands = [Band(["pixel"], 0, triton.cdiv(problem.pixels, G.block_rows)), Band("k", 1, G.channel_tiles)]
     epilogue = lower_epilogue(group, arguments, space, bands, device, scratch, conv.blend)
-    constants = {"G": geometry, "LOAD": load, "STORE": epilogue.hook, "USE_PDL": overlap}
-    collect = Launch(collect_kernel, _programs(geometry), (arguments.collected(),), constants)
+    constants = {"G": G, "LOAD": load, "STORE": epilogue.hook, "USE_PDL": device.has_pdl}
+    name = kernel_name("fft_collect", group, (G.block_rows, G.block_channels))
+    collect = Launch(collect_kernel, _programs(G), (arguments.collected(),), constants, name=name)
     return [*w_steps, *x_steps, multiply, Transform(y_spectra, y_signal), collect, *epilogue.finishing]
 
 
@@ -146,16 +162,16 @@ def _block_space(signal: Tensor) -> Space:
     return Space(signal.shape, {"row": [0, *range(2, len(signal.shape))], "c": [1]})
 
 
-def _geometry(axes: Sequence[Axis], rows: int, channels: int) -> Geometry:
+def _copy_constants(axes: Sequence[BlockAxis], rows: int, channels: int) -> CopyConstants:
     block_channels = min(16, triton.next_power_of_2(channels))
     d, h, w = axes
-    return Geometry(
+    return CopyConstants(
         d, h, w, rows, channels, 2048 // block_channels, block_channels, triton.cdiv(channels, block_channels)
     )
 
 
-def _programs(geometry: Geometry) -> int:
-    return triton.cdiv(geometry.rows, geometry.block_rows) * geometry.channel_tiles
+def _programs(G: CopyConstants) -> int:
+    return triton.cdiv(G.rows, G.block_rows) * G.channel_tiles
 
 
 FFT = Engine("fft", (ConvolutionForward,), whole_candidates, lower)

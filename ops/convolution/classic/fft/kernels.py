@@ -12,23 +12,28 @@ import triton.language as tl
 from ....codegen.language import pdl_wait
 
 
-class Axis(NamedTuple):
+class BlockAxis(NamedTuple):
+    """How one spatial axis of a tensor is cut into the blocks that are transformed."""
+
     length: int
-    """Of a block."""
+    """The positions in one block."""
     blocks: int
     step: int
+    """The distance between the starts of two blocks."""
     size: int
-    """Of the tensor that is spread or collected."""
+    """The extent of the tensor that is spread or collected."""
     padding: int = 0
     spacing: int = 1
-    """Between that tensor's elements in a block: the filter's dilation, or the output's stride."""
+    """The distance in a block between that tensor's elements: the filter's dilation, or the output's stride."""
     flips: bool = False
 
 
-class Geometry(NamedTuple):
-    d: Axis
-    h: Axis
-    w: Axis
+class CopyConstants(NamedTuple):
+    """The constexpr `G` of the spread and collect kernels, whose tiles are positions (rows) by channels."""
+
+    d: BlockAxis
+    h: BlockAxis
+    w: BlockAxis
     rows: int
     channels: int
     block_rows: int
@@ -36,12 +41,15 @@ class Geometry(NamedTuple):
     channel_tiles: int
 
 
-class Product(NamedTuple):
+class ProductConstants(NamedTuple):
+    """The constexpr `G` of the spectral product kernel."""
+
     blocks: int
     groups: int
     channels: int
-    """Per group, like `filters`."""
+    """Input channels per group."""
     filters: int
+    """Output channels per group."""
     frequencies: int
     block_blocks: int
     block_filters: int
@@ -50,6 +58,7 @@ class Product(NamedTuple):
 
 @triton.jit
 def tile_of(G: tl.constexpr) -> tl.tuple:
+    """The rows, channels and slots of this program's tile."""
     slots = tl.program_id(0) // G.channel_tiles, tl.program_id(0) % G.channel_tiles
     row = (slots[0] * G.block_rows + tl.arange(0, G.block_rows))[:, None]
     return row, (slots[1] * G.block_channels + tl.arange(0, G.block_channels))[None, :], slots
@@ -57,6 +66,7 @@ def tile_of(G: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def source_of(block: tl.tensor, position: tl.tensor, A: tl.constexpr) -> tl.tuple:
+    """The index in x or w of a position in a block, along one axis, and whether it has an element there."""
     place = block % A.blocks * A.step + position % A.length - A.padding
     index = tl.maximum(place, 0) // A.spacing
     exists = (index * A.spacing == place) & (index < A.size)
@@ -67,13 +77,14 @@ def source_of(block: tl.tensor, position: tl.tensor, A: tl.constexpr) -> tl.tupl
 def spread_kernel(
     args: tl.tuple, G: tl.constexpr, LOAD: tl.constexpr, STORE: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
-    """From x or w to blocks, with zeros wherever they have no element."""
+    """Copy x or w into blocks, with zeros wherever it has no element."""
     row, c, slots = tile_of(G)
     block = row // (G.w.length * G.h.length * G.d.length)
     w, w_ok = source_of(block, row, G.w)
     h, h_ok = source_of(block // G.w.blocks, row // G.w.length, G.h)
     d, d_ok = source_of(block // (G.w.blocks * G.h.blocks), row // (G.w.length * G.h.length), G.d)
-    n, row_ok, c_ok = block // (G.w.blocks * G.h.blocks * G.d.blocks), row < G.rows, c < G.channels
+    n = block // (G.w.blocks * G.h.blocks * G.d.blocks)
+    row_ok, c_ok = row < G.rows, c < G.channels
     pdl_wait(USE_PDL)
     STORE(args, (LOAD(args, (n, d, h, w, c), (row_ok, d_ok, h_ok, w_ok, c_ok)),), (row, c), (row_ok, c_ok), slots)
 
@@ -82,6 +93,7 @@ def spread_kernel(
 def load_complex(
     spectra: tl.tensor, index: tl.tensor, frequency: tl.tensor, mask: tl.tensor, G: tl.constexpr
 ) -> tl.tuple:
+    """The real and imaginary parts of some spectra at some frequencies."""
     real = spectra + 2 * (index.to(tl.int64) * G.frequencies + frequency)
     return tl.load(real, mask=mask, other=0.0), tl.load(real + 1, mask=mask, other=0.0)
 
@@ -98,10 +110,8 @@ def spectral_product_kernel(x: tl.tensor, w: tl.tensor, y: tl.tensor, G: tl.cons
     first = tile // (FILTER_TILES * BLOCK_TILES * G.groups) * G.block_frequencies
     frequency = (first + tl.arange(0, G.block_frequencies))[None, None, :]
     k = group * G.filters + within_group
-    x_ok, w_ok = (
-        (block < G.blocks) & (frequency < G.frequencies),
-        (within_group < G.filters) & (frequency < G.frequencies),
-    )
+    x_ok = (block < G.blocks) & (frequency < G.frequencies)
+    w_ok = (within_group < G.filters) & (frequency < G.frequencies)
 
     pdl_wait(USE_PDL)
     real = tl.zeros((G.block_blocks, G.block_filters, G.block_frequencies), y.dtype.element_ty)
@@ -127,7 +137,7 @@ def place_of(pixel: tl.tensor, block: tl.tensor, position: tl.tensor, A: tl.cons
 def collect_kernel(
     args: tl.tuple, G: tl.constexpr, LOAD: tl.constexpr, STORE: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
-    """From blocks to y, through the epilogue."""
+    """Gather y from the blocks, and run the epilogue on it."""
     pixel, k, slots = tile_of(G)
     plane = pixel // (G.w.size * G.h.size)
     block, position = place_of(plane, plane // G.d.size, 0, G.d)

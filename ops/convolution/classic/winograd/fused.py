@@ -12,6 +12,7 @@ import triton.language as tl
 
 from ....codegen.hooks import Arguments, load_hook
 from ....codegen.language import TRITON_TYPES, cast, multiply_add, pdl_wait
+from ....codegen.names import kernel_name
 from ....engine.cost import LAUNCH_MICROSECONDS
 from ....engine.notes import NumericalNote
 from ....engine.protocol import Candidate, Declined, Engine, powers_of_two, require_triton
@@ -28,6 +29,8 @@ from .transform import Domain, Tiling, filters_space, in_image
 
 
 class Config(NamedTuple):
+    """The knobs of the fused Winograd engine: its GEMM tile, its warps and its pipeline stages."""
+
     block_m: int
     block_n: int
     block_k: int
@@ -35,18 +38,23 @@ class Config(NamedTuple):
     stages: int
 
 
-class Side(NamedTuple):
+class Image(NamedTuple):
+    """x or y, in the form that `in_image` takes."""
+
     tiling: Tiling
 
 
-class Geometry(NamedTuple):
-    x: Side
-    y: Side
+class Constants(NamedTuple):
+    """The constexpr `G` of the fused Winograd kernel."""
+
+    x: Image
+    y: Image
     tiles: int
     groups: int
     channels: int
-    """Per group, like `filters`."""
+    """Input channels per group."""
     filters: int
+    """Output channels per group."""
     block_m: int
     block_n: int
     block_k: int
@@ -55,8 +63,9 @@ class Geometry(NamedTuple):
 
 
 def _signs() -> Table:
-    """For each position along an axis: its two inputs, the sign of each, and its sign in each of the two outputs."""
-    matrices, values = transforms(2, 3), []
+    """A row for each position along an axis: its two inputs, their signs, and its sign in each of the two outputs."""
+    matrices = transforms(2, 3)
+    values = []
     for row, outputs in zip(matrices.inputs, zip(*matrices.outputs, strict=True), strict=True):
         used = [index for index, weight in enumerate(row) if weight]
         values += [*used, *(int(row[index]) for index in used), *map(int, outputs)]
@@ -64,13 +73,14 @@ def _signs() -> Table:
 
 
 @triton.jit
-def read_signs(table: tl.tensor, position: tl.tensor, SUMS: tl.constexpr) -> tl.tuple:
+def read_signs(table: tl.tensor, position: tl.tensor, ACCUMULATOR: tl.constexpr) -> tl.tuple:
+    """One row of the table of signs, as three pairs."""
     row = table + 6 * position
     inputs = tl.load(row), tl.load(row + 1)
     return (
         inputs,
-        (tl.load(row + 2).to(SUMS), tl.load(row + 3).to(SUMS)),
-        (tl.load(row + 4).to(SUMS), tl.load(row + 5).to(SUMS)),
+        (tl.load(row + 2).to(ACCUMULATOR), tl.load(row + 3).to(ACCUMULATOR)),
+        (tl.load(row + 4).to(ACCUMULATOR), tl.load(row + 5).to(ACCUMULATOR)),
     )
 
 
@@ -79,12 +89,13 @@ def winograd_kernel(
     args: tl.tuple,
     table: tl.tensor,
     G: tl.constexpr,
-    SUMS: tl.constexpr,
+    ACCUMULATOR: tl.constexpr,
     LOAD_X: tl.constexpr,
     LOAD_W: tl.constexpr,
     EPILOGUE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """Compute a block of 2x2 output tiles by filters, from x and the transformed filter."""
     row_tile = tl.program_id(0) // (G.filter_tiles * G.groups)
     column_tile = tl.program_id(0) % (G.filter_tiles * G.groups)
     tile = (row_tile * G.block_m + tl.arange(0, G.block_m))[:, None]
@@ -93,18 +104,18 @@ def winograd_kernel(
     k, tile_ok, k_ok = group * G.filters + within_group, tile < G.tiles, within_group < G.filters
 
     pdl_wait(USE_PDL)
-    top_left = tl.zeros((G.block_m, G.block_n), SUMS)
-    top_right = tl.zeros((G.block_m, G.block_n), SUMS)
-    bottom_left = tl.zeros((G.block_m, G.block_n), SUMS)
-    bottom_right = tl.zeros((G.block_m, G.block_n), SUMS)
+    top_left = tl.zeros((G.block_m, G.block_n), ACCUMULATOR)
+    top_right = tl.zeros((G.block_m, G.block_n), ACCUMULATOR)
+    bottom_left = tl.zeros((G.block_m, G.block_n), ACCUMULATOR)
+    bottom_right = tl.zeros((G.block_m, G.block_n), ACCUMULATOR)
     for position in range(16):
-        rows, row_signs, down = read_signs(table, position // 4, SUMS)
-        columns, column_signs, across = read_signs(table, position % 4, SUMS)
-        acc = tl.zeros((G.block_m, G.block_n), SUMS)
+        rows, row_signs, down = read_signs(table, position // 4, ACCUMULATOR)
+        columns, column_signs, across = read_signs(table, position % 4, ACCUMULATOR)
+        acc = tl.zeros((G.block_m, G.block_n), ACCUMULATOR)
         for step in range(G.steps):
             c = step * G.block_k + tl.arange(0, G.block_k)
             c_ok = c < G.channels
-            mixed = tl.zeros((G.block_m, G.block_k), SUMS)
+            mixed = tl.zeros((G.block_m, G.block_k), ACCUMULATOR)
             for i in tl.static_range(4):
                 channel, ok = group * G.channels + c[None, :], (tile_ok, c_ok[None, :])
                 coords, masks = in_image(tile, channel, ok, rows[i // 2], columns[i % 2], G.x, 0)
@@ -126,7 +137,8 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     conv = group.anchor_as(ConvolutionForward)
     require_dense_floats(conv)
     problem, operands = conv.problem, conv.operand_type
-    if (taps := [window.taps for window in problem.windows]) != [3, 3]:
+    taps = [window.taps for window in problem.windows]
+    if taps != [3, 3]:
         raise Declined(f"it takes 3x3 filters, not {'x'.join(map(str, taps))}")
     shape = (Domain(group, (2, 2), device, Scratch()).tiles, problem.group_filters, problem.group_channels)
     found: dict[Config, Candidate] = {}
@@ -142,12 +154,13 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
-    domain, arguments = Domain(group, (2, 2), device, scratch), Arguments()
+    domain = Domain(group, (2, 2), device, scratch)
+    arguments = Arguments()
     conv, problem = domain.conv, domain.problem
     filters, transform_w = domain.filters()
-    geometry = Geometry(
-        Side(domain.x_tiling),
-        Side(domain.y_tiling),
+    G = Constants(
+        Image(domain.x_tiling),
+        Image(domain.y_tiling),
         tiles=domain.tiles,
         groups=problem.groups,
         channels=problem.group_channels,
@@ -158,25 +171,29 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         filter_tiles=triton.cdiv(problem.group_filters, config.block_n),
         steps=triton.cdiv(problem.group_channels, config.block_k),
     )
-    row_tiles, column_tiles = triton.cdiv(domain.tiles, config.block_m), problem.groups * geometry.filter_tiles
+    row_tiles, column_tiles = triton.cdiv(domain.tiles, config.block_m), problem.groups * G.filter_tiles
     load_x = domain.load("load_x", arguments, image_space(conv.x, problem), conv.x)
     load_w = load_hook("load_w", arguments, filters_space(filters), filters, filters.data_type)
     bands = [Band("ndhw", 0, 4 * row_tiles), Band("c", 1, column_tiles)]
     epilogue = lower_epilogue(group, arguments, image_space(conv.y, problem), bands, device, scratch, conv.blend)
     constants = {
-        "G": geometry,
-        "SUMS": TRITON_TYPES[conv.operand_type.register_type],
+        "G": G,
+        "ACCUMULATOR": TRITON_TYPES[conv.operand_type.register_type],
         "LOAD_X": load_x,
         "LOAD_W": load_w,
         "EPILOGUE": epilogue.hook,
         "USE_PDL": device.has_pdl,
     }
     given = (arguments.collected(), _signs())
-    main = Launch(winograd_kernel, row_tiles * column_tiles, given, constants, config.warps, config.stages)
+    name = kernel_name("winograd", group, (config.block_m, config.block_n, config.block_k))
+    main = Launch(winograd_kernel, row_tiles * column_tiles, given, constants, config.warps, config.stages, name=name)
     return [transform_w, main, *epilogue.finishing]
 
 
-_KNOBS = {name: powers_of_two(16, 64) for name in ("block_m", "block_n", "block_k")} | {
+_KNOBS = {
+    "block_m": powers_of_two(16, 64),
+    "block_n": powers_of_two(16, 64),
+    "block_k": powers_of_two(16, 64),
     "warps": (4, 8),
     "stages": (1, 2, 3),
 }

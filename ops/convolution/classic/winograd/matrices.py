@@ -15,6 +15,8 @@ LARGEST_TILE = len(_POINTS) + 1
 
 
 class Transforms(NamedTuple):
+    """The three matrices of F(m, r) along one axis."""
+
     inputs: Matrix
     """B^T."""
     taps: Matrix
@@ -33,6 +35,7 @@ def _polynomial(roots: list[int], length: int) -> tuple[float, ...]:
 
 @functools.cache
 def transforms(m: int, r: int) -> Transforms:
+    """The matrices that give m outputs from r taps."""
     size = m + r - 1
     points = list(_POINTS[: size - 1])
     others = [[other for other in points if other != point] for point in points]

@@ -21,6 +21,8 @@ _TILE_NOTES = {4: NumericalNote.WINOGRAD_TILE_4x4, 6: NumericalNote.WINOGRAD_TIL
 
 
 class Config(NamedTuple):
+    """The knobs of the non-fused Winograd engine: those of its matmul, and the size of Winograd's tile."""
+
     block_m: int
     block_n: int
     block_k: int
@@ -31,6 +33,7 @@ class Config(NamedTuple):
 
 
 def _domain(group: Group, tile: int, device: Device, scratch: Scratch) -> Domain:
+    """The Winograd domain for tiles of at most `tile` inputs a side. It is planar if x is stored by planes."""
     conv = group.anchor_as(ConvolutionForward)
     outputs = [1 if window.taps == 1 else tile + 1 - window.taps for window in conv.problem.windows_3d[1:]]
     planar = conv.x.layout.run(len(conv.x.shape) - 1) > 1 and conv.x.layout.run(conv.problem.channel_axes[-1]) == 1
@@ -70,16 +73,17 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
     domain = _domain(group, config.tile, device, scratch)
-    operands, sums = domain.conv.operand_type, domain.conv.operand_type.register_type
+    operands = domain.conv.operand_type
     # Without the tensor cores, the right operand needs its columns adjacent, or shared memory's banks conflict.
-    (filters, transform_w), (inputs, transform_x) = domain.filters(last=operands.size > 2), domain.inputs()
-    products = domain.by_tile(filters.shape[3], sums)
+    filters, transform_w = domain.filters(last=operands.size > 2)
+    inputs, transform_x = domain.inputs()
+    products = domain.by_tile(filters.shape[3], operands.register_type)
     a, b, c = map(_transposed, (filters, inputs, products)) if domain.planar else (inputs, filters, products)
-    multiplying = Group(MatMul(MatMulDesc(sums), a, b, c), (), (c,), c.shape)
+    multiplying = Group(MatMul(MatMulDesc(operands.register_type), a, b, c), (), (c,), c.shape)
     return [
         transform_w,
         transform_x,
-        *matmul.lower(multiplying, Tiles(*config[:5]), device, scratch),
+        *matmul.lower(multiplying, Tiles(*config[:5]), device, scratch, method="winograd"),
         *domain.outputs(products),
     ]
 

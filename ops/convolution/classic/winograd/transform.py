@@ -14,6 +14,7 @@ import triton.language as tl
 from .....layouts import DataType
 from ....codegen.hooks import Arguments, Space, load_hook, store_hook
 from ....codegen.language import pdl_wait
+from ....codegen.names import kernel_name
 from ....fusion.epilogue import Band, lower_epilogue
 from ....ir.tensor import Scratch, Tensor
 from ....passes.group import Group
@@ -27,21 +28,25 @@ _BLOCK_ELEMENTS = 256
 
 
 class Tiling(NamedTuple):
-    """How the tiles cover an image: that of x, with the padding, or that of y."""
+    """How Winograd's tiles cover an image: that of x, with the padding, or that of y."""
 
     rows: int
     columns: int
     tile_rows: int
-    """Tiles per image, like `tile_columns`."""
+    """The tiles down one image."""
     tile_columns: int
+    """The tiles across one image."""
     m_rows: int
-    """Outputs per tile, like `m_columns`."""
+    """The outputs down one tile."""
     m_columns: int
+    """The outputs across one tile."""
     top: int
     left: int
 
 
-class Geometry(NamedTuple):
+class Constants(NamedTuple):
+    """The constexpr `G` of the Winograd transform kernel."""
+
     items: int
     channels: int
     block_items: int
@@ -68,6 +73,7 @@ def in_image(
 def in_filter(
     item: tl.tensor, c: tl.tensor, ok: tl.tuple, a: tl.tensor, b: tl.tensor, G: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tuple:
+    """Element (a, b) of a filter, as coordinates and masks of w."""
     tap = tl.cast(a * WIDTH + b, tl.int32)
     return (item, len(G.left[0]) * WIDTH - 1 - tap if G.flips else tap, c), (ok[0], ok[0], ok[1])
 
@@ -76,12 +82,13 @@ def in_filter(
 def in_domain(
     item: tl.tensor, c: tl.tensor, ok: tl.tuple, a: tl.tensor, b: tl.tensor, G: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tuple:
-    """As coordinates and masks of a transformed tensor."""
+    """Element (a, b) of a patch, as coordinates and masks of a transformed tensor."""
     return (tl.cast(a * WIDTH + b, tl.int32), item, c), (ok[0], ok[0], ok[1])
 
 
 @triton.jit
 def mix(values: tl.tuple, WEIGHTS: tl.constexpr, START: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """The sum of every STEP-th value from START on, each times its weight."""
     total = tl.zeros_like(values[0])
     for i in tl.static_range(len(WEIGHTS)):
         if WEIGHTS[i] != 0:
@@ -99,6 +106,7 @@ def transform_kernel(
     STORE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """Transform the patches of one tile of items by channels. SOURCE and DESTINATION place their elements."""
     CHANNEL_TILES: tl.constexpr = (G.channels + G.block_channels - 1) // G.block_channels
     item_tile, channel_tile = tl.program_id(0) // CHANNEL_TILES, tl.program_id(0) % CHANNEL_TILES
     item = (item_tile * G.block_items + tl.arange(0, G.block_items))[:, None]
@@ -139,18 +147,23 @@ class Domain:
         self.positions = len(self.along[0].inputs) * len(self.along[1].inputs)
 
     def load(self, role: str, arguments: Arguments, space: Space, tensor: Tensor) -> Hook:
+        """The hook that loads x or w through its prologue, rounded to the operand type and widened for the sums."""
         types = self.conv.operand_type, self.conv.operand_type.register_type
         return load_hook(role, arguments, space, tensor, types, self.group.prologue_of(tensor))
 
     def filters(self, last: bool = False) -> tuple[Tensor, Launch]:
-        """`[position, group, channel, filter]`, with the channels adjacent, unless the filters are to be `last`."""
-        problem, arguments = self.problem, Arguments()
+        """The transformed filter, and the launch that writes it.
+
+        It is `[position, group, channel, filter]`, with the channels adjacent, unless the filters are to be `last`.
+        """
+        problem = self.problem
+        arguments = Arguments()
         shape = [self.positions, problem.groups, problem.group_channels, problem.group_filters]
         result = self.scratch.tensor(shape, self.conv.operand_type, None if last else [0, 1, 3, 2])
         load = self.load("load_w", arguments, filter_space(problem), self.conv.w)
         store = store_hook(arguments, filters_space(result), result, self.conv.operand_type.register_type)
-        geometry = self._geometry("taps", problem.K, problem.group_channels, self.x_tiling)
-        return result, self._launch(geometry, arguments, in_filter, in_domain, load, store)
+        G = self._constants("taps", problem.K, problem.group_channels, self.x_tiling)
+        return result, self._launch("winograd_filter", G, arguments, in_filter, in_domain, load, store)
 
     def by_tile(self, channels: int, data_type: DataType) -> Tensor:
         """A temporary of `[position, group, tile, channel]`."""
@@ -161,28 +174,33 @@ class Domain:
         return replace(padded, dim=(*outer, self.tiles, channels))
 
     def inputs(self) -> tuple[Tensor, Launch]:
-        problem, arguments = self.problem, Arguments()
+        """The transformed x, laid out `by_tile`, and the launch that writes it."""
+        problem = self.problem
+        arguments = Arguments()
         result = self.by_tile(problem.group_channels, self.conv.operand_type)
         load = self.load("load_x", arguments, image_space(self.conv.x, problem), self.conv.x)
         store = store_hook(arguments, _tiles_space(result), result, self.conv.operand_type.register_type)
-        geometry = self._geometry("inputs", self.tiles, problem.C, self.x_tiling)
-        return result, self._launch(geometry, arguments, in_image, in_domain, load, store)
+        G = self._constants("inputs", self.tiles, problem.C, self.x_tiling)
+        return result, self._launch("winograd_input", G, arguments, in_image, in_domain, load, store)
 
     def outputs(self, products: Tensor) -> list[Launch]:
-        """From a tensor that is laid out `by_tile`, through the epilogue."""
-        problem, arguments = self.problem, Arguments()
-        geometry = self._geometry("outputs", self.tiles, problem.K, self.y_tiling)
+        """The launches that transform products laid out `by_tile` back to y, and run the epilogue."""
+        problem = self.problem
+        arguments = Arguments()
+        G = self._constants("outputs", self.tiles, problem.K, self.y_tiling)
         load = load_hook("load_products", arguments, _tiles_space(products), products, products.data_type)
-        slots = triton.cdiv(self.tiles, geometry.block_items) * len(geometry.left) * len(geometry.right)
-        bands = [Band("ndhw", 0, slots), Band("c", 1, triton.cdiv(problem.K, geometry.block_channels))]
+        slots = triton.cdiv(self.tiles, G.block_items) * len(G.left) * len(G.right)
+        bands = [Band("ndhw", 0, slots), Band("c", 1, triton.cdiv(problem.K, G.block_channels))]
         space = image_space(self.conv.y, problem)
         epilogue = lower_epilogue(self.group, arguments, space, bands, self.device, self.scratch, self.conv.blend)
-        return [self._launch(geometry, arguments, in_domain, in_image, load, epilogue.hook), *epilogue.finishing]
+        main = self._launch("winograd_output", G, arguments, in_domain, in_image, load, epilogue.hook)
+        return [main, *epilogue.finishing]
 
-    def _geometry(self, matrix: str, items: int, channels: int, tiling: Tiling) -> Geometry:
+    def _constants(self, matrix: str, items: int, channels: int, tiling: Tiling) -> Constants:
+        """The constants of one transform. `matrix` names a field of `Transforms`."""
         block_channels = min(4 if self.planar and matrix != "taps" else 32, triton.next_power_of_2(channels))
         left, right = (getattr(axis, matrix) for axis in self.along)
-        return Geometry(
+        return Constants(
             items,
             channels,
             _BLOCK_ELEMENTS // block_channels,
@@ -193,16 +211,17 @@ class Domain:
             self.conv.desc.flips,
         )
 
-    def _launch(self, geometry: Geometry, arguments: Arguments, *functions: object) -> Launch:
-        programs = triton.cdiv(geometry.items, geometry.block_items) * triton.cdiv(
-            geometry.channels, geometry.block_channels
-        )
+    def _launch(self, method: str, G: Constants, arguments: Arguments, *functions: object) -> Launch:
+        """One transform's launch. `functions` are the kernel's SOURCE, DESTINATION, LOAD and STORE."""
+        programs = triton.cdiv(G.items, G.block_items) * triton.cdiv(G.channels, G.block_channels)
         constants = dict(zip(("SOURCE", "DESTINATION", "LOAD", "STORE"), functions, strict=True))
-        constants |= {"G": geometry, "USE_PDL": self.device.has_pdl}
-        return Launch(transform_kernel, programs, (arguments.collected(),), constants)
+        constants |= {"G": G, "USE_PDL": self.device.has_pdl}
+        name = kernel_name(method, self.group, (G.block_items, G.block_channels))
+        return Launch(transform_kernel, programs, (arguments.collected(),), constants, name=name)
 
 
 def filters_space(filters: Tensor) -> Space:
+    """The coordinates of a transformed filter: position, filter, and channel within the group."""
     return Space(filters.shape, {"position": [0], "k": [1, 3], "c": [2]})
 
 
