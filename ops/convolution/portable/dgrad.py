@@ -42,7 +42,7 @@ class Phase(NamedTuple):
 class AxisPhases(NamedTuple):
     """The stride phases of one spatial axis of dx."""
 
-    count: int
+    phases: int
     positions: int
     """The positions in the longest phase."""
     tap_step: int
@@ -104,10 +104,10 @@ def dgrad_kernel(
     tile = tl.program_id(0)
     column_tile = tile % (G.column_tiles * G.groups)
     row_tile = tile // (G.column_tiles * G.groups)
-    w_offset = row_tile % W.count
-    h_offset = row_tile // W.count % H.count
-    d_offset = row_tile // (W.count * H.count) % D.count
-    pixel_tile = (row_tile // (W.count * H.count * D.count)).to(tl.int64 if G.wide else tl.int32)
+    w_offset = row_tile % W.phases
+    h_offset = row_tile // W.phases % H.phases
+    d_offset = row_tile // (W.phases * H.phases) % D.phases
+    pixel_tile = (row_tile // (W.phases * H.phases * D.phases)).to(tl.int64 if G.wide else tl.int32)
     d_phase = read_phase(table, d_offset, D)
     h_phase = read_phase(table, h_offset, H)
     w_phase = read_phase(table, w_offset, W)
@@ -151,7 +151,7 @@ def _axes(conv: ConvolutionBackwardData) -> tuple[list[AxisPhases], Table]:
         common = math.gcd(window.stride, window.dilation)
         axes.append(
             AxisPhases(
-                count=len(found),
+                phases=len(found),
                 positions=triton.cdiv(window.size, window.stride),
                 tap_step=window.stride // common,
                 output_step=window.dilation // common,
@@ -168,7 +168,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     conv = group.anchor_as(ConvolutionBackwardData)
     problem = conv.problem
     axes, _ = _axes(conv)
-    phase_count = math.prod(axis.count for axis in axes)
+    phase_count = math.prod(axis.phases for axis in axes)
     pixels = problem.N * math.prod(axis.positions for axis in axes)
     shape = (pixels, problem.group_channels, problem.group_filters)
     taps = triton.cdiv(problem.taps, phase_count)
@@ -185,7 +185,7 @@ def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list
     (d, h, w), table = _axes(conv)
     pixels = problem.N * d.positions * h.positions * w.positions
     G = Constants.of(conv, config, pixels, (pixels, problem.group_channels, problem.group_filters))  # for one tap
-    row_tiles = G.row_tiles * d.count * h.count * w.count
+    row_tiles = G.row_tiles * d.phases * h.phases * w.phases
     column_tiles = problem.groups * G.column_tiles
     load_dy = load_hook("load_dy", arguments, image_space(conv.y, problem), conv.y, operands, group.prologue_of(conv.y))
     load_w = load_hook("load_w", arguments, filter_space(problem), conv.w, operands, group.prologue_of(conv.w))
