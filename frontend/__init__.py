@@ -16,6 +16,7 @@ from ..ops.reduction.operation import ReductionDesc, ReductionMode
 from ..ops.reduction.softmax import SoftmaxDesc
 from ..ops.resample.descriptor import PaddingMode, ResampleDesc, ResampleMode
 from ..ops.rng.operation import RngDesc, RngDistribution
+from ..ops.shape.gather import PadMode
 from ..ops.shape.reshape import ReshapeMode
 from . import classic
 from .builders.descriptors import (
@@ -130,6 +131,7 @@ __all__ = [
     "OperationGraph_v8",
     "OperationType",
     "Operation_v8",
+    "PadMode",
     "PaddingMode",
     "PointWiseDesc_v8",
     "PointwiseDesc",

@@ -55,6 +55,13 @@ def real(value: object, what: str) -> float:
         raise BadParamError(f"{what} is too large for a float") from None
 
 
+def text(value: object, what: str) -> str:
+    """A string that can be shown on one line."""
+    if not instance(value, str, what) or not str(value).isprintable():
+        raise BadParamError(f"{what} is {value!r}, expected one or more printable characters")
+    return str(value)
+
+
 def instance(value: object, kind: type[T], what: str) -> T:
     """The value itself, which must be of this class."""
     if isinstance(value, kind):

@@ -29,6 +29,7 @@ from .program.device import Backend, Device
 from .program.program import Evaluation, Step
 from .resample.engine import RESAMPLE
 from .rng.engine import RNG
+from .shape.engine import GATHER
 
 
 class _NoKnobs(NamedTuple):
@@ -70,5 +71,6 @@ ENGINES = (
     DEPTHWISE,
     *REWRITING_ENGINES,
     EXACT_GEMM,
+    GATHER,
 )
 """A position here is the engine's global index, so new engines go at the end. Estimated cost does the ranking."""

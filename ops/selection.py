@@ -9,6 +9,7 @@ from ..layouts import fields
 from ..layouts.errors import BadParamError, NotSupportedError
 from .engine.notes import NumericalNote
 from .engine.protocol import Declined, Engine
+from .fusion.batch import batched
 from .ir.tensor import Scratch
 from .passes.group import Group
 from .program import tritons
@@ -132,10 +133,17 @@ def choice_with(engine: Engine, knobs: Mapping[str, int], group: Group, device: 
 
 def lower(groups: Sequence[Group], choices: Sequence[Choice], device: Device) -> list[Sequence[Step]]:
     """The steps of each group."""
-    taken = (tensor.id for group in groups for operation in group.operations for tensor in operation.ports.values())
-    scratch = Scratch(min(0, *taken) - 1)
+    tensors = (tensor for group in groups for operation in group.operations for tensor in operation.ports.values())
+    scratch = Scratch(min(0, *(min(tensor.id, tensor.storage.id) for tensor in tensors)) - 1)
     return [choice.engine.lower(g, choice.config, device, scratch) for g, choice in zip(groups, choices, strict=True)]
 
 
 def program_for(groups: Sequence[Group], choices: Sequence[Choice], device: Device) -> Program:
-    return Program(tuple(step for steps in lower(groups, choices, device) for step in steps))
+    return program_of(lower(groups, choices, device))
+
+
+def program_of(stages: Sequence[Sequence[Step]]) -> Program:
+    """The groups' steps in order, except that those on weights alone come first, and share launches."""
+    program = Program(tuple(step for steps in stages for step in steps))
+    on_weights, rest = program.hoist([uid for uid, tensor in program.tensors.items() if tensor.is_weight])
+    return Program((*batched(on_weights.steps), *rest.steps))

@@ -201,6 +201,22 @@ class ResampleDescBuilder(_ComputingBuilder):
     def set_post_padding(self, padding: Fractions) -> Self:
         return self._set(post_padding=padding)
 
+    def set_dilation(self, dilation: Sequence[int]) -> Self:
+        """For MAXPOOL, the distance between a window's taps."""
+        return self._set(dilation=dilation)
+
+    def set_adaptive(self, adaptive: bool = True) -> Self:
+        """Pool with no window, as torch's adaptive pooling does: y's dim decides."""
+        return self._set(adaptive=adaptive)
+
+    def set_align_corners(self, align_corners: bool = True) -> Self:
+        """Put an interpolation's first and last outputs on the first and last inputs."""
+        return self._set(align_corners=align_corners)
+
+    def set_source_steps(self, steps: Sequence[float]) -> Self:
+        """An interpolation's inputs per output along each axis, which is torch's 1 / scale_factor."""
+        return self._set(source_steps=steps)
+
     def build(self) -> ResampleDesc:
         given = self._fields
         owner = "the resampling's"
@@ -208,12 +224,17 @@ class ResampleDescBuilder(_ComputingBuilder):
         natural = PaddingMode.NEG_INF_PAD if mode is ResampleMode.MAXPOOL else PaddingMode.ZERO_PAD
         propagation = given.get("nan_propagation", NanPropagation.PROPAGATE_NAN)
         arrays = ("window_dim", "spatial_stride", "pre_padding", "post_padding")
+        steps = fields.ordered(given.get("source_steps", ()), f"{owner} source_steps")
         return ResampleDesc(
             mode,
             fields.instance(given.get("padding_mode", natural), PaddingMode, f"{owner} padding_mode"),
             self._compute_type(owner),
             fields.instance(propagation, NanPropagation, f"{owner} nan_propagation"),
             **{name: _fractions(given.get(name, ()), f"{owner} {name}") for name in arrays},
+            dilation=fields.integers(given.get("dilation", ()), f"{owner} dilation", least=1),
+            adaptive=fields.instance(given.get("adaptive", False), bool, f"{owner} adaptive"),
+            align_corners=fields.instance(given.get("align_corners", False), bool, f"{owner} align_corners"),
+            source_steps=tuple(fields.real(step, f"a value of {owner} source_steps") for step in steps),
         )
 
 

@@ -14,6 +14,7 @@ from ...ops.ir.operation import Operation, OperationType
 from ...ops.ir.pointwise import Pointwise
 from ...ops.ir.pointwise_descriptor import PointwiseDesc
 from ...ops.ir.tensor import Tensor
+from ...ops.ir.view import Concat
 from ...ops.matmul.operation import MatMul, MatMulDesc
 from ...ops.norm.axes import NormMode
 from ...ops.norm.operations import NormBackward, NormForward, NormFwdPhase
@@ -23,7 +24,9 @@ from ...ops.reduction.softmax import SoftmaxBackward, SoftmaxDesc, SoftmaxForwar
 from ...ops.resample.descriptor import ResampleDesc
 from ...ops.resample.operations import ResampleBackward, ResampleForward
 from ...ops.rng.operation import Rng, RngDesc
+from ...ops.shape.gather import Gather, Pad, PadMode
 from ...ops.shape.reshape import Reshape, ReshapeMode
+from ...ops.shape.views import Expand, PixelShuffle, Slice
 from .base import Builder
 from .likely_mistakes import warn_of_undivided_input
 
@@ -56,6 +59,12 @@ _KINDS = {
         _Kind(BNBackwardWeights),
         _Kind(Rng, {"rng": "desc"}),
         _Kind(Reshape),
+        _Kind(Concat),
+        _Kind(Slice),
+        _Kind(Pad),
+        _Kind(Expand),
+        _Kind(PixelShuffle),
+        _Kind(Gather),
     )
 }
 _POINTWISE_BACKWARD = _Kind(Pointwise, {"pw": "desc", "dy": "b", "dx": "y"})
@@ -65,6 +74,10 @@ _IRREGULAR_SETTERS = {
     "saved_inv_var": "set_saved_mean_and_inv_var",
     "normalization_mode": "set_normalization_mode",
     "norm_fwd_phase": "set_norm_fwd_phase",
+    "parts": "set_input_descs",
+    "axis": "set_axis",
+    "start": "set_slice",
+    "pre_padding": "set_padding",
 }
 
 
@@ -150,11 +163,42 @@ class OperationBuilder(Builder):
         return self._port("set_resample_desc", ResampleDesc, resample=resample)
 
     def set_idx_desc(self, idx: Tensor) -> Self:
-        """Each maximum's position inside its pooling window."""
+        """Each maximum's position inside its pooling window, or the positions that a GATHER takes."""
         return self._port("set_idx_desc", Tensor, idx=idx)
 
     def set_reshape_mode(self, reshape_mode: ReshapeMode) -> Self:
         return self._port("set_reshape_mode", ReshapeMode, reshape_mode=reshape_mode)
+
+    def set_input_descs(self, inputs: Sequence[Tensor]) -> Self:
+        """The tensors that a CONCAT joins, in order."""
+        what = f"{self._kind.name}: the inputs given to set_input_descs"
+        parts = tuple(fields.instance(part, Tensor, f"one of {what}") for part in fields.ordered(inputs, what))
+        return self._port("set_input_descs", tuple, parts=parts)
+
+    def set_axis(self, axis: int) -> Self:
+        """The axis of a CONCAT or a GATHER."""
+        return self._port("set_axis", int, axis=fields.integer(axis, "the axis"))
+
+    def set_in_place_index(self, index: int) -> Self:
+        """cuDNN's promise that this input of a CONCAT is bound to its place in y. Any input may be, without it."""
+        return self._port("set_in_place_index", int, in_place_index=fields.integer(index, "the in-place index"))
+
+    def set_slice(self, start: Sequence[int], stop: Sequence[int], step: Sequence[int] = ()) -> Self:
+        """Along each axis, a SLICE takes the elements `range(start, stop, step)`. The steps default to 1."""
+        given = {"start": start, "stop": stop, "step": step}
+        return self._port("set_slice", tuple, **{name: fields.integers(given[name], name) for name in given})
+
+    def set_padding(self, before: Sequence[int], after: Sequence[int]) -> Self:
+        """The elements that a PAD adds at each end of each axis. A negative width removes that many."""
+        given = {"pre_padding": before, "post_padding": after}
+        return self._port("set_padding", tuple, **{name: fields.integers(given[name], name) for name in given})
+
+    def set_pad_mode(self, pad_mode: PadMode) -> Self:
+        return self._port("set_pad_mode", PadMode, pad_mode=pad_mode)
+
+    def set_pad_value(self, value: float) -> Self:
+        """What CONSTANT padding holds. The default is 0."""
+        return self._port("set_pad_value", float, pad_value=fields.real(value, "the padding's value"))
 
     def set_rng_desc(self, rng: RngDesc) -> Self:
         return self._port("set_rng_desc", RngDesc, rng=rng)

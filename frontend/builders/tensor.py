@@ -21,6 +21,14 @@ class TensorBuilder(Builder):
         """A non-negative integer or one character. Descriptors with the same id are the same tensor."""
         return self._set(id=uid)
 
+    def set_name(self, name: str) -> Self:
+        """What errors, `explain` and pictures call the tensor, in the place of its id."""
+        return self._set(name=name)
+
+    def set_weight(self, weight: bool = True) -> Self:
+        """An input that seldom changes. Work on weights alone is done first, and `prepare` can do it once."""
+        return self._set(weight=weight)
+
     def set_data_type(self, data_type: DataType | torch.dtype) -> Self:
         return self._set(data_type=data_type)
 
@@ -60,16 +68,17 @@ class TensorBuilder(Builder):
         raise NotSupportedError("ragged tensors are not supported; pad each batch entry to one length")
 
     def clone_from(self, tensor: Tensor, uid: int | str) -> Self:
-        """Take every field of `tensor` but its id and constant value. Later setters override them."""
+        """Take every field of `tensor` but its id, name and constant value. Later setters override them."""
         fields.instance(tensor, Tensor, "the tensor to clone")
         copied = ("dim", "stride", "data_type", "alignment", "vector_count", "vector_dimension", "reorder_type")
         self._set(**{name: getattr(tensor, name) for name in copied})
-        return self._set(id=uid, virtual=tensor.is_virtual, by_value=tensor.is_by_value)
+        return self._set(id=uid, virtual=tensor.is_virtual, by_value=tensor.is_by_value, weight=tensor.is_weight)
 
     def build(self) -> Tensor:
         given = self._fields
         uid = tensor_id(self._required("id"), "a tensor's id")
-        name = tensor_name(uid)
+        label = None if given.get("name") is None else fields.text(given["name"], f"{tensor_name(uid)}: the name")
+        name = label or tensor_name(uid)
         extents = fields.ordered(self._required("dim", name), f"{name}: dim")
         check_rank(extents, name)
         dim = fields.integers(extents, f"{name}: dim", least=1)
@@ -91,6 +100,8 @@ class TensorBuilder(Builder):
             vector_count=lanes,
             vector_dimension=axis if lanes > 1 else -1,
             reorder_type=fields.instance(reorder_type, TensorReordering, f"{name}: reorder_type"),
+            is_weight=fields.instance(given.get("weight", False), bool, f"{name}: weight"),
+            label=label,
         )
         warn_of_element_strides(tensor)
         return tensor

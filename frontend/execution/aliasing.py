@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from ...layouts.errors import BadParamError
 from ...ops.ir.tensor import Tensor
+from ...ops.ir.view import Concat
 from ...ops.passes.group import Group
 from .engine_config import EngineConfig
 
@@ -55,6 +56,8 @@ class AliasRules:
             return None
         if other.id in self._graph.writers:
             return "which is written too; give each output its own buffer"
+        if self._lies_in_its_place(output, other, distance):
+            return None
         before = set(map(id, self._graph.needed_for([output.id])))
         for operation in self._graph.operations:
             if id(operation) not in before and any(tensor.id == other.id for tensor in operation.inputs):
@@ -62,7 +65,7 @@ class AliasRules:
                     f"and nothing in the graph says whether {operation.describe()} reads it before or after the write; "
                     f"to read the new values, use the id of {output.name}"
                 )
-        home = next(index for index, group in enumerate(self._groups) if any(t.id == output.id for t in group.stored))
+        home = next(index for index, group in enumerate(self._groups) if _stores(group, output))
         for index, group in enumerate(self._groups[home:], start=home):
             reads = any(tensor.id == other.id for tensor in group.inputs)
             if reads and not (index == home and distance == 0 and _replaces_in_place(group, output.id, other.id)):
@@ -72,15 +75,34 @@ class AliasRules:
                 )
         return None
 
+    def _lies_in_its_place(self, output: Tensor, part: Tensor, distance: int) -> bool:
+        """Whether an input is bound to the very place that it has in a concatenation, which then leaves it as it is."""
+        concat = self._graph.writers[output.id]
+        if not isinstance(concat, Concat) or part.data_type is not output.data_type:
+            return False
+        for given, picked in zip(concat.parts, concat.ranges, strict=True):
+            place = concat.y.sliced(concat.axis, picked)
+            if given.id == part.id and place and place.layout == given.layout:
+                if place.offset * place.data_type.size == distance:
+                    return True
+        return False
+
+
+def _stores(group: Group, output: Tensor) -> bool:
+    """Whether a group writes an output, or a part of it."""
+    return any(tensor.storage.id == output.id for tensor in group.stored)
+
 
 def _replaces_in_place(group: Group, written: int, read: int) -> bool:
     """Whether each element of an input is needed only by the thread that then writes that element of the output."""
-    output = next(tensor for tensor in group.stored if tensor.id == written)
+    output = next((tensor for tensor in group.stored if tensor.id == written), None)
+    if output is None:  # it is a concatenation
+        return False
     head = group.operations[: len(group.operations) - len(group.epilogue)]
     if any(tensor.id == read for operation in head for tensor in operation.inputs):
         return False
     views = [tensor for operation in group.epilogue for tensor in operation.inputs if tensor.id == read]
-    if any((view.layout, view.data_type.size) != (output.layout, output.data_type.size) for view in views):
+    if any((v.layout, v.offset, v.data_type.size) != (output.layout, 0, output.data_type.size) for v in views):
         return False
     # Every tile loads a broadcast input, and one stores it. The others must have no use for what they loaded.
     derived = {read}

@@ -17,7 +17,8 @@ def picture(config: EngineConfig) -> str:
     lines = []
     in_memory: dict[int, Tensor] = {}
     for number, (group, choice) in enumerate(zip(config.groups, config.choices, strict=True), start=1):
-        in_memory |= {tensor.id: tensor for tensor in (*group.inputs, *group.stored) if tensor.id not in in_memory}
+        for tensor in (*group.inputs, *group.stored):
+            in_memory.setdefault(tensor.storage.id, tensor.storage)
         nodes, edges = [], []
         makers: dict[object, str] = {}
         for index, operation in enumerate(group.operations):
@@ -30,11 +31,12 @@ def picture(config: EngineConfig) -> str:
             makers |= {tensor.view_key: node for tensor in operation.outputs}
         lines += [f"subgraph cluster_{number} {{", f'  label="{number}: {choice.engine.name}"', *nodes, "}", *edges]
     for tensor in in_memory.values():
-        label = f"{tensor.name}\\n{tensor.data_type} {list(tensor.shape)}"
+        name = tensor.name.replace("\\", "\\\\").replace('"', '\\"')
+        label = f"{name}\\n{tensor.data_type} {list(tensor.shape)}"
         style = "dashed" if tensor.is_virtual else "solid"
         lines.append(f'{_node(tensor)} [label="{label}", style={style}]')
     return _HEADER + "".join(f"  {line}\n" for line in lines) + "}\n"
 
 
 def _node(tensor: Tensor) -> str:
-    return f'"t{tensor.id}"'
+    return f'"t{tensor.storage.id}"'

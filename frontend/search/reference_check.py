@@ -24,11 +24,10 @@ class ReferenceCheck:
 
     def __init__(self, group: Group, device: torch.device) -> None:
         generator = torch.Generator(device).manual_seed(0)
+        buffers = {tensor.storage.id: tensor.storage for tensor in (*group.inputs, *group.stored)}
         copies = min(_MOST_BUFFER_SETS, max(1, _CACHE_DEFEATING_BYTES // group.traffic))
-        self.buffer_sets = [
-            {t.id: _sample(t, generator) for t in (*group.inputs, *group.stored)} for _ in range(copies)
-        ]
-        self._outputs = group.stored
+        self.buffer_sets = [{uid: _sample(buffer, generator) for uid, buffer in buffers.items()} for _ in range(copies)]
+        self._outputs = [tensor.storage for tensor in group.stored]
         self._has_prologue = bool(group.prologue)
         self._expected = self._with_fresh_outputs()
         evaluate(group.operations, group.stored, self._expected, device)

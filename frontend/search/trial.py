@@ -114,7 +114,7 @@ class _Trial:
     def compiled(self, choices: Sequence[Choice], deadline: float) -> Iterator[tuple[Choice, Program]]:
         """Each choice with its program, as its kernels finish compiling, until the deadline."""
         group, device = self.group, self.handle.description
-        outside = frozenset(tensor.id for tensor in (*group.inputs, *group.stored))
+        outside = frozenset(tensor.storage.id for tensor in (*group.inputs, *group.stored))
         programs = {choice: Program(program_for([group], [choice], device).steps, outside) for choice in choices}
         bar = _Progress(choices, f"Tuning {group.describe()[:40]}", leave=False, disable=None, unit="config")
         with compiling(device) as start, bar:

@@ -26,7 +26,7 @@ from . import document
 
 _MOST_PORTS = 32
 _BUILDER_NAMES = {  # where a builder's field is not named like the descriptor's
-    "Tensor": {"is_virtual": "virtual", "is_by_value": "by_value"},
+    "Tensor": {"is_virtual": "virtual", "is_by_value": "by_value", "is_weight": "weight", "label": "name"},
     "ResampleDesc": {"mode": "resample_mode"},
     "RngDesc": {"distribution": "rng_distribution"},
 }
@@ -36,14 +36,16 @@ _INFERRED = ("stride", "padding_mode")  # always written, but their builders hav
 def encode_graph(graph: Graph, renumber: bool = False) -> dict[str, list[Any]]:
     """A graph's tensors and operations as JSON values.
 
-    With `renumber`, ids count up in order of appearance, so graphs that differ only in them come out equal.
+    With `renumber`, ids count up in order of appearance and names are left out, so that neither tells graphs apart.
     """
     positions: dict[Tensor, int] = defaultdict(itertools.count().__next__)
     operations = [{"type": operation.type.name, **_encode(operation, positions)} for operation in graph.operations]
     tensors = [_encode(tensor, {}) for tensor in positions]
     if renumber:
         numbers: dict[int, int] = defaultdict(itertools.count().__next__)
-        tensors = [tensor | {"id": numbers[tensor["id"]]} for tensor in tensors]
+        for tensor in tensors:
+            tensor["id"] = numbers[tensor["id"]]
+            tensor.pop("label", None)
     return {"tensors": tensors, "operations": operations}
 
 
@@ -52,7 +54,8 @@ def decode_graph(content: Mapping[str, Any]) -> Graph:
     listed = document.array(content["operations"], "operations")
     check_size(len(listed))
     entries = document.array(content["tensors"], "tensors")
-    if len(entries) > _MOST_PORTS * max(1, len(listed)):
+    lists = (entry.get("parts") for entry in listed if isinstance(entry, dict))
+    if len(entries) > _MOST_PORTS * max(1, len(listed)) + sum(len(parts) for parts in lists if isinstance(parts, list)):
         raise BadParamError(f"it lists {len(entries)} tensors, more than its {len(listed)} operation(s) can use")
     tensors = [_built(Tensor, entry, f"tensors[{index}]") for index, entry in enumerate(entries)]
     return Graph.of([_operation(entry, tensors, f"operations[{index}]") for index, entry in enumerate(listed)])
@@ -83,9 +86,8 @@ def _encode(record: Any, positions: Mapping[Tensor, int]) -> dict[str, Any]:
 def _field_types(kind: type) -> dict[str, tuple[Any, ...]]:
     """For each field of a dataclass, the members of its union type, or else its one type."""
     hints = typing.get_type_hints(kind)
-    return {
-        field.name: typing.get_args(hints[field.name]) or (hints[field.name],) for field in dataclasses.fields(kind)
-    }
+    names = [field.name for field in dataclasses.fields(kind) if field.name not in getattr(kind, "PLACEMENT", ())]
+    return {name: typing.get_args(hints[name]) or (hints[name],) for name in names}
 
 
 def _decoded_fields(kind: type, entry: object, what: str, also: Sequence[str] = ()) -> dict[str, Any]:
@@ -122,6 +124,10 @@ def _built(kind: type, entry: object, what: str) -> Any:
         raise type(error)(f"{what}: {error}") from None
 
 
+def _tensor_at(position: object, tensors: Sequence[Tensor], what: str) -> Tensor:
+    return tensors[fields.integer(position, f"{what}, a position in tensors,", 0, len(tensors) - 1)]
+
+
 def _operation(entry: object, tensors: Sequence[Tensor], what: str) -> Operation:
     """An operation from a JSON object whose ports are positions in `tensors`."""
     if not isinstance(entry, dict) or "type" not in entry:
@@ -129,16 +135,20 @@ def _operation(entry: object, tensors: Sequence[Tensor], what: str) -> Operation
     kind = operation_class(_member(OperationType, entry["type"], f"{what}: type"))
     values = _decoded_fields(kind, entry, what, also=["type"])
     for name, value in values.items():
-        expected = _field_types(kind)[name][0]
+        expected, *more = _field_types(kind)[name]
         where = f"{what}: {name}"
-        if expected is Tensor:
-            values[name] = tensors[fields.integer(value, f"{where}, a position in tensors,", 0, len(tensors) - 1)]
+        if expected is Tensor and more == [...]:
+            values[name] = tuple(_tensor_at(position, tensors, where) for position in document.array(value, where))
+        elif more == [...]:
+            values[name] = fields.integers(value, where)
+        elif expected is Tensor:
+            values[name] = _tensor_at(value, tensors, where)
         elif dataclasses.is_dataclass(expected):
             values[name] = _built(expected, value, where)  # type: ignore[arg-type]
         elif expected is float:
             values[name] = fields.real(value, where)
         elif expected is int:
-            values[name] = fields.integer(value, where, least=-(2**63) if name == "seed" else 1)
+            values[name] = fields.integer(value, where, least=1 if name == "group_count" else -(2**63))
     try:
         return kind(**values)
     except (BadParamError, NotSupportedError) as error:

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -55,6 +55,7 @@ class SymbolCore:
         *,
         stride: Sequence[int] | None = None,
         lanes: int | None = None,
+        name: str | None = None,
     ) -> Self:
         """Have the plan store this value. By default it takes the inputs' type and layout, NCHW_VECT_C included."""
         data_type = self.style.data_type if dtype is None else DataType.of(dtype, "the output's dtype")
@@ -69,8 +70,15 @@ class SymbolCore:
             dim[1] //= lanes
         order = None if max(lanes, self.style.lanes) > 1 else self.style.order
         described = TensorBuilder().set_id(self.builder.new_id()).set_dim(dim).set_data_type(data_type)
+        if name is not None:
+            described.set_name(name)
         described.set_stride(packed_strides(dim, order) if stride is None else stride)
         return self._copy_to(described.set_vector_count_and_dimension(lanes, 1).build())
+
+    def set_name(self, name: str) -> Self:
+        """This symbol, under a name that errors, `explain` and pictures show in the place of its id."""
+        self.builder.name_tensor(self.id, fields.text(name, "the name"))
+        return replace(self, tensor=replace(self.tensor, label=name))
 
     def to(self, dtype: DataType | torch.dtype) -> Self:
         """Round to this type, without storing."""
@@ -135,6 +143,13 @@ class SymbolCore:
         if len(shape) != len(self.shape):
             return False
         return not any(old == 1 and new > 1 for new, old in zip(shape, self.shape, strict=True))
+
+    def _rounded(self) -> Self:
+        """This value in the float type that it would be stored in. Integers are left as they are."""
+        stored = self.style.data_type
+        if not stored.is_float or stored is self.tensor.data_type:
+            return self
+        return type(self)(self.builder, self.builder.converted(self.tensor, stored), self.style)
 
     def _stored_as(self, data_type: DataType) -> Self:
         """The same value, with another default type for `output`."""

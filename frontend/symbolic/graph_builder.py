@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...layouts import DataType
+from ...layouts import DataType, fields
 from ...layouts.errors import BadParamError
 from ...ops.ir.graph import Graph
 from ...ops.ir.operation import Operation
@@ -46,11 +46,21 @@ class GraphBuilder(Recorder):
         *,
         lanes: int = 1,
         reordered: bool = False,
+        weight: bool = False,
+        name: str | None = None,
     ) -> Symbol:
         """An input described as `TensorBuilder` would. With `lanes`, axis 1 and the strides count vectors."""
-        return Symbol.of(self, self._describe(dim, dtype, stride, lanes, reordered).build())
+        return Symbol.of(self, self._describe(dim, dtype, stride, lanes, reordered, name).set_weight(weight).build())
 
-    def input_like(self, example: Array, *, vectorized: bool = False, reordered: bool = False) -> Symbol:
+    def input_like(
+        self,
+        example: Array,
+        *,
+        vectorized: bool = False,
+        reordered: bool = False,
+        weight: bool = False,
+        name: str | None = None,
+    ) -> Symbol:
         """An input with this tensor's shape, strides and type. Its values are not kept.
 
         `vectorized` reads the last axis as the lanes of NCHW_VECT_C. `reordered` declares cuDNN's int8x32 order, for a
@@ -75,8 +85,7 @@ class GraphBuilder(Recorder):
                     "expected [N, C/lanes, ..., lanes] with the lanes innermost, as to_vect_c gives"
                 )
             stride = [step // lanes for step in stride]
-        builder = self._describe(dim, example.dtype, stride, lanes, reordered)
-        symbol = Symbol.of(self, builder.build())
+        symbol = self.input(dim, example.dtype, stride, lanes=lanes, reordered=reordered, weight=weight, name=name)
         if example.is_meta:
             return symbol
         self._devices.add(example.device)
@@ -87,13 +96,30 @@ class GraphBuilder(Recorder):
         tensor = symbol.tensor
         return Symbol.of(self, dataclasses.replace(tensor, id=self.new_id(), alignment=tensor.data_type.size))
 
-    def scalar(self, dtype: DataType | torch.dtype = DataType.FLOAT) -> Symbol:
+    def scalar(self, dtype: DataType | torch.dtype = DataType.FLOAT, *, name: str | None = None) -> Symbol:
         """A by-value input: a Python number that may change with every call. Fixed numbers can be used directly."""
-        return Symbol.of(self, self._describe([1], dtype).set_by_value().build())
+        return Symbol.of(self, self._describe([1], dtype, name=name).set_by_value().build())
 
     def constant(self, value: float, dtype: DataType | torch.dtype = DataType.FLOAT) -> Symbol:
         """A scalar that is fixed in the graph, and never bound."""
         return Symbol.of(self, self._describe([1], dtype).set_const_value(value).build())
+
+    def cat(self, symbols: Sequence[Symbol], axis: int = 0) -> Symbol:
+        """The symbols one after another along an axis. Their producers write straight into the result."""
+        first, *others = self._listed(symbols)
+        return first.followed_by(others, axis)
+
+    def stack(self, symbols: Sequence[Symbol], axis: int = 0) -> Symbol:
+        """The symbols one after another along a new axis."""
+        return self.cat([symbol.unsqueeze(axis) for symbol in self._listed(symbols)], axis)
+
+    def _listed(self, symbols: Sequence[Symbol]) -> list[Symbol]:
+        listed = [fields.instance(symbol, Symbol, "a symbol to join") for symbol in fields.ordered(symbols, "symbols")]
+        if not listed:
+            raise BadParamError("there is nothing to concatenate, expected at least one symbol")
+        if listed[0].builder is not self:
+            raise BadParamError(f"a symbol to join ({listed[0].tensor.name}) belongs to another GraphBuilder")
+        return listed
 
     def bernoulli(self, shape: Sequence[int], p: float = 0.5, *, seed: Counter = 0, offset: Counter = 0) -> Symbol:
         """Random values: 1 with probability p, else 0.
@@ -125,7 +151,8 @@ class GraphBuilder(Recorder):
         if self._handle is None and len(self._devices) > 1:
             raise BadParamError(f"the inputs are on devices {sorted(map(str, self._devices))}, expected one")
         handle = self._handle or (Handle.on(*self._devices) if self._devices else Handle.of(None))
-        return OperationGraph(handle, Graph.of(_tidied(recorded.needed_for(tensor.id for tensor in recorded.outputs))))
+        operations = _tidied(recorded.pruned(recorded.outputs).operations)
+        return OperationGraph(handle, Graph.of([operation.with_tensors(self._named) for operation in operations]))
 
     def _random(self, desc: RngDesc, shape: Sequence[int], seed: Counter, offset: Counter) -> Symbol:
         y = Symbol.of(self, self._describe(shape, DataType.FLOAT).set_virtual().build())
@@ -140,9 +167,12 @@ class GraphBuilder(Recorder):
         stride: Sequence[int] | None = None,
         lanes: int = 1,
         reordered: bool = False,
+        name: str | None = None,
     ) -> TensorBuilder:
         """A tensor builder with a new id and these fields."""
         builder = TensorBuilder().set_id(self.new_id()).set_dim(dim).set_data_type(dtype)
+        if name is not None:
+            builder.set_name(name)
         builder.set_vector_count_and_dimension(lanes, 1)
         builder.set_reorder_type(TensorReordering.INT8x32 if reordered else TensorReordering.NONE)
         return builder if stride is None else builder.set_stride(stride)

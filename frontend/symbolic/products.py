@@ -106,13 +106,6 @@ class ProductMethods(PointwiseMethods):
         a, b = self._rounded(), other._rounded()
         return a, b, promote(a.tensor.data_type, b.tensor.data_type)
 
-    def _rounded(self) -> Self:
-        """This value in the float type that it would be stored in. Integers are left as they are."""
-        stored = self.style.data_type
-        if stored.is_float and stored is not self.tensor.data_type:
-            return self.to(stored)
-        return self
-
     def _product_type(self, sums: DataType) -> DataType:
         """The type that a product is stored in: this symbol's, or the accumulator's for one-byte operands."""
         return self.style.data_type if self.style.data_type.size > 1 else sums

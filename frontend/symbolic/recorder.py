@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
-from typing import Any
 
+from ...layouts import DataType
 from ...ops.ir.operation import Operation
 from ...ops.ir.pointwise import Pointwise
 from ...ops.ir.tensor import Tensor
+from ...ops.shape.reshape import Reshape
 
 _FIRST_ID = 1000  # past the characters, so that messages show these ids as numbers
 
@@ -18,14 +19,35 @@ class Recorder:
         self._ids = itertools.count(_FIRST_ID)
         self._writers: dict[int, Operation] = {}
         self._lifted: dict[tuple[int, int], dict[int, int]] = {}  # what `unsqueeze` has made: new ids by old ones
+        self._names: dict[int, str] = {}
+        self._converted: dict[tuple[Tensor, DataType], Tensor] = {}
 
     def new_id(self) -> int:
         """An id that no other tensor of this builder has."""
         return next(self._ids)
 
     def add_operation(self, operation: Operation) -> None:
-        """Record an operation. `Symbol`'s methods do this."""
+        """Record an operation. `Symbol`'s methods do this. A copy is called what its source is."""
         self._writers.update(dict.fromkeys((tensor.id for tensor in operation.outputs), operation))
+        if isinstance(operation, Reshape) or (isinstance(operation, Pointwise) and operation.is_copy):
+            if name := self._names.get(operation.x.id, operation.x.label):
+                self._names[operation.y.id] = operation.y.label or name
+
+    def converted(self, tensor: Tensor, data_type: DataType) -> Tensor:
+        """`tensor` in another type. All who ask share one copy, so that it is stored once at most."""
+        if (tensor, data_type) not in self._converted:
+            copy = Tensor.scratch(self.new_id(), tensor.shape, data_type, tensor.layout.order)
+            self.add_operation(Pointwise.copy(tensor, copy))
+            self._converted[tensor, data_type] = copy
+        return self._converted[tensor, data_type]
+
+    def name_tensor(self, uid: int, name: str) -> None:
+        """Give a name to every descriptor of an id in the graph that is built."""
+        self._names[uid] = name
+
+    def _named(self, tensor: Tensor) -> Tensor:
+        name = self._names.get(tensor.id, tensor.label)
+        return tensor if name == tensor.label else dataclasses.replace(tensor, label=name)
 
     def unsqueeze(self, tensor: Tensor, before: int, after: int) -> Tensor:
         """`tensor` with more axes of extent 1. Pointwise results are computed anew at that rank, so they still fuse."""
@@ -47,7 +69,5 @@ class Recorder:
 
         for uid in sorted(writers):  # the order in which they were made
             lifted[uid] = self.new_id()
-            writer = writers[uid]
-            ports: dict[str, Any] = {port: lift(operand) for port, operand in writer.ports.items()}
-            self.add_operation(dataclasses.replace(writer, **ports))
+            self.add_operation(writers[uid].with_tensors(lift))
         return lift(tensor)

@@ -3,10 +3,11 @@
 from .norms import NormMethods
 from .products import ProductMethods
 from .reductions import ReductionMethods
-from .shapes import ShapeMethods
+from .resampling import ResampleMethods
+from .views import ViewMethods
 
 
-class Symbol(ProductMethods, ReductionMethods, NormMethods, ShapeMethods):
+class Symbol(ProductMethods, ReductionMethods, NormMethods, ResampleMethods, ViewMethods):
     """A tensor of a `GraphBuilder`, whose methods add operations and infer their results.
 
     Results stay in FLOAT (or DOUBLE, or a 32- or 64-bit integer) until `to` or `output` rounds them.

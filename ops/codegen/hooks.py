@@ -45,14 +45,15 @@ class Arguments:
     """Collects the `args` tuple that the hooks of one launch share."""
 
     def __init__(self) -> None:
-        self._slots: dict[int, tuple[int, Pointer | Scalar]] = {}
+        self._slots: dict[tuple[int, int], tuple[int, Pointer | Scalar]] = {}
 
     def slot(self, tensor: Tensor, written: bool = False) -> str:
         """The expression for a tensor's entry in `args`, which is added on first use."""
-        index, known = self._slots.get(tensor.id, (len(self._slots), None))
+        key = tensor.id, tensor.offset
+        index, known = self._slots.get(key, (len(self._slots), None))
         if known is None or written:
             argument = Scalar(tensor) if tensor.is_by_value else Pointer(tensor, written)
-            self._slots[tensor.id] = (index, argument)
+            self._slots[key] = (index, argument)
         return f"args[{index}]"
 
     def collected(self) -> tuple[Pointer | Scalar, ...]:
@@ -83,7 +84,7 @@ class HookWriter:
         self.arguments, self.space = arguments, space
         names = list(space.coordinates)
         self.lines = [f"{tuple_code(names)} = coords", f"{tuple_code([f'{name}_ok' for name in names])} = masks"]
-        self._values: dict[tuple[int, Layout], Value] = {}
+        self._values: dict[tuple[int, Layout, int], Value] = {}
         self._unrounded: dict[Value, Value] = {}  # what each narrow float was made from
 
     def finish(self, role: str, parameters: str, result: str | None = None) -> Hook:
@@ -236,8 +237,9 @@ def load_hook(
     tensor: Tensor,
     types: DataType | Sequence[DataType],
     prologue: Sequence[Pointwise] = (),
+    filler: float = 0,
 ) -> Hook:
-    """`LOAD(args, coords, masks)` gives a whole tile, rounded to `types` in turn, with zeros wherever a mask is false.
+    """`LOAD(args, coords, masks)` gives a whole tile, rounded to `types` in turn, and `filler` where a mask is false.
 
     `prologue` computes the tensor, if it is not in memory.
     """
@@ -249,8 +251,8 @@ def load_hook(
     for operation in prologue:
         writer.apply(operation)
     value = writer.value(tensor)
-    if not only_copies:  # f(0) need not be 0
-        value = writer.masked(writer.convert(value, value.data_type.register_type), 0)
+    if filler or not only_copies:  # f(0) need not be 0
+        value = writer.masked(writer.convert(value, value.data_type.register_type), filler)
     value = writer.convert(value, *([types] if isinstance(types, DataType) else types))
     if value.data_type is DataType.DOUBLE and not (only_copies and source.data_type is DataType.DOUBLE):
         value = writer.assign(f"opaque({value.code})", value.data_type)

@@ -79,6 +79,19 @@ class Convolution(Product):
             w_is_weights=True,
         )
 
+    def with_zeros_around(
+        self, padded: Tensor, x: Tensor, before: Sequence[int], after: Sequence[int]
+    ) -> "Convolution":
+        first = self.problem.spatial_axes[0]
+        is_spatial = not any((*before[:first], *after[:first])) and min(*before, *after) >= 0
+        keeps_vectors = x.vector_dimension in (-1, first - 1)
+        if self.x.view_key != padded.view_key or "x" in self.written or not (is_spatial and keeps_vectors):
+            return self
+        windows = self.problem.windows
+        pre = tuple(window.pre_padding + more for window, more in zip(windows, before[first:], strict=True))
+        post = tuple(window.post_padding + more for window, more in zip(windows, after[first:], strict=True))
+        return replace(self, x=x, desc=replace(self.desc, pre_padding=pre, post_padding=post))
+
     def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
         total = self._in_torch(*host_operands(self.operand_type, *map(read, self.inputs)))
         total = host_sums(total, self.operand_type).reshape(self.output_tensor.shape)

@@ -60,7 +60,7 @@ def lower_epilogue(
             writer.apply(operation)
         elif operation.y in group.stored:
             partials = _store_partial(writer, operation, bands, scratch)
-            unfinished.setdefault(operation.y.shape, []).append(replace(operation, x=partials))
+            unfinished.setdefault(operation.y.shape, []).append(replace(operation, x=partials, is_partial=True))
     elsewhere = {*returned, *(reduction.y for reduction in group.reductions)}
     for tensor in group.stored:  # after every load, so that an output may share its buffer with an input
         if tensor not in elsewhere:

@@ -48,6 +48,7 @@ class Constants(NamedTuple):
     shares: int
     """The programs among which one row's chunks are dealt."""
     wide: bool
+    term_scale: float
     """Whether coordinates need 64 bits."""
 
 
@@ -62,7 +63,7 @@ def moments_kernel(
     pdl_wait(USE_PDL)
     coords, masks = rows.chunk_of(row, share, G)
     first = LOAD(args, coords, masks)
-    pivot = divide(tl.sum(first, 1), tl.sum(masks[1].to(first.dtype), 1))[:, None]
+    pivot = divide(tl.sum(first * G.term_scale, 1), tl.sum(masks[1].to(first.dtype), 1) * G.term_scale)[:, None]
     pivot = tl.where(tl.abs(pivot) < INFINITY, pivot, 0)
     total, distances, squares = tl.zeros_like(first), tl.zeros_like(first), tl.zeros_like(first)
     count = program * 0
@@ -70,7 +71,7 @@ def moments_kernel(
         coords, masks = rows.chunk_of(row, chunk, G)
         x = LOAD(args, coords, masks)
         distance = tl.where(masks[1], x - pivot, 0)
-        total += x
+        total += x * G.term_scale
         distances += distance
         squares += distance * distance
         count += tl.minimum(G.columns - chunk * G.block_columns, G.block_columns).to(count.dtype)
@@ -133,7 +134,7 @@ def lower(group: Group, moments: Moments, block_rows: int, device: Device, scrat
     for partial in partials:
         writer.store(partial)
     constants = {
-        "G": Constants(count, columns, block_rows, block_columns, row_tiles, chunks, shares, wide),
+        "G": Constants(count, columns, block_rows, block_columns, row_tiles, chunks, shares, wide, mean.term_scale),
         "LOAD": load,
         "STORE": writer.finish("store", "args, given, coords, masks"),
         "USE_PDL": device.has_pdl,
@@ -143,7 +144,7 @@ def lower(group: Group, moments: Moments, block_rows: int, device: Device, scrat
 
     formula = Formula(scratch)
     terms, total, centre, spread = (formula.term(partial, partial.data_type) for partial in partials)
-    formula.add(replace(mean, x=total.tensor))
+    formula.add(replace(mean, x=total.tensor, is_partial=True))
     off = centre - mean.y
     formula.add(replace(squares, x=(spread + terms * off * off).tensor))
     return [main, *rows.finish(formula.operations, device, scratch)]  # type: ignore[arg-type]

@@ -69,9 +69,9 @@ class Tiling(NamedTuple):
 
 
 @triton.jit
-def own_tile(G: tl.constexpr) -> tl.tuple:
-    """The rows, columns and slots of this program's tile in the `Tiling` G."""
-    tile = tl.program_id(0).to(tl.int64 if G.wide else tl.int32)
+def tile_of(program: tl.tensor, G: tl.constexpr) -> tl.tuple:
+    """The rows, columns and slots of a program's tile in the `Tiling` G."""
+    tile = program.to(tl.int64 if G.wide else tl.int32)
     row = (tile // G.column_tiles * G.block_rows + tl.arange(0, G.block_rows))[:, None]
     column = (tile % G.column_tiles * G.block_columns + tl.arange(0, G.block_columns))[None, :]
     return row, column, (tile // G.column_tiles, tile % G.column_tiles)
@@ -80,7 +80,7 @@ def own_tile(G: tl.constexpr) -> tl.tuple:
 @triton.jit
 def pointwise_kernel(args: tl.tuple, G: tl.constexpr, EPILOGUE: tl.constexpr, USE_PDL: tl.constexpr) -> None:
     """Run the epilogue hook, which does all the loading and storing, on one tile."""
-    row, column, slots = own_tile(G)
+    row, column, slots = tile_of(tl.program_id(0), G)
     pdl_wait(USE_PDL)
     EPILOGUE(args, (), (row, column), (row < G.rows, column < G.columns), slots)
 

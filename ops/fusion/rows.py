@@ -139,7 +139,10 @@ def rows_are_adjacent(group: Group) -> bool:
 
 def terms_of(writer: HookWriter, reduction: Reduce) -> Value:
     """A tile of a reduction's terms in its working type, with its identity wherever a mask is false."""
-    return writer.masked(writer.convert(writer.value(reduction.x), reduction.working_type), reduction.identity)
+    terms = writer.convert(writer.value(reduction.x), reduction.working_type)
+    if reduction.term_scale != 1 and not reduction.is_partial:
+        terms = writer.assign(f"{terms.code} * {reduction.term_scale}", terms.data_type)
+    return writer.masked(terms, reduction.identity)
 
 
 def partials_of(reduction: Reduce, space: Space, slots: int, scratch: Scratch) -> tuple[Tensor, int]:
@@ -251,7 +254,7 @@ def _stores_along_columns(group: Group) -> bool:
 def _complete(writer: HookWriter, reduction: Reduce, total: str) -> None:
     """Define a reduction's result from its total: divided, rooted and rounded as it asks."""
     if reduction.divisor != 1:
-        total = f"divide({total}, constant({float(reduction.divisor)}, {type_code(reduction.working_type)}))"
+        total = f"divide({total}, constant({reduction.divisor * reduction.term_scale}, {type_code(reduction.working_type)}))"
     value = writer.assign(f"square_root({total})" if reduction.root else total, reduction.working_type)
     writer.define(reduction.y, writer.convert(value, reduction.y.data_type))
 

@@ -9,6 +9,7 @@ import torch
 from ...layouts import DataType
 from .operation import Operation, Reader
 from .pointwise import Pointwise
+from .tensor import Tensor
 
 
 class Anchor(Operation):
@@ -36,6 +37,10 @@ class Anchor(Operation):
     def bands(self) -> Sequence[Sequence[int]]:
         """The result's axes, as its kernels group them. An epilogue can reduce over whole bands, if there are any."""
         return ()
+
+    def with_zeros_around(self, padded: Tensor, x: Tensor, before: Sequence[int], after: Sequence[int]) -> "Anchor":
+        """The same operation on x, if it can supply the zeros that make its operand `padded` of x. Otherwise itself."""
+        return self
 
     @abc.abstractmethod
     def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:

@@ -32,6 +32,10 @@ class Formula:
         self.add(Pointwise.copy(source, destination))
         return destination
 
+    def in_memory(self, tensor: Tensor) -> Tensor:
+        """The tensor, or a temporary that holds it if it is by-value and so has no address."""
+        return self.copy(tensor, self.scratch.like(tensor)) if tensor.is_by_value else tensor
+
 
 class Composite(Operation):
     """An operation that is spelled in others before the graph is partitioned, and so needs no kernel of its own."""

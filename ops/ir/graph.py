@@ -53,6 +53,10 @@ class Graph:
         """The tensors that the caller receives."""
         return tuple(t for t in self.tensors.values() if t.id in self.writers and not t.is_virtual)
 
+    def pruned(self, outputs: Iterable[Tensor]) -> "Graph":
+        """The graph without the operations that none of these tensors depends on."""
+        return Graph(self.needed_for(tensor.id for tensor in outputs))
+
     @property
     def tag(self) -> str:
         return "".join(f"{operation.tag}_" for operation in self.operations)
@@ -79,7 +83,7 @@ def _same_tensor(a: Tensor, b: Tensor) -> bool:
     def essence(t: Tensor) -> tuple[object, ...]:
         moving = tuple(axis for axis in t.layout.axes if axis)
         alignment = None if t.is_virtual else t.alignment
-        return moving, t.data_type, t.is_virtual, t.is_by_value, repr(t.const_value), alignment
+        return moving, t.data_type, t.is_virtual, t.is_by_value, t.is_weight, repr(t.const_value), alignment
 
     return essence(a) == essence(b) and (a.shape == b.shape or len(a.shape) != len(b.shape))
 

@@ -6,7 +6,7 @@ import dataclasses
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -19,7 +19,7 @@ Reader = Callable[[Tensor], torch.Tensor]
 
 
 class OperationType(enum.Enum):
-    """The kinds of operation that cuDNN's graphs have."""
+    """The kinds of operation that cuDNN's graphs have, and from SLICE on, tridnn's additions."""
 
     CONVOLUTION_FORWARD = enum.auto()
     POINTWISE = enum.auto()
@@ -39,6 +39,12 @@ class OperationType(enum.Enum):
     RNG = enum.auto()
     RESHAPE = enum.auto()
     PAGED_CACHE_LOAD = enum.auto()
+    CONCAT = enum.auto()
+    SLICE = enum.auto()
+    PAD = enum.auto()
+    EXPAND = enum.auto()
+    PIXEL_SHUFFLE = enum.auto()
+    GATHER = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,9 +74,31 @@ class Operation(abc.ABC):
 
     @cached_property
     def ports(self) -> dict[str, Tensor]:
-        """The tensors that are set, by the name of their field."""
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {port: value for port, value in values.items() if isinstance(value, Tensor)}
+        """The tensors that are set, by the name of their field. Those in a list have their position after it."""
+        ports = {}
+        for name, value in self._tensor_fields().items():
+            if isinstance(value, Tensor):
+                ports[name] = value
+            else:
+                ports |= {f"{name}[{position}]": tensor for position, tensor in enumerate(value)}
+        return ports
+
+    def _tensor_fields(self) -> dict[str, Tensor | tuple[Tensor, ...]]:
+        found = {}
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value[0] if isinstance(value, tuple) and value else value, Tensor):
+                found[field.name] = value
+        return found
+
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """The operation on the descriptors that `change` gives for its own."""
+        if all(change(tensor) is tensor for tensor in self.ports.values()):
+            return self
+        changed: dict[str, Any] = {}
+        for name, value in self._tensor_fields().items():
+            changed[name] = change(value) if isinstance(value, Tensor) else tuple(map(change, value))
+        return dataclasses.replace(self, **changed)
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -98,6 +126,8 @@ class Operation(abc.ABC):
         for tensor in self.outputs:
             if tensor.is_by_value:
                 raise self.refuse(f"it writes {tensor.name}, which is by-value and so can only be read")
+            if tensor.is_weight:
+                raise self.refuse(f"it writes {tensor.name}, which is a weight and so can only be read")
             if tensor.layout.may_overlap:
                 raise self.refuse(
                     f"it writes {tensor.name}, whose stride {list(tensor.stride)} over dim {list(tensor.dim)} "

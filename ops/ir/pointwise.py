@@ -87,6 +87,11 @@ class Pointwise(Operation):
         return self.desc.mode is PointwiseMode.IDENTITY and self.alpha == 1
 
     @property
+    def keeps_bits(self) -> bool:
+        """Whether it is a copy that changes no type."""
+        return self.is_copy and self.x.data_type is self.compute_type is self.y.data_type
+
+    @property
     def scaled_operands(self) -> dict[str, tuple[Tensor, float]]:
         """The numeric operands and their factors, by port. The selector t is a truth value and is not among them."""
         operands = {"x": (self.x, self.alpha)}

@@ -47,6 +47,8 @@ class Reduce(Operation):
     """The register type in which the terms are combined."""
     divisor: int = 1
     root: bool = False
+    is_partial: bool = False
+    """Whether x holds partial results of this reduction, whose terms have been scaled already."""
 
     @property
     def tag(self) -> str:
@@ -55,6 +57,11 @@ class Reduce(Operation):
     @property
     def operands_read(self) -> tuple[Tensor, ...]:
         return (self.x,)
+
+    @property
+    def term_scale(self) -> float:
+        """The power of two that kernels multiply a mean's terms by, so that their sum cannot overflow."""
+        return 2.0 ** -(self.divisor - 1).bit_length() if self.working_type.is_float else 1.0
 
     @property
     def identity(self) -> float:

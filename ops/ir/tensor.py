@@ -4,13 +4,14 @@ import enum
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ...layouts import DataType, Layout, fields, int8x32
 from ...layouts.algebra import packed_strides
 from ...layouts.dtypes import scalar
 from ...layouts.errors import BadParamError, NotSupportedError
+from ...layouts.views import sliced
 
 MAX_RANK = 8
 MAX_ELEMENTS = 2**40  # also from the first to the last, gaps included
@@ -51,6 +52,8 @@ class Tensor:
 
     `dim` and `stride` are as in cuDNN: for a vectorised tensor they count whole vectors. `shape` and `layout` count
     elements. An `alignment` of None promises nothing.
+
+    Planning makes descriptors for parts of other tensors' memory. Only those have the fields in `PLACEMENT`.
     """
 
     id: int
@@ -64,12 +67,26 @@ class Tensor:
     vector_count: int = 1
     vector_dimension: int = -1
     reorder_type: TensorReordering = TensorReordering.NONE
+    is_weight: bool = False
+    """An input that seldom changes. Work on weights alone gets launches of its own, which `prepare` can run once."""
+    label: str | None = field(default=None, compare=False)
+    """The caller's name for it. It is only ever shown."""
+    buffer: "Tensor | None" = field(default=None, repr=False)
+    """The tensor in whose memory it lies, if it has none of its own."""
+    offset: int = field(default=0, repr=False)
+    """Elements from the start of that memory to its first."""
+    arrangement: Layout | None = field(default=None, repr=False)
+    """Its layout, if `dim` and `stride` cannot say that."""
+
+    PLACEMENT = ("buffer", "offset", "arrangement")
 
     def __post_init__(self) -> None:
         self._check_extents()
         self._check_vectors()
         if self.is_by_value:
             self._check_by_value()
+        if self.is_weight and self.is_virtual:
+            raise BadParamError(f"{self.name}: it is both virtual and a weight, expected a weight to be an input")
         if self.reorder_type is TensorReordering.INT8x32:
             self._int8x32_layout()
 
@@ -82,7 +99,13 @@ class Tensor:
 
     @property
     def name(self) -> str:
-        return tensor_name(self.id)
+        """What messages call it: the caller's name, or else its id."""
+        return self.label or tensor_name(self.id)
+
+    @property
+    def storage(self) -> "Tensor":
+        """The tensor whose id its memory is bound or allocated under."""
+        return self.buffer or self
 
     @property
     def dim_count(self) -> int:
@@ -100,6 +123,8 @@ class Tensor:
     @cached_property
     def layout(self) -> Layout:
         """The map from logical coordinates to offsets, in elements."""
+        if self.arrangement:
+            return self.arrangement
         if self.reorder_type is TensorReordering.INT8x32:
             return self._int8x32_layout()
         vectors = Layout.strided(self.dim, self.stride)
@@ -113,6 +138,8 @@ class Tensor:
     @property
     def is_aligned(self) -> bool:
         """Whether kernels may use full-width loads. Execution sees to it for tensors that promise nothing."""
+        if self.buffer:
+            return self.buffer.is_aligned and self.offset * self.data_type.size % VECTOR_BYTES == 0
         return self.is_virtual or self.alignment is None or self.alignment >= VECTOR_BYTES
 
     @property
@@ -126,9 +153,36 @@ class Tensor:
         return (*(s * self.vector_count for s in self.stride), 1) if self.vector_count > 1 else self.stride
 
     @cached_property
-    def view_key(self) -> tuple[int, Layout]:
+    def view_key(self) -> tuple[int, Layout, int]:
         """A key that is equal for two descriptors exactly when they put the same element at every coordinate."""
-        return self.id, self.layout
+        return self.id, self.layout, self.offset
+
+    def rearranged(self, layout: Layout, shift: int = 0) -> "Tensor":
+        """Another view of the same memory, which starts `shift` elements further on."""
+        split = [axis for axis, factors in enumerate(layout.axes) if len(factors) > 1]
+        lanes = layout.run(split[0]) if len(split) == 1 and len(layout.axes[split[0]]) == 2 else 1
+        outer = [factors[0] if factors else (1, lanes) for factors in layout.axes]
+        is_vectorized = lanes > 1 and not any(stride % lanes for _, stride in outer)
+        if is_vectorized:
+            dim, stride = tuple(extent for extent, _ in outer), tuple(stride // lanes for _, stride in outer)
+        else:
+            dim, stride = layout.shape, tuple(factors[-1].stride if factors else 1 for factors in layout.axes)
+        return replace(
+            self,
+            dim=dim,
+            stride=stride,
+            vector_count=lanes if is_vectorized else 1,
+            vector_dimension=split[0] if is_vectorized else -1,
+            reorder_type=TensorReordering.NONE,
+            buffer=self.storage,
+            offset=self.offset + shift,
+            arrangement=layout if split and not is_vectorized else None,
+        )
+
+    def sliced(self, axis: int, picked: range) -> "Tensor | None":
+        """The view of these positions along an axis, or None if no layout reaches them."""
+        found = sliced(self.layout, axis, picked)
+        return None if found is None else self.rearranged(*found)
 
     def unsqueeze(self, before: int, after: int = 0) -> "Tensor":
         """The same tensor with more axes of extent 1."""
@@ -145,6 +199,9 @@ class Tensor:
             f"reordered {self.reorder_type.name}": self.reorder_type is not TensorReordering.NONE,
             f"aligned to {self.alignment}": self.alignment is not None,
             "virtual": self.is_virtual,
+            "weight": self.is_weight,
+            f"from element {self.offset} of {self.storage.name}": bool(self.offset) or self.storage.id != self.id,
+            "in a layout of several strides per axis": self.arrangement is not None,
             "by value": self.is_by_value,
             f"constant {self.const_value}": self.const_value is not None,
         }
@@ -232,3 +289,7 @@ class Scratch:
 
     def tensor(self, shape: Sequence[int], data_type: DataType, order: Sequence[int] | None = None) -> Tensor:
         return Tensor.scratch(self.new_id(), shape, data_type, order)
+
+    def like(self, other: Tensor) -> Tensor:
+        """A packed temporary with another tensor's shape, type, name and order of axes."""
+        return replace(self.tensor(other.shape, other.data_type, other.layout.order), label=other.label)

@@ -1,15 +1,17 @@
-"""Expand composite operations into primitives and anchors."""
+"""Spell a graph in primitives and anchors."""
 
 from ..ir.formula import Composite, Formula
 from ..ir.graph import Graph
+from .views import join_zero_padding, lower_views, place_concatenations
 
 
 def primitives(graph: Graph) -> Graph:
-    """The same graph in primitives, less whatever no output depends on."""
+    """The same graph in primitives, anchors and joins, less whatever no output depends on."""
     formula = Formula()
-    for operation in graph.operations:
+    for operation in join_zero_padding(graph).operations:
         if isinstance(operation, Composite):
             operation.expand(formula)
         else:
             formula.add(operation)
-    return Graph(Graph(tuple(formula.operations)).needed_for(tensor.id for tensor in graph.outputs))
+    expanded = Graph(tuple(formula.operations)).pruned(graph.outputs)
+    return lower_views(place_concatenations(expanded, formula.scratch), formula.scratch).pruned(graph.outputs)

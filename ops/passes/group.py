@@ -67,14 +67,14 @@ class Group:
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
         """The tensors that the group takes from outside."""
-        found: dict[int, Tensor] = {}
+        found: dict[tuple[int, int], Tensor] = {}
 
         def collect(operations: Sequence[Operation], earlier: Sequence[Operation]) -> None:
             made = {tensor.view_key for operation in (*earlier, *operations) for tensor in operation.outputs}
             for operation in operations:
                 for tensor in operation.inputs:
                     if tensor.view_key not in made and tensor.const_value is None:
-                        found[tensor.id] = tensor
+                        found[tensor.id, tensor.offset] = tensor
 
         if self.anchor:
             collect([*self.prologue, self.anchor], [])

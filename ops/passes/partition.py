@@ -7,6 +7,9 @@ on its result while that is still in registers (the epilogue) and those that com
 Pointwise work that follows no anchor or reduction floats: it is computed inside each group that needs it, and gets a
 group of its own only if it must be in memory.
 
+Work on weights alone comes first, in groups of its own. A concatenation is only a `Join`: no group runs it, but its
+parts must all be stored before its result is read.
+
 Groups run in the order in which they were opened. An operation joins the latest group that it depends on, so no group
 can ever wait for a later one.
 
@@ -25,6 +28,7 @@ from ..ir.operation import Operation, fits
 from ..ir.pointwise import Pointwise
 from ..ir.reduce import Reduce
 from ..ir.tensor import Tensor
+from ..ir.view import Join
 from .expand import primitives
 from .group import Group
 
@@ -72,19 +76,45 @@ class _Partitioner:
         self.floating: dict[int, Pointwise] = {}
         self.depends_on: dict[int, set[int]] = {}  # for a floating tensor, at least the floating work behind it
         self.widest_use = _widest_uses(graph)
+        self.closed = 0  # the number of groups that take no more work
 
     def groups(self) -> tuple[Group, ...]:
-        for operation in self.graph.operations:
-            if isinstance(operation, Pointwise):
-                self.place_pointwise(operation)
-            elif isinstance(operation, Reduce):
-                self.place_reduction(operation)
-            else:
-                assert isinstance(operation, Anchor)
-                self.place_anchor(operation)
+        on_weights, rest = _split_by_weights(self.graph)
+        for operation in on_weights:
+            self.place(operation)
+        self.close_groups(rest)
+        for operation in rest:
+            self.place(operation)
         for tensor in reversed(self.graph.outputs):
             self.materialize(tensor)
         return self.finish()
+
+    def place(self, operation: Operation) -> None:
+        if isinstance(operation, Pointwise):
+            self.place_pointwise(operation)
+        elif isinstance(operation, Reduce):
+            self.place_reduction(operation)
+        elif isinstance(operation, Join):
+            self.place_join(operation)
+        else:
+            assert isinstance(operation, Anchor)
+            self.place_anchor(operation)
+
+    def close_groups(self, later: Iterable[Operation]) -> None:
+        """Store what the `later` operations need of the work so far, and let none of them join it."""
+        for operation in later:
+            for tensor in operation.inputs:
+                while tensor.id in self.floating and self.floating[tensor.id].keeps_bits:  # a view is read in place
+                    tensor = self.floating[tensor.id].x
+                self.materialize(tensor)
+        self.closed = len(self.drafts)
+        self.stage = {uid: stage | 1 for uid, stage in self.stage.items()}
+
+    def place_join(self, join: Join) -> None:
+        for part in join.parts:
+            self.materialize(part)
+        self.home[join.y.id] = max(self.home[part.id] for part in join.parts)
+        self.stage[join.y.id] = 2 * self.home[join.y.id] + 1
 
     def place_anchor(self, anchor: Anchor) -> None:
         """Open a group for an anchor. Each of its operands gets a prologue, or goes to memory."""
@@ -151,7 +181,7 @@ class _Partitioner:
 
     def is_another_view(self, tensor: Tensor) -> bool:
         """Whether a result is read in another arrangement than it was written, which takes a trip through memory."""
-        return tensor.id in self.stage and tensor.layout != self.graph.tensors[tensor.id].layout
+        return tensor.id in self.stage and tensor.view_key != self.graph.tensors[tensor.id].view_key
 
     def stage_of(self, tensor: Tensor) -> int:
         """The stage of a tensor as it is read, or -1 for an input. Another view of a result sends it to memory."""
@@ -168,7 +198,7 @@ class _Partitioner:
 
     def group_for(self, domain: tuple[int, ...], stage: int, kept: tuple[int, ...] | None = None) -> int:
         """A recent group that runs over `domain` and is late enough, or else a new one. `kept` is a reduction's."""
-        for index in reversed(range(len(self.drafts))[-_LOOK_BACK:]):
+        for index in reversed(range(self.closed, len(self.drafts))[-_LOOK_BACK:]):
             draft = self.drafts[index]
             takes_reductions = draft.anchor is None and draft.kept in (None, kept)
             if draft.domain == domain and draft.has_room and stage <= 2 * index and (kept is None or takes_reductions):
@@ -208,6 +238,7 @@ class _Partitioner:
 
         groups = [Group(d.anchor, in_order(d.epilogue), (), d.domain, in_order(d.prologue)) for d in self.drafts]
         shared = {tensor.id for group in groups for tensor in group.inputs}
+        shared |= {part.id for join in self.graph.operations if isinstance(join, Join) for part in join.parts}
 
         def stored(index: int) -> tuple[Tensor, ...]:
             made = (tensor for operation in groups[index].operations for tensor in operation.outputs)
@@ -216,6 +247,20 @@ class _Partitioner:
 
         complete = (replace(group, stored=stored(index)) for index, group in enumerate(groups))
         return tuple(group for group in complete if group.stored)
+
+
+def _split_by_weights(graph: Graph) -> tuple[list[Operation], list[Operation]]:
+    """The operations that depend on weights and on no other input, and the rest."""
+    fixed = {tensor.id for tensor in graph.inputs if tensor.is_weight}
+    on_weights, rest = [], []
+    for operation in graph.operations:
+        variables = [tensor.id for tensor in operation.inputs if tensor.const_value is None]
+        if variables and fixed.issuperset(variables) and all(tensor.is_virtual for tensor in operation.outputs):
+            fixed.update(tensor.id for tensor in operation.outputs)
+            on_weights.append(operation)
+        else:
+            rest.append(operation)
+    return on_weights, rest
 
 
 def _is_view(prologue: Mapping[int, Pointwise]) -> bool:

@@ -137,7 +137,15 @@ class Launch:
 
     @property
     def hooks(self) -> tuple[Hook, ...]:
-        return tuple(value for value in self.constants.values() if isinstance(value, Hook))
+        return tuple(dict.fromkeys(_hooks_in(tuple(self.constants.values()))))
 
     def describe(self) -> str:
         return f"{self.name or self.kernel.__name__}, grid {self.programs}, block {self.block[0]}"
+
+
+def _hooks_in(constant: object) -> Iterator[Hook]:
+    if isinstance(constant, Hook):
+        yield constant
+    elif isinstance(constant, tuple):
+        for item in constant:
+            yield from _hooks_in(item)

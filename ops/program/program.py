@@ -74,9 +74,9 @@ class Program:
 
     @cached_property
     def tensors(self) -> dict[int, Tensor]:
-        """The widest view of each tensor that the steps use, by id."""
-        used = (tensor for step in self.steps for tensor in (*step.reads, *step.writes))
-        return {tensor.id: tensor for tensor in sorted(used, key=lambda tensor: tensor.nbytes)}
+        """The widest descriptor of each buffer that the steps use, by id."""
+        used = (buffer for step in self.steps for buffer in _buffers(*step.reads, *step.writes))
+        return {buffer.id: buffer for buffer in sorted(used, key=lambda buffer: buffer.nbytes)}
 
     @property
     def launches(self) -> tuple[Launch, ...]:
@@ -85,12 +85,12 @@ class Program:
     @cached_property
     def offsets(self) -> dict[int, int]:
         """Each temporary's byte offset in the workspace, by id. Those that are never alive together share room."""
-        last_use = {t.id: index for index, step in enumerate(self.steps) for t in (*step.reads, *step.writes)}
+        last_use = {t.id: index for index, step in enumerate(self.steps) for t in _buffers(*step.reads, *step.writes)}
         offsets: dict[int, int] = {}
         alive: list[Tensor] = []
         for index, step in enumerate(self.steps):
             alive = [tensor for tensor in alive if last_use[tensor.id] >= index]
-            for tensor in step.writes:
+            for tensor in _buffers(*step.writes):
                 if tensor.is_virtual and tensor.id not in offsets and tensor.id not in self.held:
                     offsets[tensor.id] = _first_gap(sorted((offsets[t.id], t.nbytes) for t in alive), tensor.nbytes)
                     alive.append(tensor)
@@ -109,16 +109,22 @@ class Program:
         """Split into the steps that depend on these tensors alone, to run once, and the rest."""
         known = set(constants)
         once, rest = [], []
-        writers = Counter(tensor.id for step in self.steps for tensor in step.writes)  # several, for a buffer of chunks
+        # A concatenation has several writers, and so has a buffer that is filled in chunks.
+        writers = Counter(buffer.id for step in self.steps for buffer in _buffers(*step.writes))
         for step in self.steps:
-            is_settled = all(tensor.id in known for tensor in step.reads) and (step.reads or constants)
-            if is_settled and all(tensor.is_virtual and writers[tensor.id] == 1 for tensor in step.writes):
-                known.update(tensor.id for tensor in step.writes)
+            reads, writes = _buffers(*step.reads), _buffers(*step.writes)
+            is_settled = all(buffer.id in known for buffer in reads) and (reads or constants)
+            if is_settled and all(buffer.is_virtual and writers[buffer.id] == 1 for buffer in writes):
+                known.update(buffer.id for buffer in writes)
                 once.append(step)
             else:
                 rest.append(step)
-        held = frozenset(t.id for step in rest for t in step.reads if t.is_virtual and t.id in known)
+        held = frozenset(t.id for step in rest for t in _buffers(*step.reads) if t.is_virtual and t.id in known)
         return Program(tuple(once), held | self.held), Program(tuple(rest), held)
+
+
+def _buffers(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.storage for tensor in tensors]
 
 
 def _first_gap(taken: Sequence[tuple[int, int]], size: int) -> int:

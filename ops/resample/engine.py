@@ -20,9 +20,10 @@ from ..ir.tensor import Scratch
 from ..passes.group import Group
 from ..program.device import Device
 from ..program.launch import Launch
-from .descriptor import PaddingMode, ResampleDesc, ResampleMode
-from .kernel import Constants, ResampleAxis, resample_kernel
-from .operations import Resample, ResampleBackward
+from .axis import ResampleAxis, axes_of
+from .descriptor import PaddingMode
+from .kernel import Constants, resample_kernel
+from .operations import Resample
 
 
 class Config(NamedTuple):
@@ -31,40 +32,6 @@ class Config(NamedTuple):
     block_pixels: int
     block_channels: int
     warps: int
-
-
-def _axes(op: Resample) -> list[ResampleAxis]:
-    """The depth, height and width axes. Those that the tensors lack have extent 1."""
-    desc = op.desc
-    backward = isinstance(op, ResampleBackward)
-    x, y = (op.output_tensor, op.source) if backward else (op.source, op.output_tensor)
-    axes = [_axis(desc, backward, 1, 1) for _ in range(5 - len(x.shape))]
-    for index, (inputs, outputs) in enumerate(zip(x.shape[2:], y.shape[2:], strict=True)):
-        if desc.mode.is_pooling:
-            pooling = (desc.window_dim[index], desc.spatial_stride[index], desc.pre_padding[index])
-            axes.append(_axis(desc, backward, inputs, outputs, *map(int, pooling)))
-        else:
-            axes.append(_axis(desc, backward, inputs, outputs))
-    return axes
-
-
-def _axis(
-    desc: ResampleDesc, backward: bool, inputs: int, outputs: int, window: int = 1, stride: int = 1, padding: int = 0
-) -> ResampleAxis:
-    repeats = desc.mode is ResampleMode.AVGPOOL_INCLUDE_PADDING and desc.padding_mode is PaddingMode.EDGE_VAL_PAD
-    if desc.mode.is_pooling:
-        reach = 2 * window if repeats else window
-        visits = triton.cdiv(reach, stride) if backward else window
-    elif desc.mode is ResampleMode.NEAREST:
-        visits = triton.cdiv(outputs, inputs) if backward else 1
-    else:
-        visits = triton.cdiv(2 * outputs, inputs) + 2 if backward else 2
-    destinations, sources = (inputs, outputs) if backward else (outputs, inputs)
-    if desc.mode is ResampleMode.BILINEAR or backward:
-        visits = min(visits, sources)
-    return ResampleAxis(
-        desc.mode.value, inputs, outputs, window, stride, padding, repeats, backward, destinations, sources, visits
-    )
 
 
 def _unrolled_visits(d: ResampleAxis, h: ResampleAxis, w: ResampleAxis) -> int:
@@ -89,12 +56,12 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
     op = group.anchor_as(Resample)  # type: ignore[type-abstract]
     arguments = Arguments()
-    d, h, w = _axes(op)
+    d, h, w = axes_of(op)
     rank, channels = len(group.domain), group.domain[1]
     pixels = math.prod(group.domain) // channels
     largest = max(pixels + config.block_pixels, channels + config.block_channels)
-    if not op.desc.mode.is_pooling:  # interpolation multiplies positions by extents
-        largest = max(largest, *(4 * (a.inputs + a.visits) * (a.outputs + a.visits) for a in (d, h, w)))
+    if not op.desc.has_window:
+        largest = max(largest, *(axis.largest_product for axis in (d, h, w)))
     geometry = Constants(
         d,
         h,
@@ -104,7 +71,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         block_pixels=config.block_pixels,
         block_channels=config.block_channels,
         channel_tiles=triton.cdiv(channels, config.block_channels),
-        pads_with_zeros=op.desc.padding_mode is PaddingMode.ZERO_PAD,
+        pads_with_zeros=op.desc.padding_mode is PaddingMode.ZERO_PAD and op.desc.has_window,
         propagates_nan=op.desc.nan_propagation is NanPropagation.PROPAGATE_NAN,
         has_index=op.idx is not None,
         index_type=tl.int64 if largest >= INT32_LIMIT else tl.int32,

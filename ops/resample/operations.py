@@ -63,6 +63,29 @@ class Resample(Anchor, Composite):
     def bands(self) -> Sequence[Sequence[int]]:
         return [0, *range(2, len(self.source.shape))], [1]
 
+    @property
+    def sizes(self) -> list[tuple[int, int]]:
+        """Along each spatial axis, the extents of the forward operation's input and output."""
+        pairs = zip(self.source.shape[2:], self.output_tensor.shape[2:], strict=True)
+        return [(b, a) if self.type is OperationType.RESAMPLE_BWD else (a, b) for a, b in pairs]
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        """A pooling's taps along each axis. Adaptive windows all count as the largest."""
+        if self.desc.adaptive:
+            return tuple(in_torch.adaptive_window(inputs, outputs) for inputs, outputs in self.sizes)
+        return tuple(map(int, self.desc.window_dim))
+
+    def _check_source_steps(self) -> None:
+        steps = self.desc.source_steps
+        if len(steps) != len(self.sizes):
+            raise self.refuse(f"source_steps has {len(steps)} values, expected one for each of {len(self.sizes)} axes")
+        for axis, (step, (inputs, outputs)) in enumerate(zip(steps, self.sizes, strict=True)):
+            if (outputs - 1) * step >= inputs:
+                raise self.refuse(
+                    f"on spatial axis {axis}, {outputs} outputs that are {step} apart run past the {inputs} inputs"
+                )
+
     def _check(self, x_port: str, y_port: str) -> None:
         """Raise unless the ports on the input's side and on the output's side suit the descriptor."""
         x, y, desc = self.ports[x_port], self.ports[y_port], self.desc
@@ -76,13 +99,17 @@ class Resample(Anchor, Composite):
             raise self.refuse(
                 f"the window {list(desc.window_dim)} does not fit the padded {list(x.shape[2:])} of {x.name}"
             )
-        if (largest := max(*x.shape[2:], *sizes, *desc.spatial_stride, math.prod(desc.window_dim))) > MAX_SIZE:
+        if (
+            largest := max(*x.shape[2:], *sizes, *desc.spatial_stride, *desc.reaches, math.prod(desc.window_dim))
+        ) > MAX_SIZE:
             raise NotSupportedError(
                 f"{self.describe()}: a spatial size, a stride or the window's volume is {largest}, "
                 f"and the limit is {MAX_SIZE}"
             )
         self.require_shape(y_port, x.shape[:2] + sizes)
         self.require_shape("idx", y.shape)
+        if desc.source_steps:
+            self._check_source_steps()
         if self.source.is_by_value:
             raise self.refuse(f"{self.source.name} is by-value, expected a tensor in memory")
         if self.beta and self.output_tensor.is_virtual:
@@ -92,7 +119,7 @@ class Resample(Anchor, Composite):
         if self.idx:
             if desc.mode is not ResampleMode.MAXPOOL:
                 raise self.refuse(f"idx ({self.idx.name}) is set, but only MAXPOOL has an index")
-            dtype, positions = self.idx.data_type.dtype, math.prod(desc.window_dim)
+            dtype, positions = self.idx.data_type.dtype, math.prod(self.window)
             if dtype.is_floating_point or dtype == torch.bool or positions > torch.iinfo(dtype).max + 1:
                 raise self.refuse(
                     f"idx ({self.idx.name}) is {self.idx.data_type}, "
@@ -138,7 +165,7 @@ class ResampleForward(Resample):
         x = convert(read(self.x), self.working_type).double()
         if self.desc.mode is not ResampleMode.MAXPOOL:
             return (self._blended(in_torch.linear(self.desc, x, self.output_tensor.shape[2:]), read),)
-        largest, index = in_torch.max_pool(self.desc, x)
+        largest, index = in_torch.max_pool(self.desc, x, self.output_tensor.shape[2:])
         if len(self.outputs) == 1:
             return (self._blended(largest, read),)
         return self._blended(largest, read), index
@@ -175,7 +202,7 @@ class ResampleBackward(Resample):
     def expand(self, formula: Formula) -> None:
         index = self.idx
         if self.desc.mode is ResampleMode.MAXPOOL and self.x and not index:
-            narrowest = DataType.INT8 if math.prod(self.desc.window_dim) <= 128 else DataType.INT32
+            narrowest = DataType.INT8 if math.prod(self.window) <= 128 else DataType.INT32
             index = formula.scratch.tensor(self.dy.shape, narrowest, self.dy.layout.order)
             ResampleForward(desc=self.desc, x=self.x, idx=index).expand(formula)
         formula.add(replace(self, idx=index, x=None, y=None))

@@ -57,9 +57,9 @@ def constexpr(value: Any) -> Any:
     """A launch's constant as a kernel takes it. The compiler wants the numbers inside records wrapped as well."""
     if isinstance(value, Hook):
         return hook_function(value)
-    if not isinstance(value, tuple) or INTERPRETING:
+    if not isinstance(value, tuple):
         return value
-    items = [tl.constexpr(constexpr(item)) for item in value]
+    items = [constexpr(item) if INTERPRETING else tl.constexpr(constexpr(item)) for item in value]
     return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
 
 

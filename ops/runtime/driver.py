@@ -12,6 +12,7 @@ from typing import Any
 
 from ...layouts import DataType
 from ...layouts.errors import ExecutionError
+from ..ir.tensor import Tensor
 from ..program.launch import INTERLEAVED_BYTES, Immediate, Launch, Scalar, Table, TensorMap
 from .binaries import Binary
 
@@ -151,13 +152,18 @@ class _EncodedMap:
                 raise _failure(status, "cuTensorMapEncodeTiled")
 
 
+def _place(tensor: Tensor) -> tuple[int, int]:
+    """The id of a tensor's buffer, and the bytes from that one's start to its own."""
+    return tensor.storage.id, tensor.offset * tensor.data_type.size
+
+
 class BoundKernel:
     """A loaded kernel with its parameters laid out. Calls must not overlap, and need the device's context current."""
 
     def __init__(self, launch: Launch, binary: Binary, function: c_void_p, tables: Mapping[Table, int]) -> None:
         self._name, self._function = binary.name, function
-        self._slots: list[tuple[int, Any]] = []
-        self._maps: list[tuple[int, _EncodedMap]] = []
+        self._slots: list[tuple[int, int, Any]] = []
+        self._maps: list[tuple[int, int, _EncodedMap]] = []
         self._values: list[Any] = []
         for leaf in launch.leaves:
             if isinstance(leaf, Table):
@@ -166,11 +172,11 @@ class BoundKernel:
                 self._values.append(c_int32(leaf.value))
             elif isinstance(leaf, TensorMap):  # Triton follows each map with its shape and strides
                 encoded = _EncodedMap(leaf)
-                self._maps.append((leaf.tensor.id, encoded))
+                self._maps.append((*_place(leaf.tensor), encoded))
                 self._values += [encoded, *map(c_int32, leaf.shape), *map(c_int64, leaf.strides)]
             else:
                 slot = _SCALARS[leaf.tensor.data_type.register_type]() if isinstance(leaf, Scalar) else c_uint64()
-                self._slots.append((leaf.tensor.id, slot))
+                self._slots.append((*_place(leaf.tensor), slot))
                 self._values.append(slot)
         self._values += [c_uint64() for _ in range(binary.parameter_count - len(self._values))]
         self._parameters = (c_void_p * len(self._values))(
@@ -189,12 +195,14 @@ class BoundKernel:
             _library().cuLaunchKernelEx, byref(self._config), function, self._parameters, None
         )
 
-    def __call__(self, values: Mapping[int, Any], stream: int) -> None:
-        """Launch on a stream. `values` holds an address per tensor id, or the number itself for a by-value tensor."""
-        for uid, slot in self._slots:
-            slot.value = values[uid]
-        for uid, encoded in self._maps:
-            encoded.move_to(values[uid])
+    def bind(self, values: Mapping[int, Any]) -> None:
+        """Fill in the parameters. `values` holds an address per buffer's id, or the number for a by-value tensor."""
+        for uid, shift, slot in self._slots:
+            slot.value = values[uid] + shift if shift else values[uid]
+        for uid, shift, encoded in self._maps:
+            encoded.move_to(values[uid] + shift)
+
+    def launch(self, stream: int) -> None:
         self._config.stream = stream
         if status := self._launch():
             raise _failure(status, f"the launch of {self._name}")

@@ -10,6 +10,12 @@ from ..ir.operation import Operation
 from ..ir.tensor import Tensor
 
 
+def memory_of(tensor: Tensor, bindings: Mapping[int, Any]) -> torch.Tensor:
+    """A torch tensor that starts at a descriptor's first element."""
+    buffer = bindings[tensor.storage.id].detach()
+    return buffer.as_strided((tensor.layout.span,), (1,), buffer.storage_offset() + tensor.offset)
+
+
 def evaluate(
     operations: Iterable[Operation], stored: Iterable[Tensor], bindings: Mapping[int, Any], device: torch.device
 ) -> None:
@@ -20,7 +26,7 @@ def evaluate(
         if tensor.view_key in results:
             return results[tensor.view_key]
         if not tensor.is_by_value:
-            return tensor.layout.read(bindings[tensor.id].detach())
+            return tensor.layout.read(memory_of(tensor, bindings))
         number = bindings[tensor.id] if tensor.const_value is None else tensor.const_value
         exact = torch.float64 if tensor.data_type.is_float else torch.int64
         return convert(torch.full(tensor.shape, number, dtype=exact, device=device), tensor.data_type)
@@ -31,4 +37,4 @@ def evaluate(
                 results[tensor.view_key] = convert(value.to(device), tensor.data_type)
     # A result can be a view of an input, and another output may be bound over that input.
     for tensor, value in [(tensor, results[tensor.view_key].clone()) for tensor in stored]:
-        tensor.layout.write(bindings[tensor.id].detach(), value)
+        tensor.layout.write(memory_of(tensor, bindings), value)

@@ -13,7 +13,7 @@ from ..program.device import INTERPRETING, Backend, Device, describe_device
 from ..program.launch import Argument, Immediate, Launch, Pointer, Scalar, Table
 from ..program.program import Program, Transform
 from . import compiler, driver
-from .evaluator import evaluate
+from .evaluator import evaluate, memory_of
 from .torch_private import current_raw_stream
 
 Bindings = Mapping[int, Any]
@@ -87,6 +87,12 @@ class CudaExecutor(Executor):
         self._steps: list[Any] = [kernels[step] if isinstance(step, Launch) else step for step in program.steps]
         self._owned = [*tables.values(), *(value for value in held.values() if isinstance(value, torch.Tensor))]
         self._held_values = _addresses(held)
+        self._scalars = [uid for uid, tensor in program.tensors.items() if tensor.is_by_value]
+        self._users: dict[int, list[driver.BoundKernel]] = {uid: [] for uid in program.tensors}
+        for launch, kernel in kernels.items():
+            for tensor in (*launch.reads, *launch.writes):
+                self._users[tensor.storage.id].append(kernel)
+        self._bound: dict[int, Any] = {}  # the values that the kernels' parameters hold
         self._index = device.index
         self._streams_seen: set[int] = set()
         self._lock = threading.Lock()
@@ -104,11 +110,21 @@ class CudaExecutor(Executor):
             for tensor in self._owned:  # or torch could reuse them, once the plan is dropped, under a running kernel
                 tensor.record_stream(torch.cuda.current_stream(self.device))
         with self._lock, self._context:
+            self._bind(values)
             for step in self._steps:
                 if isinstance(step, Transform):
                     self._transform(step, bindings, workspace)
                 else:
-                    step(values, stream)
+                    step.launch(stream)
+
+    def _bind(self, values: dict[int, Any]) -> None:
+        """Update the parameters of the kernels whose tensors have moved. Scalars always count, since -0.0 == 0.0."""
+        before, self._bound = self._bound, {}  # a failure leaves nothing to rely on
+        if values != before or self._scalars:
+            changed = [uid for uid, value in values.items() if before.get(uid) != value] + self._scalars
+            for kernel in {kernel for uid in changed for kernel in self._users.get(uid, ())}:
+                kernel.bind(values)
+        self._bound = values
 
 
 class HostExecutor(Executor):
@@ -129,7 +145,7 @@ class HostExecutor(Executor):
         def bind(argument: Argument) -> Any:
             match argument:
                 case Pointer(tensor):
-                    return values[tensor.id].detach()
+                    return memory_of(tensor, values)
                 case Scalar(tensor):
                     exact = torch.float64 if tensor.data_type.is_float else torch.int64
                     number = torch.tensor(values[tensor.id], dtype=exact)

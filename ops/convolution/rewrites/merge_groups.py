@@ -10,10 +10,10 @@ from ...engine.protocol import Declined
 from ...ir.tensor import Scratch
 from ...passes.group import Group
 from ...program.device import Device
+from ...shape.rearrange import Source, fill, rearrange
 from ..operations import Convolution, ConvolutionBackwardFilter
 from ..problem import Problem
 from ..spaces import filter_space
-from .rearrange import Source, fill, rearrange
 from .rewrite import Rewritten, bare, channels_last_scratch
 
 _WIDTHS = (64, 32, 16)  # of a tile's side, best first
@@ -33,16 +33,18 @@ class Blocks(NamedTuple):
 
 
 @triton.jit
-def off_the_diagonal(row: tl.tensor, column: tl.tensor, masks: tl.tuple, B: tl.constexpr) -> tl.tuple:
+def off_the_diagonal(args: tl.tuple, coords: tl.tuple, masks: tl.tuple, B: tl.constexpr) -> tl.tuple:
     """Where an element of the wide filter lies in the narrow one."""
+    row, column = coords
     k = row // B.taps
     on_diagonal = column // B.channels == k // B.filters % B.merged
     return (k, row % B.taps, column % B.channels), (masks[0], masks[1], on_diagonal)
 
 
 @triton.jit
-def on_the_diagonal(row: tl.tensor, column: tl.tensor, masks: tl.tuple, B: tl.constexpr) -> tl.tuple:
+def on_the_diagonal(args: tl.tuple, coords: tl.tuple, masks: tl.tuple, B: tl.constexpr) -> tl.tuple:
     """Where an element of the narrow filter lies in the wide one."""
+    row, column = coords
     k = row // B.taps
     return (k, row % B.taps, k // B.filters % B.merged * B.channels + column), (masks[0], masks[0], masks[1])
 

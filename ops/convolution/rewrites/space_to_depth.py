@@ -18,8 +18,8 @@ from ...passes.group import Group
 from ...program.device import Device
 from ...program.launch import Launch
 from ..descriptor import ConvDesc, ConvolutionMode, Window
+from ...shape.rearrange import Source, fill, rearrange
 from ..operations import Convolution, ConvolutionBackwardData
-from .rearrange import Source, fill, rearrange
 from .rewrite import Rewritten, bare, channels_last_scratch
 
 _MOST_CHANNELS, _MOST_DEPTH = 8, 256
@@ -43,8 +43,9 @@ def position(patch: tl.tensor, within: tl.tensor, A: tl.constexpr, FLIPS: tl.con
 
 
 @triton.jit
-def in_the_image(row: tl.tensor, column: tl.tensor, masks: tl.tuple, P: tl.constexpr) -> tl.tuple:
+def in_the_image(args: tl.tuple, coords: tl.tuple, masks: tl.tuple, P: tl.constexpr) -> tl.tuple:
     """Where an element of the space-to-depth tensor lies in the plain one."""
+    row, column = coords
     h, h_ok = position(row // P.w.outputs, column // (P.channels * P.w.stride), P.h, P.flips)
     w, w_ok = position(row, column // P.channels, P.w, P.flips)
     c_ok = column < P.h.stride * P.w.stride * P.channels
@@ -60,8 +61,9 @@ def patch_of(index: tl.tensor, A: tl.constexpr, FLIPS: tl.constexpr) -> tl.tuple
 
 
 @triton.jit
-def in_the_patches(row: tl.tensor, column: tl.tensor, masks: tl.tuple, P: tl.constexpr) -> tl.tuple:
+def in_the_patches(args: tl.tuple, coords: tl.tuple, masks: tl.tuple, P: tl.constexpr) -> tl.tuple:
     """Where an element of the plain tensor lies in the space-to-depth one."""
+    row, column = coords
     h, below = patch_of(row // P.w.size, P.h, P.flips)
     w, beside = patch_of(row, P.w, P.flips)
     c = (below * P.w.stride + beside) * P.channels + column

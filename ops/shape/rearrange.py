@@ -1,4 +1,4 @@
-"""A launch that fills a tensor from chosen places in another, and with zeros where there is none."""
+"""A launch that fills a tensor from chosen places in another, and with a filler where there is none."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ...codegen.hooks import Arguments, Space, load_hook
-from ...codegen.language import pdl_wait
-from ...codegen.names import kernel_name
-from ...fusion.epilogue import lower_epilogue
-from ...fusion.pointwise import Tiling, own_tile
-from ...ir.pointwise import Pointwise
-from ...ir.tensor import Scratch, Tensor
-from ...passes.group import Group
-from ...program.device import Device
-from ...program.launch import Launch
+from ..codegen.hooks import Arguments, Space, load_hook
+from ..codegen.language import pdl_wait
+from ..codegen.names import kernel_name
+from ..fusion.epilogue import lower_epilogue
+from ..fusion.pointwise import Tiling, tile_of
+from ..ir.pointwise import Pointwise
+from ..ir.tensor import Scratch, Tensor
+from ..passes.group import Group
+from ..program.device import Device
+from ..program.launch import Launch
 
 _TILE, _WIDEST = 2048, 64
 
@@ -26,9 +26,10 @@ class Source(NamedTuple):
     tensor: Tensor
     coordinates: Mapping[str, Sequence[int]]
     locate: Any
-    """A device function from a destination's row and column, their masks and `sizes`, to coordinates and masks."""
+    """A device function from `args`, a destination's coordinates and masks, and `sizes`, to the source's."""
     sizes: tuple[Any, ...]
     prologue: Sequence[Pointwise] = ()
+    filler: float = 0
 
 
 @triton.jit
@@ -42,10 +43,10 @@ def rearrange_kernel(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Gather one tile from the places that LOCATE gives, and run the epilogue on it."""
-    row, column, slots = own_tile(G)
+    row, column, slots = tile_of(tl.program_id(0), G)
     masks = (row < G.rows, column < G.columns)
-    there, exists = LOCATE(row, column, masks, SIZES)
     pdl_wait(USE_PDL)
+    there, exists = LOCATE(args, (row, column), masks, SIZES)
     EPILOGUE(args, (LOAD(args, there, exists),), (row, column), masks, slots)
 
 
@@ -59,9 +60,22 @@ def rearrange(source: Source, group: Group, blend: Pointwise, device: Device, sc
     block_columns = min(_WIDEST, triton.next_power_of_2(columns))
     block_rows = min(_TILE // block_columns, triton.next_power_of_2(rows))
     tiling = Tiling.of(space, block_rows, block_columns)
-    arguments = Arguments()
+    return launch_rearrangement(source, group, blend, space, tiling, Arguments(), device, scratch)
+
+
+def launch_rearrangement(
+    source: Source,
+    group: Group,
+    blend: Pointwise,
+    space: Space,
+    tiling: Tiling,
+    arguments: Arguments,
+    device: Device,
+    scratch: Scratch,
+) -> list[Launch]:
+    """`rearrange`, over any tiles of any "row" and "column". `arguments` holds those that `source.locate` uses."""
     over = Space(source.tensor.shape, source.coordinates)
-    load = load_hook("load", arguments, over, source.tensor, blend.x.data_type, source.prologue)
+    load = load_hook("load", arguments, over, source.tensor, blend.x.data_type, source.prologue, source.filler)
     epilogue = lower_epilogue(group, arguments, space, tiling.bands, device, scratch, blend)
     constants = {
         "G": tiling,
