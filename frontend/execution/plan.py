@@ -108,6 +108,11 @@ class ExecutionPlan:
         return self.engine_config.numerical_notes
 
     @property
+    def executor(self) -> Executor:
+        """What runs the kernels, and checks nothing. It is for tridnn's own callers that have checked their tensors."""
+        return self._executor
+
+    @property
     def launches(self) -> tuple[Launch, ...]:
         """The kernel launches of one execution. The CPU evaluator makes none."""
         return self._executor.program.launches

@@ -1,10 +1,9 @@
-"""The `torch.compile` backend.
-
-    torch's graph -> ATen operators -> one concrete graph per input shape -> batch norms folded -> regions -> plans
+"""The `torch.compile` backend: its options, and the importer's policy for inference.
 
 Nothing is planned until the graph is called, so symbolic sizes never reach tridnn.
 """
 
+import re
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -16,34 +15,33 @@ from torch.fx import GraphModule, Node
 
 from ...layouts import fields
 from ...layouts.errors import BadParamError, NotSupportedError
-from ...ops.runtime.torch_private import aot_autograd
+from ...ops.runtime.torch_private import static_input_positions
 from . import reports
-from .concrete import concrete_graph
-from .nodes import constants_of, is_operator
-from .partition import cut
+from .importer import Imported, Policy
+from .nodes import is_operator
 from .reports import Placement
-from .rewrite import RUNNING_NORM, drop_idle_restriding, fold_batch_norms, keep_first_results
-from .weights import WeightSets
+from .rewrite import RUNNING_NORM
+from .tracing import traced
 
+_PLAIN_MODES = ("default", "reduce-overhead")  # an ordinary call has little overhead to reduce
 _TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")
 _NEEDS_GRADIENTS = "autograd is recording; tridnn's backend is for inference, so call the model under torch.no_grad()"
-_MOST_SHAPES = 16  # each has its own packed weights
+_MOST_SHAPES = 16
 
 
 @dataclass(frozen=True)
 class Options:
+    """What `torch.compile`'s `mode` and `options` ask for."""
+
     tune: bool = False
     """Time each fusion group's candidates, as `plan(tune=True)` does."""
     frozen: bool = False
-    """The caller promises not to write into the weights, so they are not compared with their copies on each call."""
+    """The caller promises not to write into the weights, so plans hold them packed, and prepare them once."""
 
     @classmethod
     def of(cls, mode: str | None, options: Mapping[str, object] | None) -> "Options":
-        if mode not in (None, "default", *_TUNING_MODES):
-            raise NotSupportedError(
-                f"the mode is {mode!r}, expected 'default' or 'max-autotune'; "
-                "to save the launches' overhead, capture the compiled model with torch.cuda.graph"
-            )
+        if mode not in (None, *_PLAIN_MODES, *_TUNING_MODES):
+            raise NotSupportedError(f"the mode is {mode!r}, expected 'default', 'reduce-overhead' or 'max-autotune'")
         given = {"tune": mode in _TUNING_MODES, **(options or {})}
         if unknown := given.keys() - cls.__annotations__.keys():
             raise BadParamError(f"there is no option {min(unknown)!r}, expected {' or '.join(cls.__annotations__)}")
@@ -59,12 +57,20 @@ def backend(
 ) -> Callable[..., Any]:
     """What `backend="tridnn"` names. It can also be passed to `torch.compile` itself."""
     chosen = Options.of(mode, options)
-    return aot_autograd(
-        inference_compiler=lambda graph, _: _Inference(graph, chosen),
+    names = [_input_name(node) for node in module.graph.find_nodes(op="placeholder")]
+    return traced(
+        module,
+        example_inputs,
+        inference_compiler=lambda graph, _: _Inference(graph, chosen, names),
         fw_compiler=lambda graph, _: _Training(graph),
         bw_compiler=lambda graph, _: _Boxed(graph),
-        decomposed=[torch.ops.aten._fused_rms_norm],
-    )(module, example_inputs)
+    )
+
+
+def _input_name(node: Node) -> str:
+    """`layer1.0.conv1.weight`, from the identifier that Dynamo makes of a parameter's path."""
+    path = re.sub(r"_+(modules|parameters|buffers)_", ".", str(node.target)).strip("_")
+    return re.sub(r"^[LG]_(self\.|fn\.)?", "", path) or node.name
 
 
 class _Boxed:
@@ -78,6 +84,8 @@ class _Boxed:
 
 
 class _Training(_Boxed):
+    """A forward graph that autograd records. torch runs it, with a warning."""
+
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
         warnings.warn(f"tridnn leaves this graph to torch: {_NEEDS_GRADIENTS}", stacklevel=2)
@@ -89,47 +97,36 @@ class _Training(_Boxed):
 
 
 class _Inference(_Boxed):
-    def __init__(self, module: GraphModule, options: Options) -> None:
+    """A graph without gradients. It is imported once for each set of sizes that it is called with."""
+
+    def __init__(self, module: GraphModule, options: Options, names: Sequence[str]) -> None:
         super().__init__(module)
         self._options, self._lock = options, threading.Lock()
-        traced = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
-        self._sizes = [index for index, value in enumerate(traced) if isinstance(value, torch.SymInt)]
-        self._specialisations: dict[tuple[int, ...], _Specialisation] = {}
+        self._placeholders = module.graph.find_nodes(op="placeholder")
+        self._names = dict(enumerate(names)) if len(names) == len(self._placeholders) else {}
+        self._static = frozenset(static_input_positions())
+        values = (node.meta.get("val") for node in self._placeholders)
+        self._sizes = [index for index, value in enumerate(values) if isinstance(value, torch.SymInt)]
+        self._imported: dict[tuple[int, ...], Imported] = {}
 
     def __call__(self, inputs: list[Any]) -> Any:
         # torch guards all else about the inputs, and passes each size or stride that may vary as an input of its own.
         sizes = tuple(inputs[index] for index in self._sizes)
         with self._lock:
-            found = self._specialisations.pop(sizes, None) or _Specialisation(self.module, inputs, self._options)
-            self._specialisations[sizes] = found
-            if len(self._specialisations) > _MOST_SHAPES:
-                del self._specialisations[next(iter(self._specialisations))]
+            found = self._imported.pop(sizes, None) or Imported(self.module, inputs, self._policy(inputs))
+            self._imported[sizes] = found
+            if len(self._imported) > _MOST_SHAPES:
+                del self._imported[next(iter(self._imported))]
         return found(inputs)
 
-
-class _Specialisation:
-    """A graph for one set of input shapes."""
-
-    def __init__(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> None:
-        graph = concrete_graph(module, inputs)
-        placeholders = graph.find_nodes(op="placeholder")
-        weights = {node for node, value in zip(placeholders, inputs, strict=True) if _is_weight(node, value)}
-        keep_first_results(graph)
-        drop_idle_restriding(graph)
-        constants = constants_of(graph, weights)
-        folded = [Placement(name, "batch_norm") for name in fold_batch_norms(graph, constants)]
-        self._program, regions, placements = cut(module, graph, constants, options.tune)
-        self._placements = placements + folded
-        held = {node for region in regions for node in region.weights}
-        self._held = [index for index, node in enumerate(placeholders) if node in held]
-        self._weight_sets = WeightSets(options.frozen)
-
-    def __call__(self, inputs: Sequence[Any]) -> Any:
-        reports.note_placements(self._placements)
-        return self._program.forward(self._weight_sets.of([inputs[index] for index in self._held]), *inputs)
+    def _policy(self, inputs: Sequence[Any]) -> Policy:
+        """`frozen` speaks of parameters and running statistics. Other buffers may well change on every call."""
+        pairs = enumerate(zip(self._placeholders, inputs, strict=True))
+        weights = {index for index, (node, x) in pairs if isinstance(x, torch.nn.Parameter) or _is_statistic(node)}
+        if self._options.frozen:
+            return Policy(constants=weights, names=self._names, tune=self._options.tune)
+        return Policy(weights | self._static, names=self._names, tune=self._options.tune)
 
 
-def _is_weight(node: Node, value: object) -> bool:
-    """Parameters and running statistics. Other buffers may well change on every call, and are read where they are."""
-    is_statistic = any(user.target is RUNNING_NORM and node in user.args[1:] for user in node.users)
-    return isinstance(value, torch.nn.Parameter) or is_statistic
+def _is_statistic(node: Node) -> bool:
+    return any(user.target is RUNNING_NORM and node in user.args[1:] for user in node.users)

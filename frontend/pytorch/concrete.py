@@ -8,7 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 
 
 def concrete_graph(module: GraphModule, inputs: Sequence[Any]) -> Graph:
-    """A node whose result is one tensor of a known shape gets its "device" and a meta "example" in `meta`."""
+    """A node whose result is tensors of known shapes gets their "device" and a meta "example" in `meta`."""
     traced = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
     sizes = {s.node.expr: size for s, size in zip(traced, inputs, strict=True) if isinstance(s, torch.SymInt)}
     graph, copies = Graph(), dict[Node, Any]()
@@ -17,18 +17,28 @@ def concrete_graph(module: GraphModule, inputs: Sequence[Any]) -> Graph:
         number = _number(value, sizes) if isinstance(value, torch.SymInt | torch.SymFloat) else None
         if number is None or node.op == "placeholder":
             copies[node] = graph.node_copy(node, copies.__getitem__)
-            if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-                _add_example(copies[node], value, sizes)
+            _add_example(copies[node], value, sizes)
         if number is not None:
             copies[node] = number
     return graph
 
 
-def _add_example(node: Node, traced: torch.Tensor, sizes: Mapping[Any, int]) -> None:
+def _add_example(node: Node, traced: object, sizes: Mapping[Any, int]) -> None:
+    is_several = isinstance(traced, tuple | list)
+    tensors = list(traced) if isinstance(traced, tuple | list) else [traced]
+    examples = [_example(tensor, sizes) for tensor in tensors]
+    if examples and not any(example is None for example in examples):
+        node.meta["device"] = tensors[0].device
+        node.meta["example"] = tuple(examples) if is_several else examples[0]
+
+
+def _example(traced: object, sizes: Mapping[Any, int]) -> torch.Tensor | None:
+    if not isinstance(traced, torch.Tensor) or traced.layout != torch.strided:
+        return None
     shape, stride = ([_number(size, sizes) for size in values] for values in (traced.shape, traced.stride()))
-    if None not in (*shape, *stride):
-        node.meta["device"] = traced.device
-        node.meta["example"] = torch.empty_strided(shape, stride, dtype=traced.dtype, device="meta")
+    if None in (*shape, *stride):
+        return None
+    return torch.empty_strided(shape, stride, dtype=traced.dtype, device="meta")
 
 
 def _number(size: int | torch.SymInt | torch.SymFloat, sizes: Mapping[Any, int]) -> Any:

@@ -19,15 +19,22 @@ def _times(x: Any, factor: float) -> Any:
 
 
 def _clamp(x: Symbol, min: float | None = None, max: float | None = None) -> Symbol:
-    return x.clamp(-math.inf if min is None else min, math.inf if max is None else max)
+    if min is not None and max is not None and min > max:  # torch applies the lower bound first
+        min = max
+    return x.clamp(min, max)
 
 
 def _hardsigmoid(x: Symbol) -> Symbol:
     return (x + 3).clamp(0, 6) * (1 / 6)
 
 
+def _expm1(x: Symbol) -> Symbol:
+    """exp(x) - 1, without losing the digits of a small x. ELU is that function below zero."""
+    return x.elu().where(x <= 0, -x.exp() * (-x).elu())
+
+
 def _elu(x: Symbol, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Symbol:
-    return _times(x.elu(alpha) if input_scale == 1 else x.where(x > 0, ((x * input_scale).exp() - 1) * alpha), scale)
+    return _times(x.elu(alpha) if input_scale == 1 else x.where(x > 0, _expm1(x * input_scale) * alpha), scale)
 
 
 def _softplus(x: Symbol, beta: float = 1, threshold: float = 20) -> Symbol:
@@ -47,6 +54,7 @@ POINTWISE: Table = {
     **dict.fromkeys((aten.rsub.Tensor, aten.rsub.Scalar), lambda x, y, alpha=1: y - _times(x, alpha)),
     **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), lambda x, y: x * y),
     **dict.fromkeys((aten.div.Tensor, aten.div.Scalar), lambda x, y: x / y),
+    aten.expm1.default: _expm1,
     aten.pow.Tensor_Scalar: _power,
     # In torch a NaN operand wins, and tridnn's own minimum and maximum drop it.
     aten.maximum.default: lambda x, y: x.where((x > y) | x.ne(x), y),
@@ -67,15 +75,22 @@ POINTWISE: Table = {
 
 
 def _windows(
-    x: Symbol, kernel: Sequence[int], stride: Sequence[int], padding: int | Sequence[int], ceil_mode: bool
+    x: Symbol,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: int | Sequence[int],
+    ceil_mode: bool,
+    dilation: int | Sequence[int] = 1,
 ) -> tuple[list[int], list[int], list[tuple[int, int]]]:
     """The window, the stride and the padding pairs. Under `ceil_mode` the last window hangs over into more padding."""
     window, steps, pads = (each_axis(value, len(x.shape) - 2) for value in (kernel, stride or kernel, padding))
+    gaps = each_axis(dilation, len(window))
     pairs = []
-    for size, taps, step, pad in zip(x.shape[2:], window, steps, pads, strict=True):
-        overhang = -(size + 2 * pad - taps) % step if ceil_mode else 0
-        starts_inside = size + 2 * pad + overhang - taps < size + pad
-        pairs.append((pad, pad + overhang * starts_inside))
+    for size, taps, step, pad, gap in zip(x.shape[2:], window, steps, pads, gaps, strict=True):
+        last_start = size + 2 * pad - ((taps - 1) * gap + 1)
+        overhang = -last_start % step if ceil_mode else 0
+        starts_inside = last_start + overhang < size + pad
+        pairs.append((pad, pad + overhang if starts_inside else pad))
     return window, steps, pairs
 
 
@@ -87,9 +102,8 @@ def _max_pool(
     dilation: int | Sequence[int] = 1,
     ceil_mode: bool = False,
 ) -> Symbol:
-    if set(each_axis(dilation, 1)) != {1}:
-        raise NotSupportedError("tridnn's pooling has no dilation")
-    return x.max_pool(*_windows(x, kernel, stride, padding, ceil_mode))
+    window, steps, pairs = _windows(x, kernel, stride, padding, ceil_mode, dilation)
+    return x.max_pool(window, steps, pairs, each_axis(dilation, len(window)))
 
 
 def _avg_pool(
@@ -106,18 +120,16 @@ def _avg_pool(
         return x.avg_pool(window, steps, pairs) * (math.prod(window) / divisor_override)
     counts_padding = count_include_pad and any(before for before, _ in pairs)
     if counts_padding and any(after > before for before, after in pairs):
-        raise NotSupportedError("its divisor counts the padding but not ceil_mode's overhang")
+        # The divisor counts the padding, but not ceil_mode's overhang.
+        padded = x.pad([width for before, _ in reversed(pairs) for width in (before, before)])
+        return padded.avg_pool(window, steps, [(0, after - before) for before, after in pairs], False)
     return x.avg_pool(window, steps, pairs, counts_padding)
 
 
 def _adaptive(pool: Callable[..., Symbol], reduce: Callable[..., Symbol]) -> Callable[..., Symbol]:
     def adaptive(x: Symbol, sizes: Sequence[int]) -> Symbol:
-        pairs = list(zip(x.shape[2:], each_axis(sizes, len(x.shape) - 2), strict=True))
-        if all(wanted == 1 for _, wanted in pairs):
-            return reduce(x, range(2, len(x.shape)))
-        if any(size % wanted for size, wanted in pairs):
-            raise NotSupportedError(f"its windows differ in size: {list(sizes)} does not divide {list(x.shape[2:])}")
-        return pool(x, [size // wanted for size, wanted in pairs])
+        wanted = each_axis(sizes, len(x.shape) - 2)
+        return reduce(x, range(2, len(x.shape))) if max(wanted) == 1 else pool(x, wanted)
 
     return adaptive
 
@@ -138,10 +150,10 @@ def _batched(x: Symbol, spatial_axes: int) -> Symbol:
 
 
 def adaptive_max_pool(x: Symbol, sizes: Sequence[int]) -> Symbol:
-    return _adaptive(Symbol.max_pool, Symbol.max)(_batched(x, len(sizes)), sizes)
+    return _adaptive(Symbol.adaptive_max_pool, Symbol.max)(_batched(x, len(sizes)), sizes)
 
 
-_adaptive_avg_pool = _adaptive(Symbol.avg_pool, Symbol.mean)
+_adaptive_avg_pool = _adaptive(Symbol.adaptive_avg_pool, Symbol.mean)
 MAX_POOLS = _family("max_pool", _max_pool)
 WINDOWED: Table = {
     **MAX_POOLS,

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -35,6 +35,13 @@ def layer_name(node: Node) -> str:
     return ".".join(re.findall(r"[\w-]+", path))
 
 
+def tensor_name(node: Node) -> str:
+    """What messages call a node's result, such as `layer1.0.conv1/convolution`."""
+    if node.op != "call_function":
+        return node.meta.get("name", node.name)
+    return "/".join(filter(None, (layer_name(node), operator_name(node))))
+
+
 def constants_of(graph: Graph, weights: Container[Node]) -> set[Node]:
     """The weights, and all that is computed from nothing else."""
     found: set[Node] = set()
@@ -54,12 +61,27 @@ def is_repeatable(node: Node) -> bool:
     return is_aten and torch.Tag.nondeterministic_seeded not in tags and not node.is_impure()
 
 
+def ancestors(nodes: Iterable[Node], is_included: Callable[[Node], bool]) -> dict[Node, None]:
+    """These nodes and the included ones that lead to them, in the graph's order."""
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += filter(is_included, node.all_input_nodes)
+    return dict.fromkeys(sorted(found))
+
+
 def evaluate(node: Node, known: dict[Node, Any], module: torch.nn.Module) -> Any:
     """A constant's value. `known` starts with the weights, and keeps what is computed on the way."""
-    if node not in known:
-        if node.op == "get_attr":
-            known[node] = operator.attrgetter(str(node.target))(module)
+    for step in () if node in known else ancestors([node], lambda source: source not in known):
+        if step.op == "get_attr":
+            known[step] = operator.attrgetter(str(step.target))(module)
         else:
-            arguments, options = map_arg((node.args, node.kwargs), lambda source: evaluate(source, known, module))
-            known[node] = node.target(*arguments, **options)  # type: ignore[operator]
+            arguments, options = map_arg((step.args, step.kwargs), known.__getitem__)
+            known[step] = step.target(*arguments, **options)  # type: ignore[operator]
     return known[node]
+
+
+def with_strides(tensor: torch.Tensor, strides: tuple[Any, ...]) -> torch.Tensor:
+    """The tensor, or a copy of it if it has other strides."""
+    return tensor if tensor.stride() == strides else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

@@ -1,71 +1,99 @@
 """Cut a concrete graph into regions for tridnn, and a program that calls them between torch's own operators.
 
 Operators run in stages, which take turns between torch and tridnn. Each goes to the earliest stage of its side that has
-its inputs, so the regions are as few and as large as they can be.
+its inputs, so the regions are as few and as large as they can be. A floating operator has no stage of its own: it is a
+view, or work on weights alone, and is repeated wherever it is needed.
 """
 
 import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from .nodes import is_operator, is_repeatable, is_view, operator_name
-from .region import Region, refusal
+from .lowering import refusal
+from .nodes import ancestors, is_operator, is_repeatable, is_view, operator_name, with_strides
+from .region import Region, Setting
 from .reports import Placement
-from .rules import FREE
+from .rules import FREE, MOVING, RESAMPLING
 
 aten = torch.ops.aten
-_STRIDE_BLIND = (
-    "cat",
-    "slice",
-    "select",
-    "split",
-    "split_with_sizes",
-    "constant_pad_nd",
-    "_unsafe_index",
-    "max_pool2d",
-)
+_STRIDE_BLIND = ("cat", "constant_pad_nd", "max_pool2d")
+_READS_MEMORY = "as_strided reads the memory behind it, which only torch is sure to lay out as in an eager call"
 
 
 class Cut(NamedTuple):
+    """A graph after it has been cut."""
+
     program: GraphModule
     """It takes a `WeightSet`, and then the graph's inputs."""
     regions: list[Region]
     placements: list[Placement]
 
 
-def cut(module: GraphModule, graph: Graph, constants: Set[Node], tune: bool) -> Cut:
-    varying = [node for node in graph.nodes if node.op == "call_function" and node not in constants]
+def cut(graph: Graph, setting: Setting, unpinned_outputs: Set[int]) -> Cut:
+    varying = [node for node in graph.nodes if node.op == "call_function" and node not in setting.constants]
     refusals = {node: refusal(node) for node in varying}
-    free = {node for node in varying if node.target in FREE and not refusals[node]}
-    ours = {node for node in varying if not refusals[node]} - free
-    stages, pinned = _stages(graph, ours, free), _pinned(graph, ours)
+    eager = _with_eager_strides(graph, refusals)
+    refusals |= {node: refusals[node] or _READS_MEMORY for node in eager}
+    taken = [node for node in varying if not refusals[node]]
+    floating = _floating(taken, setting.weights)
+    ours = set(taken) - floating
+    stages, pinned = _stages(graph, ours, floating), _pinned(graph, set(taken), unpinned_outputs)
 
     members: dict[tuple[int, torch.device], set[Node]] = defaultdict(set)
     for node in filter(ours.__contains__, varying):
         members[stages[node], node.meta["device"]].add(node)
     regions: dict[int, dict[Region, list[Node]]] = defaultdict(dict)
     for (stage, _), nodes in members.items():
-        if outputs := {node: node in pinned for node in sorted(nodes) if _leaves(node, nodes, free)}:
-            regions[stage][Region(module, outputs, nodes | free, constants, tune)] = list(outputs)
+        if outputs := {node: node in pinned for node in sorted(nodes) if _leaves(node, nodes, floating)}:
+            regions[stage][Region(outputs, nodes | floating, setting)] = list(outputs)
 
-    theirs = [node for node in graph.nodes if node not in ours]
-    program = _program(sorted(theirs, key=stages.__getitem__), stages, regions, pinned)
-    placements = [Placement.of(node, refusals[node]) for node in varying if is_operator(node) and node not in free]
-    return Cut(GraphModule(module, program), [region for found in regions.values() for region in found], placements)
+    theirs = sorted((node for node in graph.nodes if node not in ours), key=stages.__getitem__)
+    program = GraphModule(setting.module, _program(theirs, stages, regions, pinned - eager))
+    listed = (node for node in varying if is_operator(node) and (refusals[node] or node.target not in FREE))
+    placements = [Placement.of(node, refusals[node]) for node in listed]
+    return Cut(program, [region for found in regions.values() for region in found], placements)
 
 
-def _stages(graph: Graph, ours: Set[Node], free: Set[Node]) -> dict[Node, int]:
-    """Even for torch, and odd for tridnn. Free nodes have their input's, and torch runs them after its regions."""
-    stages, ordered = dict[Node, int](), 0
+def _with_eager_strides(graph: Graph, refusals: Mapping[Node, str | None]) -> set[Node]:
+    """The operators on the way to an `as_strided` from any whose traced strides may not be those of an eager call."""
+    readers = [node for node in refusals if operator_name(node).startswith("as_strided")]
+    found = set()
+    for node in ancestors(readers, refusals.__contains__):
+        is_unsure = refusals[node] or node.target in MOVING or node.target in RESAMPLING
+        if is_unsure or any(source in found for source in node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _floating(taken: Sequence[Node], weights: Set[Node]) -> set[Node]:
+    """The views, and the work on weights that torch never needs. A plan makes its own results' copies for torch."""
+    is_ours: dict[Node, bool] = {}  # whether a result's memory is written by a plan
+    for node in taken:
+        is_ours[node] = node.target not in FREE or is_ours.get(node.all_input_nodes[0], False)
+    floating, hidden = set(), set()  # torch needs none of the hidden
+    for node in reversed(taken):
+        is_hidden = all(user in hidden or (user in is_ours and user not in floating) for user in node.users)
+        is_our_copy = node.target is aten.clone.default and is_ours[node] and not is_hidden
+        if (node.target in FREE and not is_our_copy) or (is_hidden and node in weights):
+            floating.add(node)
+        if is_hidden:
+            hidden.add(node)
+    return floating
+
+
+def _stages(graph: Graph, ours: Set[Node], floating: Set[Node]) -> dict[Node, int]:
+    """Even for torch, and odd for tridnn. Floating nodes have their input's, and torch runs them after its regions."""
+    stages: dict[Node, int] = {}
+    ordered = 0
     for node in graph.nodes:
         stage = max((stages[source] for source in node.all_input_nodes), default=0)
         if node in ours:
             stage |= 1
-        elif node not in free:
+        elif node not in floating:
             stage += stage % 2
             if node.op == "output" or (node.op == "call_function" and not is_repeatable(node)):
                 stage = ordered = max(stage, ordered)  # random numbers, for one, are drawn in the model's order
@@ -74,29 +102,40 @@ def _stages(graph: Graph, ours: Set[Node], free: Set[Node]) -> dict[Node, int]:
     return stages
 
 
-def _leaves(node: Node, region: Set[Node], free: Set[Node]) -> bool:
+def _leaves(node: Node, region: Set[Node], floating: Set[Node]) -> bool:
     """Whether anything outside a region reads one of its results."""
-    return any(_leaves(user, region, free) if user in free else user not in region for user in node.users)
+    seen, pending = set(), list(node.users)
+    while pending:
+        user = pending.pop()
+        if user not in floating and user not in region:
+            return True
+        if user in floating and user not in seen:
+            seen.add(user)
+            pending += user.users
+    return False
 
 
-def _pinned(graph: Graph, ours: Set[Node]) -> set[Node]:
+def _pinned(graph: Graph, taken: Set[Node], unpinned_outputs: Set[int]) -> set[Node]:
     """The results whose strides someone may rely on: the caller, or an operator such as `as_strided` or attention.
 
     All others stay as their kernels leave them, which for images means channels-last.
     """
     pinned = set()
     for node in graph.nodes:
-        if not (node in ours or _takes_any_strides(node)):
-            for source in node.all_input_nodes:
-                while is_view(source):
-                    source = source.all_input_nodes[0]
-                pinned.add(source)
+        sources = [] if node in taken or _takes_any_strides(node) else node.all_input_nodes
+        if node.op == "output":
+            results = enumerate(node.args[0])
+            sources = [y for index, y in results if isinstance(y, Node) and index not in unpinned_outputs]
+        for source in sources:
+            while is_view(source):
+                source = source.all_input_nodes[0]
+            pinned.add(source)
     return pinned
 
 
 def _takes_any_strides(node: Node) -> bool:
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return is_pointwise or node.target in (*FREE, operator.getitem) or operator_name(node) in _STRIDE_BLIND
+    return is_pointwise or node.target in FREE or operator_name(node) in _STRIDE_BLIND
 
 
 def _program(
@@ -105,24 +144,23 @@ def _program(
     regions: Mapping[int, Mapping[Region, Sequence[Node]]],
     pinned: Set[Node],
 ) -> Graph:
-    program, copies, waiting = Graph(), dict[Node, Node](), sorted(regions)
-    held = program.placeholder("held_weights")
+    """torch's nodes, with each stage's regions called before the first node that may need them."""
+    program, waiting = Graph(), sorted(regions)
+    copies: dict[Node, Node] = {}
+    weight_set = program.placeholder("held_weights")
     for node in nodes:
         while waiting and waiting[0] <= stages[node]:
             for region, outputs in regions[waiting.pop(0)].items():
-                weights, inputs = ([copies[source] for source in part] for part in (region.weights, region.inputs))
-                results = program.call_function(region, (held, weights, *inputs))
+                held, inputs = ([copies[source] for source in part] for part in (region.held, region.inputs))
+                results = program.call_function(region, (weight_set, held, *inputs))
                 copies |= {y: program.call_function(operator.getitem, (results, i)) for i, y in enumerate(outputs)}
         if not all(source in copies for source in node.all_input_nodes):
             continue  # a view of what never leaves its region
         copies[node] = program.node_copy(node, copies.__getitem__)
+        example = node.meta.get("example")
         if node.target in (aten.view.default, aten._unsafe_view.default):
             copies[node].target = aten.reshape.default  # its input may not have the strides that it was traced with
-        elif node in pinned and node.op == "call_function" and "example" in node.meta:
-            copies[node] = program.call_function(_with_strides, (copies[node], node.meta["example"].stride()))
+        elif node in pinned and node.op == "call_function" and isinstance(example, torch.Tensor):
+            copies[node] = program.call_function(with_strides, (copies[node], example.stride()))
     program.eliminate_dead_code()
     return program
-
-
-def _with_strides(tensor: torch.Tensor, strides: tuple[Any, ...]) -> torch.Tensor:
-    return tensor if tensor.stride() == strides else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

@@ -1,16 +1,16 @@
-"""Simplify a concrete graph: operators lose the further results that nothing reads, and batch norms are folded."""
+"""Simplify a concrete graph, and the arithmetic of batch-norm folding."""
 
-import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from ...layouts import Layout
-from .nodes import layer_name
+from ...ops.ir.tensor import VECTOR_BYTES
+from .nodes import is_view, operator_name
 
 aten = torch.ops.aten
 RUNNING_NORM = aten._native_batch_norm_legit_no_training.default
@@ -35,6 +35,7 @@ _FIRST_RESULTS: dict[Any, Callable[..., tuple[Any, ...]]] = {
 
 
 def keep_first_results(graph: Graph) -> None:
+    """Replace each operator whose further results nothing reads by one that gives only the first."""
     for node in list(graph.nodes):
         if node.target in _FIRST_RESULTS and not node.kwargs:
             read = [user for user in node.users if user.users]
@@ -57,60 +58,27 @@ def drop_idle_restriding(graph: Graph) -> None:
                 node.target, node.args = aten.alias.default, (source,)
 
 
-def fold_batch_norms(graph: Graph, constants: set[Node]) -> list[str]:
-    """Into the convolution or linear layer before each, if nothing else reads that. Returns those norms' names.
-
-    The others become a multiplication and an addition. The new weights are nodes too, which join `constants`.
-    """
-    folded = []
-    for norm in [node for node in graph.nodes if node.target is _BATCH_NORM]:
-        x, gain, bias, mean, variance, from_batch, _, eps, _ = norm.args
-        if from_batch or "example" not in x.meta or not constants.issuperset(filter(None, norm.args[1:5])):
-            continue
-        constant = functools.partial(_constant_before, norm, constants)
-        scale, product = constant(norm_scale, gain, variance, eps), _product(x)
-        if product is None or len(x.users) > 1 or not constants.issuperset(filter(None, (product.w, product.bias))):
-            norm.target, norm.args = batch_norm, (x, scale, constant(shift, scale, bias, mean, None))
-            continue
-        w = constant(scaled_filter, product.w, scale, product.is_transposed, product.groups)
-        folded.append(layer_name(norm))
-        norm.target, norm.args = product.call(w, constant(shift, scale, bias, mean, product.bias))
-        norm.meta["nn_module_stack"] = x.meta.get("nn_module_stack")
-        graph.erase_node(x)
-    return folded
+def drop_copies_for_attention(graph: Graph) -> None:
+    """Models make q, k and v contiguous out of habit. torch's attention kernels need only aligned, unbroken rows."""
+    for node in graph.find_nodes(op="call_function", target=aten.clone.default):
+        source = node.args[0].meta.get("example")
+        if source is not None and node.users and all(_attends_to(user, node) for user in node.users):
+            *outer, innermost = source.stride()
+            has_aligned_rows = all(stride and stride * source.itemsize % VECTOR_BYTES == 0 for stride in outer)
+            if innermost == 1 and has_aligned_rows and _starts_at_zero(node.args[0]):
+                node.replace_all_uses_with(node.args[0])
+                graph.erase_node(node)
 
 
-class _Product(NamedTuple):
-    w: Node
-    bias: Node | None
-    is_transposed: bool
-    groups: int
-    call: Callable[[Node, Node], tuple[Any, tuple[Any, ...]]]
-    """The operator and arguments of the same layer with another w and bias."""
+def _starts_at_zero(node: Node) -> bool:
+    """Whether it only reshapes and permutes a fresh result."""
+    while node.target in (aten.view.default, aten._unsafe_view.default, aten.permute.default, aten.transpose.int):
+        node = node.all_input_nodes[0]
+    return node.op == "call_function" and not is_view(node)
 
 
-def _product(node: Any) -> _Product | None:
-    if node.target is aten.convolution.default:
-        x, w, bias, *geometry = node.args
-        return _Product(w, bias, geometry[3], geometry[5], lambda w, b: (node.target, (x, w, b, *geometry)))
-    if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
-        *added, x, w = node.args
-        return _Product(w, added[0] if added else None, True, 1, lambda w, b: (aten.addmm.default, (b, x, w)))
-    return None
-
-
-def _constant_before(user: Node, constants: set[Node], function: Callable[..., Tensor], *arguments: Any) -> Node:
-    with user.graph.inserting_before(user):
-        node = user.graph.call_function(function, arguments)
-    example = function(*map_arg(arguments, lambda source: source.meta["example"]))
-    node.meta |= {"example": example, "device": user.meta["device"], "is_repeatable": True}
-    constants.add(node)
-    return node
-
-
-def batch_norm(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    per_channel = (-1, *[1] * (x.ndim - 2))
-    return torch.addcmul(bias.view(per_channel), x, scale.view(per_channel)).to(x.dtype)
+def _attends_to(user: Node, operand: Node) -> bool:
+    return operator_name(user).startswith("_scaled_dot_product") and operand not in user.args[3:]
 
 
 def norm_scale(gain: Tensor | None, variance: Tensor, eps: float) -> Tensor:

@@ -11,10 +11,13 @@ from typing import Any
 import torch
 
 from ...layouts import DataType, Layout
+from ...layouts.errors import NotSupportedError
 from ...ops.ir.operation import Operation
 from ...ops.ir.pointwise import Pointwise
 from ...ops.ir.tensor import Tensor
+from ...ops.ir.view import View
 from ...ops.shape.reshape import Reshape
+from ...ops.shape.views import Expand
 from ..classic.call import TensorSpec
 from ..core.handle import Handle
 from ..symbolic.graph_builder import GraphBuilder
@@ -28,39 +31,69 @@ class ViewBuilder(GraphBuilder):
         super().__init__(handle)
         self.sources: dict[int, tuple[Any, TensorSpec]] = {}
         self.depths: dict[int, int] = {}
-        """For each result, the most operations on a path to it that are not pointwise."""
+        """For each result, the most operations on a path to it that start a fusion group."""
+        self.biased: dict[int, tuple[Value, Value]] = {}
+        """The product and the bias that make a layer's result, for a batch norm that follows."""
+        self.requirements: dict[int, str] = {}
+        """The outputs that `require` added, with their messages."""
+        self.current_name = "input"
+        """What new results are called."""
 
     def add_operation(self, operation: Operation) -> None:
-        super().add_operation(operation)
         depth = max((self.depths.get(tensor.id, 0) for tensor in operation.inputs), default=0)
-        self.depths |= {tensor.id: depth + (not isinstance(operation, Pointwise)) for tensor in operation.outputs}
+        if isinstance(operation, Expand):  # whatever it meets should set the layout
+            depth = -1
+        elif not isinstance(operation, Pointwise | View):
+            depth += 1
+        for tensor in operation.outputs:
+            self.depths[tensor.id] = depth
+            self.name_tensor(tensor.id, tensor.label or self.current_name)
+        super().add_operation(operation)
 
-    def declare(self, source: object, form: TensorSpec) -> Symbol:
-        symbol = form.declare(self)
-        self.sources[symbol.id] = source, form
+    def declare(self, source: object, spec: TensorSpec, name: str, is_weight: bool) -> Symbol:
+        """A new input, which is bound to `source` or to a view of it."""
+        symbol = Symbol.of(self, replace(spec.declare(self).tensor, label=name, is_weight=is_weight))
+        self.sources[symbol.id] = source, spec
         return symbol
 
+    def require(self, condition: Symbol, message: str) -> None:
+        """Have the call fail with this message, unless the condition holds everywhere."""
+        holds = condition.to(DataType.INT32).min().output(DataType.BOOLEAN)
+        self.requirements[holds.id] = f"{self.current_name}: {message}"
+
     def viewed(self, symbol: Symbol, view: torch.Tensor) -> Symbol:
+        """A symbol's memory, through the shape and strides of `view`."""
         shape, stride = tuple(view.shape) or (1,), view.stride() or (1,)
-        if symbol.tensor.layout == Layout.strided(shape, stride):
+        x = symbol.tensor
+        if x.layout == Layout.strided(shape, stride):
             return symbol
         if symbol.id in self.sources:
-            source, form = self.sources[symbol.id]
-            return self.declare(source, form._replace(shape=shape, stride=stride))
-        y = Tensor(self.new_id(), shape, stride, symbol.tensor.data_type, is_virtual=True)
-        self.add_operation(Reshape(symbol.tensor, y))
+            source, spec = self.sources[symbol.id]
+            return self.declare(source, spec._replace(shape=shape, stride=stride), x.name, x.is_weight)
+        y = Tensor(self.new_id(), shape, stride, x.data_type, is_virtual=True)
+        self.add_operation(Reshape(x, y))
         return Symbol.of(self, y)
 
 
 def copied(symbol: Symbol, like: Tensor, data_type: DataType) -> Symbol:
     """In a virtual tensor that is laid out like another."""
-    y = replace(like, id=symbol.builder.new_id(), data_type=data_type, is_virtual=True, alignment=None)
+    y = replace(
+        like,
+        id=symbol.builder.new_id(),
+        data_type=data_type,
+        is_virtual=True,
+        alignment=None,
+        is_weight=False,
+        label=None,
+    )
     symbol.builder.add_operation(Pointwise.copy(symbol.tensor, y))
     return Symbol.of(symbol.builder, y)
 
 
 @dataclass(frozen=True)
 class Value:
+    """A torch tensor in a graph."""
+
     base: Symbol
     """It may be wider than the view's type, while no one needs it rounded."""
     view: torch.Tensor
@@ -95,8 +128,14 @@ class Value:
 
     def rounded(self) -> "Value":
         """In torch's type, as whatever passes between fusion groups is to be."""
-        base, data_type = Symbol.of(self.builder, self.base.tensor), DataType.of(self.view.dtype, "a tensor's dtype")
-        return replace(self, base=base if base.tensor.data_type is data_type else base.to(data_type))
+        tensor, data_type = self.base.tensor, DataType.of(self.view.dtype, "a tensor's dtype")
+        if tensor.data_type is not data_type:
+            tensor = self.builder.converted(tensor, data_type)
+        return replace(self, base=Symbol.of(self.builder, tensor))
+
+    def typed(self, dtype: torch.dtype) -> "Value":
+        """The same base, to be rounded to another type."""
+        return replace(self, view=torch.empty_strided(self.shape, self.view.stride(), dtype=dtype, device="meta"))
 
     def through(self, view_of: Callable[[torch.Tensor], torch.Tensor]) -> "Value":
         """Another view. One that this layout does not allow is taken from a contiguous copy."""
@@ -131,6 +170,28 @@ class Value:
         return replace(self, base=result)
 
 
+Result = Value | tuple[Value, ...]
+Rule = Callable[..., Any]
+Rules = dict[Any, Rule]
+
+
+def on_symbol(function: Callable[..., Symbol]) -> Rule:
+    """The rule that applies a function to its first operand, in torch's shape and type."""
+    return lambda x, *arguments, **options: Value.of(function(x.symbol, *arguments, **options), x.view.dtype)
+
+
+def for_floats(rule: Rule) -> Rule:
+    """A rule that declines tensors of integers and truth values."""
+
+    def checked(*arguments: Any, **options: Any) -> Any:
+        for x in arguments:
+            if isinstance(x, Value) and not x.view.dtype.is_floating_point:
+                raise NotSupportedError(f"tridnn does not take it in {x.view.dtype}")
+        return rule(*arguments, **options)
+
+    return checked
+
+
 def pointwise(function: Callable[..., Symbol], *operands: Any, **options: Any) -> Value:
     """Apply a function of symbols to values and numbers, which broadcast as in torch."""
     values = {index: operand for index, operand in enumerate(operands) if isinstance(operand, Value)}
@@ -151,4 +212,4 @@ def pointwise(function: Callable[..., Symbol], *operands: Any, **options: Any) -
         if all(view is not None for view in views.values()):
             return lead.with_base(applied(views))
     result = applied({index: value.view[(None,) * (len(shape) - value.view.ndim)] for index, value in values.items()})
-    return Value.of(result, next(iter(values.values())).view.dtype)
+    return Value.of(result, next(iter(values.values())).view.dtype).through(lambda view: view.view(shape))

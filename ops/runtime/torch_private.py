@@ -3,7 +3,8 @@
 Those that only save time have a public stand-in. The others are looked up when they are needed.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,3 +42,37 @@ def aot_autograd(decomposed: Sequence[Any], **options: Any) -> Callable[..., Any
     from torch._dynamo.backends.common import aot_autograd
 
     return aot_autograd(decompositions=get_decompositions(decomposed), **options)
+
+
+@contextlib.contextmanager
+def traced_as(substitutes: Mapping[Any, Callable[..., Any] | None]) -> Iterator[None]:
+    """Set aside the decompositions that torch's tracer has for these operators, for a function or for none."""
+    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+    originals = {operator: dict(operator.py_kernels) for operator in substitutes}
+
+    def install(operator: Any, kernels: Mapping[Any, Any]) -> None:
+        operator.py_kernels.clear()
+        operator.py_kernels.update(kernels)
+        operator._dispatch_cache.clear()
+
+    try:
+        for operator, function in substitutes.items():
+            others = {key: kernel for key, kernel in originals[operator].items() if key not in keys}
+            install(operator, others | (dict.fromkeys(keys, function) if function else {}))
+        yield
+    finally:
+        for operator, kernels in originals.items():
+            install(operator, kernels)
+
+
+def static_input_positions() -> Sequence[int]:
+    """Which inputs of the graph that is being compiled are parameters and buffers, if torch says."""
+    try:
+        return torch._guards.TracingContext.get().fw_metadata.static_input_indices  # type: ignore[union-attr]
+    except (AttributeError, RuntimeError):
+        return ()
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Queue a kernel that stops the device's work unless the one element of `condition` is true."""
+    torch._assert_async(condition, message)

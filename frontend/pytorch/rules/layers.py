@@ -1,30 +1,21 @@
-"""How each ATen operator is spelled in a graph. A rule takes the operator's arguments, with values for tensors.
-
-A rule declines by raising one of tridnn's errors, whose message becomes the reason in the report.
-"""
+"""Rules for products, norms and reductions."""
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ...layouts import Layout
-from ...layouts.algebra import packed_strides
-from ...layouts.errors import NotSupportedError
-from ..symbolic.symbol import Symbol
-from . import operators, rewrite  # noqa: F401 (the first registers torch.ops.tridnn)
-from .functions import POINTWISE, WINDOWED, adaptive_max_pool
-from .fusion import Geometry, activation_named, each_axis
-from .values import Value, pointwise
+from ....layouts import Layout
+from ....layouts.algebra import packed_strides
+from ....layouts.errors import NotSupportedError
+from ...symbolic.symbol import Symbol
+from .. import operators  # noqa: F401 (it registers torch.ops.tridnn)
+from ..functions import POINTWISE
+from ..fusion import Geometry, activation_named, each_axis
+from ..values import Rule, Rules, Value, for_floats, pointwise
 
 aten = torch.ops.aten
-Rule = Callable[..., Value]
-
-
-def _on_symbol(function: Callable[..., Symbol]) -> Rule:
-    return lambda x, *arguments, **options: Value.of(function(x.symbol, *arguments, **options), x.view.dtype)
 
 
 def _affine(x: Value, scale: Value | None, bias: Value | None, trailing_axes: int = 0) -> Value:
@@ -37,6 +28,14 @@ def _affine(x: Value, scale: Value | None, bias: Value | None, trailing_axes: in
 
 def _per_channel(x: Value, scale: Value | None, bias: Value | None) -> Value:
     return _affine(x, scale, bias, len(x.shape) - 2)
+
+
+def _biased(product: Value, bias: Value | None) -> Value:
+    """With a bias for each channel, which a batch norm that follows can take in."""
+    y = _per_channel(product, None, bias)
+    if bias is not None:
+        y.builder.biased[y.base.id] = product, bias
+    return y
 
 
 def _convolution(
@@ -58,7 +57,7 @@ def _convolution(
         y = x.symbol.conv_backward_data(w.symbol, shape, **options)
     else:
         y = x.symbol.conv(w.symbol, **options)
-    return _per_channel(Value.of(y, x.view.dtype), None, bias)
+    return _biased(Value.of(y, x.view.dtype), bias)
 
 
 def _own_convolution(x: Value, w: Value, bias: Value | None, residual: Value | None, *options: Any) -> Value:
@@ -79,6 +78,8 @@ def _product(x: Value, w: Value) -> Value:
 
 def _addmm(bias: Value, x: Value, w: Value, beta: float = 1, alpha: float = 1) -> Value:
     y = _product(x, w) if alpha == 1 else pointwise(Symbol.mul, _product(x, w), alpha)
+    if beta == 1 and bias.shape == y.shape[1:]:
+        return _biased(y, bias)
     return pointwise(POINTWISE[aten.add.Tensor], y, bias, alpha=beta) if beta else y
 
 
@@ -103,12 +104,20 @@ def _group_norm(x: Value, groups: int, scale: Value | None, bias: Value | None, 
     return Value.of(x.symbol.group_norm(groups, *parameters, eps=eps), x.view.dtype)
 
 
-def _batch_norm(x: Value, scale: Value | None, bias: Value | None, mean: Value, variance: Value, *rest: Any) -> Value:
-    """Those that `rewriting` did not take: instance norms, and norms whose statistics are not weights."""
+def _batch_norm(x: Value, gain: Value | None, bias: Value | None, mean: Value, variance: Value, *rest: Any) -> Value:
+    """With running statistics, it is one multiplication and one addition, in float32, which takes in x's own bias."""
     from_batch, _, eps, _ = rest
     if from_batch:
-        return _per_channel(_standardised(x, [0, *range(2, len(x.shape))], eps), scale, bias)
-    return _per_channel(Value.of(x.symbol.batch_norm(mean.symbol, variance.symbol, eps=eps), x.view.dtype), scale, bias)
+        return _per_channel(_standardised(x, [0, *range(2, len(x.shape))], eps), gain, bias)
+    centre = mean.symbol
+    product, earlier_bias = x.builder.biased.get(x.base.id, (None, None))
+    if product and earlier_bias and (product.shape, product.view.stride()) == (x.shape, x.view.stride()):
+        x, centre = product, centre - earlier_bias.symbol
+    scale = (variance.symbol + eps).rsqrt()
+    if gain is not None:
+        scale = scale * gain.symbol
+    shift = -(centre * scale) if bias is None else bias.symbol - centre * scale
+    return _per_channel(x, *(Value.of(symbol, symbol.tensor.data_type.dtype) for symbol in (scale, shift)))
 
 
 def _reduction(reduce: Callable[[Symbol, Any], Symbol]) -> Rule:
@@ -125,41 +134,12 @@ def _softmax(x: Value, axis: int, half_to_float: bool = False, *, log: bool) -> 
     return Value.of(x.symbol.softmax(axis, log=log), x.view.dtype)
 
 
-def _converted(x: Value, dtype: torch.dtype | None = None, **placement: object) -> Value:
-    """The caller gives every result its type, and has seen that the device stays the same."""
-    return pointwise(lambda symbol: symbol.to(dtype or x.view.dtype), x.rounded())
-
-
 def _require_own_type(x: Value, dtype: object) -> None:
     if dtype not in (None, x.view.dtype):
         raise NotSupportedError("it converts its input as it reduces")
 
 
-def _view(operator: Any) -> Rule:
-    return lambda x, *arguments: x.through(lambda view: operator(view, *arguments))
-
-
-def _expand(x: Value, sizes: Sequence[int]) -> Value:
-    if (view := x.view.expand(sizes)).numel() != x.view.numel():
-        raise NotSupportedError("it repeats elements")
-    return replace(x, view=view)
-
-
-_RESHAPES = (aten.view.default, aten.permute.default, aten.t.default, aten.transpose.int, aten.unsqueeze.default)
-_SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
-
-FREE: dict[Any, Rule] = {
-    **{operator: _view(operator) for operator in (*_RESHAPES, *_SQUEEZES)},
-    aten._unsafe_view.default: _view(aten.view.default),
-    aten.expand.default: _expand,
-    **dict.fromkeys((aten.clone.default, aten.alias.default, aten.detach.default), lambda x, **layout: x),
-}
-"""These compute nothing, so each region that wants one has its own, and so does torch."""
-
-RULES: dict[Any, Rule] = {
-    **FREE,
-    **{operator: functools.partial(pointwise, function) for operator, function in POINTWISE.items()},
-    **{operator: _on_symbol(function) for operator, function in WINDOWED.items()},
+_LAYERS: Rules = {
     aten.convolution.default: _convolution,
     aten.mm.default: _product,
     aten.addmm.default: _addmm,
@@ -167,15 +147,13 @@ RULES: dict[Any, Rule] = {
     aten.layer_norm.default: _layer_norm,
     aten.group_norm.default: _group_norm,
     aten.batch_norm.default: _batch_norm,
-    aten.mean.dim: _reduction(Symbol.mean),
-    aten.sum.dim_IntList: _reduction(Symbol.sum),
+    **dict.fromkeys((aten.mean.dim, aten.mean.default), _reduction(Symbol.mean)),
+    **dict.fromkeys((aten.sum.dim_IntList, aten.sum.default), _reduction(Symbol.sum)),
     aten.amax.default: _reduction(Symbol.max),
     aten.amin.default: _reduction(Symbol.min),
     aten._softmax.default: functools.partial(_softmax, log=False),
     aten._log_softmax.default: functools.partial(_softmax, log=True),
-    aten._to_copy.default: _converted,
-    rewrite.batch_norm: _per_channel,
-    rewrite.adaptive_max_pool: _on_symbol(adaptive_max_pool),
     torch.ops.tridnn.conv.default: _own_convolution,
     torch.ops.tridnn.softmax.default: lambda x, axis, log: _softmax(x, axis, log=log),
 }
+LAYERS: Rules = {operator: for_floats(rule) for operator, rule in _LAYERS.items()}

@@ -1,0 +1,15 @@
+"""How each ATen operator is spelled in a graph.
+
+A rule takes the operator's arguments, with a `Value` for each tensor, and returns a value or a tuple of them. It
+declines by raising one of tridnn's errors, whose message becomes the reason in the report.
+"""
+
+from ..values import Rules
+from .elementwise import ELEMENTWISE
+from .layers import LAYERS
+from .movement import FREE, MOVING
+from .resampling import RESAMPLING
+
+RULES: Rules = {**FREE, **MOVING, **ELEMENTWISE, **RESAMPLING, **LAYERS}
+
+__all__ = ["FREE", "MOVING", "RESAMPLING", "RULES"]

@@ -1,0 +1,73 @@
+"""Trace to ATen without the decompositions that torch applies on its own.
+
+Interpolation would otherwise arrive as gathers and float32 temporaries, and circular padding as assignments to slices.
+Whichever side runs them, the whole operator is faster.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from ...ops.runtime.torch_private import aot_autograd, traced_as
+
+aten = torch.ops.aten
+
+_NEAREST = [f"{name}{count}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for count in (1, 2, 3)]
+_SMOOTH = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"]
+_OTHERS = ["hardshrink", "softshrink", "multi_margin_loss", "multilabel_margin_loss_forward"]
+
+
+@torch.library.custom_op("tridnn::pad_circular", mutates_args=())
+def _pad_circular(x: Tensor, widths: list[int]) -> Tensor:
+    """Circular padding, for which ATen has no operator that stays whole."""
+    return aten._pad_circular(x, widths)
+
+
+@_pad_circular.register_fake
+def _(x: Tensor, widths: list[int]) -> Tensor:
+    return aten._pad_circular.default.decompose(x, widths)
+
+
+pad_circular = torch.ops.tridnn.pad_circular.default
+
+
+def _upsample_to_sizes(operator: Any, x: Tensor, sizes: Sequence[int] | None, *rest: Any) -> Tensor:
+    """An interpolation's overload that takes sizes or scale factors, as the one that takes both."""
+    *align_corners, scales = rest
+    if sizes is None:
+        sizes = [torch.sym_int(size * scale) for size, scale in zip(x.shape[2:], scales, strict=True)]
+    return operator(x, sizes, *align_corners, *(scales or ()))
+
+
+def _substitutes() -> dict[Any, Callable[..., Any] | None]:
+    """What to trace in each operator's place. None stands for the operator itself."""
+    found: dict[Any, Callable[..., Any] | None] = {}
+    for name in (*_NEAREST, *_SMOOTH, *_OTHERS):
+        packet = getattr(aten, name)
+        found[packet.default] = None
+        if name not in _OTHERS:
+            found[packet.vec] = functools.partial(_upsample_to_sizes, packet.default)
+    return found
+
+
+def _whole_circular_padding(module: GraphModule) -> None:
+    """Where it needs no gradient, and crops nothing."""
+    for node in module.graph.nodes:
+        if node.op == "call_function" and getattr(node.target, "__name__", None) == "pad":
+            given = dict(zip(("input", "pad", "mode", "value"), node.args, strict=False)) | dict(node.kwargs)
+            result = node.meta.get("example_value")
+            if given.get("mode") == "circular" and result is not None and not result.requires_grad:
+                if all(isinstance(width, int) and width >= 0 for width in given["pad"]):
+                    node.target, node.args, node.kwargs = pad_circular, (given["input"], list(given["pad"])), {}
+    module.recompile()
+
+
+def traced(module: GraphModule, example_inputs: Sequence[Any], **compilers: Callable[..., Any]) -> Callable[..., Any]:
+    """What AOTAutograd makes of Dynamo's graph, with these compilers for the ATen graphs."""
+    _whole_circular_padding(module)
+    with traced_as(_substitutes()):
+        return aot_autograd(decomposed=[aten._fused_rms_norm], **compilers)(module, example_inputs)
