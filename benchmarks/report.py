@@ -34,7 +34,7 @@ def summary(rows: Sequence[Row]) -> str:
     return "\n".join([*lines, f"| All cases untuned, against tuned | {untuned} |"])
 
 
-def _line(cells: Sequence[object]) -> str:
+def table_line(cells: Sequence[object]) -> str:
     return "|" + "".join(f" {cell} |" if cell != "" else " |" for cell in cells)
 
 
@@ -45,13 +45,13 @@ def _table(rows: Sequence[Row]) -> str:
     figures = ["tridnn", _PEERS.get(group, "cuDNN"), "Ratio", "Share of the floor"]
     if group == "x32":
         figures.append("cuDNN int8x32")
-    lines = [_line([*_SIZES, "Note", *figures]), "|" + "--:|" * len(_SIZES) + "---|" + "--:|" * len(figures)]
+    lines = [table_line([*_SIZES, "Note", *figures]), "|" + "--:|" * len(_SIZES) + "---|" + "--:|" * len(figures)]
     for row in rows:
         cells = [*labels.get(row["case"], Label(note=row["case"])), f"{row['tridnn_us']:.1f}", f"{row['peer_us']:.1f}"]
         cells += [f"{ratio(row):.2f}", f"{row['floor_us'] / row['tridnn_us']:.0%}"]
         if group == "x32":
             cells.append(f"{row['cudnn_x32_us']:.0f}" if row.get("cudnn_x32_us") else "")
-        lines.append(_line(cells))
+        lines.append(table_line(cells))
     return "\n".join(lines)
 
 

@@ -3,6 +3,7 @@
 import argparse
 import datetime
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -11,16 +12,33 @@ import triton
 
 
 def add_output(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--output", type=Path, help="where to save (default: a new file in benchmarks/results)")
+    parser.add_argument("--output", type=Path, help="a new file to save to (default: one in benchmarks/results)")
 
 
 def output_path(options: argparse.Namespace) -> Path:
     """Where the results go. It ends the process if there is no GPU to measure."""
     if not torch.cuda.is_available():
         sys.exit("The benchmark needs a CUDA device.")
-    path = options.output or Path(__file__).parent / "results" / f"{datetime.datetime.now():%Y%m%d-%H%M%S}.json"
+    return new_file(options.output)
+
+
+def new_file(path: Path | None, prefix: str = "") -> Path:
+    """Claim a file for this run's results. It ends the process if the file exists."""
+    path = path or Path(__file__).parent / "results" / f"{prefix}{datetime.datetime.now():%Y%m%d-%H%M%S}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with path.open("x") as file:
+            file.write('{"rows": []}\n')
+    except FileExistsError:
+        sys.exit(f"{path} exists; remove it, or name another.")
     return path
+
+
+def replace(path: Path, document: dict[str, object]) -> None:
+    """Write JSON atomically, so that a run that is cut short leaves a whole file."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_text(json.dumps(document, indent=1) + "\n")
+    partial.replace(path)
 
 
 def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
@@ -40,7 +58,7 @@ def machine() -> dict[str, object]:
 
 
 def write(path: Path, **results: object) -> None:
-    path.write_text(json.dumps(machine() | results, indent=1) + "\n")
+    replace(path, machine() | results)
 
 
 def save(path: Path, **results: object) -> None:

@@ -3,6 +3,7 @@
 import multiprocessing
 import queue
 import traceback
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -12,15 +13,18 @@ from .cases import jobs
 from .report import Row
 
 
-def measure(groups: tuple[str, ...], pending: Any, all_built: Any, gpu: Any) -> dict[int, list[Row] | None]:
-    """In a process of its own. The processes build together, and then time one at a time. A failure gives None."""
-    built, rows, cases = {}, dict[int, list[Row] | None](), jobs(groups)
+def measure(groups: tuple[str, ...], pending: Any, finished: Any, all_built: Any, gpu: Any) -> None:
+    """In a process of its own. The processes build together, and then time one at a time.
+
+    Each job's index and rows go to `finished` as soon as they are known. A job that fails sends nothing.
+    """
+    built, cases = {}, jobs(groups)
     try:
         from .measure import Measurement, warm_up  # needs the optional cuDNN frontend
 
         warm_up()
         while True:
-            rows[index := pending.get_nowait()] = None
+            index = pending.get_nowait()
             try:
                 built[index] = Measurement(cases[index])
             except Exception:
@@ -32,23 +36,31 @@ def measure(groups: tuple[str, ...], pending: Any, all_built: Any, gpu: Any) -> 
     for index, measurement in built.items():
         with gpu:
             try:
-                rows[index] = measurement.rows()
+                finished.put((index, measurement.rows()))
             except Exception:
                 traceback.print_exc()
             torch.cuda.empty_cache()
-    return rows
 
 
-def measure_all(groups: tuple[str, ...], processes: int) -> tuple[list[Row], list[str]]:
-    """The rows, and the names of the cases that failed."""
+def measure_all(
+    groups: tuple[str, ...], processes: int, save: Callable[[list[Row]], None]
+) -> tuple[list[Row], list[str]]:
+    """The rows, and the names of the cases that failed. `save` is given the rows so far, whenever there are more."""
     cases, context = jobs(groups), multiprocessing.get_context("spawn")
-    processes = min(processes, len(cases))
+    processes, found, rows = min(processes, len(cases)), dict[int, list[Row]](), list[Row]()
     with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:
-        pending = manager.Queue()
+        pending, finished = manager.Queue(), manager.Queue()
         for index in range(len(cases)):
             pending.put(index)
-        shared = (groups, pending, manager.Barrier(processes), manager.Lock())
+        shared = (groups, pending, finished, manager.Barrier(processes), manager.Lock())
         futures = [pool.submit(measure, *shared) for _ in range(processes)]
-        found = dict(sorted(item for future in futures for item in future.result().items()))
-    rows = [row for index in found for row in found[index] or () if row["group"] in groups]
-    return rows, [f"{cases[index][0].group} {cases[index][0].name}" for index in found if found[index] is None]
+        for future in futures:
+            future.add_done_callback(lambda _: finished.put(None))
+        for _ in futures:
+            for index, new_rows in iter(finished.get, None):
+                found[index] = new_rows
+                rows = [row for job in sorted(found) for row in found[job] if row["group"] in groups]
+                save(rows)
+        for future in futures:
+            future.result()
+    return rows, [f"{job[0].group} {job[0].name}" for index, job in enumerate(cases) if index not in found]

@@ -1,13 +1,12 @@
-"""Check and time torchvision's networks on tridnn, beside torch.compile with freezing and channels-last."""
+"""Check and time whole networks on tridnn, called and replayed, beside torch.compile with freezing."""
 
 import argparse
 import contextlib
-import datetime
 import importlib.util
 import itertools
-import json
 import statistics
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,144 +16,176 @@ import triton
 
 import tridnn.frontend as fe
 
+from .. import saving
 from .agreement import agreement, photographs_in
+from .catalog import NETWORKS, network
+from .report import table
 from .sides import INT8_SIDES, OURS, PEER, Job
-from .workers import Worker, WorkerError, as_built
+from .workers import Worker, WorkerError, as_built, running, stop
 
-PARTS = {
-    "fp16": "tridnn's backend",
-    "peer": "torch.compile's own",
-    "int8": "ResNet-50 in int8, at the largest batch",
-    "agreement": "pretrained ResNet-18 in int8x32, which needs --weights and --photographs",
-}
+SIDES = {OURS: [OURS], PEER: [PEER], "int8": list(INT8_SIDES)}
 INT8_MODEL = "resnet50"
 _ROUNDS = 3
+_FAILURE_CHARACTERS = 3000
 
 
 class Results:
     """Each is printed and saved as soon as it is known."""
 
-    def __init__(self, path: Path, machine: dict[str, Any]) -> None:
-        self._path, self._rows = path, dict[Job, dict[str, Any]]()
-        self._document = dict(machine)
+    def __init__(self, path: Path, machine: dict[str, Any], jobs: Sequence[Job]) -> None:
+        self.path, self._document, self._start = path, dict(machine), time.monotonic()
+        self.rows: dict[Job, dict[str, Any]] = {j: {"model": j.model, "batch": j.batch, "side": j.side} for j in jobs}
         self.has_failures = False
 
     def add(self, key: Job | str, line: str, **facts: Any) -> None:
-        print(f"{key}: {line}", flush=True)
+        print(f"{time.monotonic() - self._start:4.0f} s  {key}: {line}", flush=True)
         if isinstance(key, Job):
-            self._rows.setdefault(key, {"model": key.model, "batch": key.batch, "side": key.side}).update(facts)
+            self.rows[key].update(facts)
         else:
             self._document[key] = facts
-        self._path.write_text(json.dumps({**self._document, "rows": list(self._rows.values())}, indent=1) + "\n")
+        saving.replace(self.path, {**self._document, "rows": list(self.rows.values())})
 
     def check(self, job: Job, facts: dict[str, Any]) -> None:
         line = f"error {facts['error']:.2g} against float32, where its yardstick has {facts['yardstick_error']:.2g}"
         if "convolutions" in facts:
-            line += f"; {facts['convolutions_on_tridnn']} of {facts['convolutions']} convolutions on tridnn"
+            line += f"; {facts['plans']} plan(s), {len(facts['left_to_torch'])} operator(s) left to torch"
         self.add(job, ("right, " if facts["is_right"] else "WRONG, ") + line, **facts)
         self.has_failures |= not facts["is_right"]
 
     def fail(self, job: Job, reason: str) -> None:
-        self.add(job, f"FAILED: {reason}", failure=reason.strip().splitlines()[-1])
+        self.add(job, f"FAILED: {reason}", failure=reason.strip()[-_FAILURE_CHARACTERS:])
         self.has_failures = True
 
     @contextlib.contextmanager
     def failures_of(self, worker: Worker) -> Iterator[None]:
         try:
             yield
-        except (WorkerError, BrokenPipeError) as error:
+        except (WorkerError, OSError) as error:
+            stop([worker])
             self.fail(worker.job, str(error))
+
+
+def network_and_batches(text: str) -> list[tuple[str, int]]:
+    name, _, batch = text.partition(":")
+    if batch and not (batch.isdecimal() and int(batch) > 0):
+        raise argparse.ArgumentTypeError(f"the batch of {name} is {batch!r}, expected a positive integer")
+    return [(name, size) for size in ([int(batch)] if batch else network(name).batches)]
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.networks", description=__doc__)
-    add, parts = parser.add_argument, "; ".join(f"{name}: {meaning}" for name, meaning in PARTS.items())
-    add("--parts", nargs="+", choices=PARTS, default=["fp16", "peer", "int8"], help=parts)
-    add("--models", nargs="+", default=[INT8_MODEL, "mobilenet_v2", "convnext_tiny"], help="torchvision's names")
-    add("--batches", nargs="+", type=int, default=[128, 1])
-    add("--size", type=int, default=224, help="the images' height and width")
+    add, names = parser.add_argument, f"by default {', '.join(NETWORKS)}; other names are torchvision's"
+    everything = list(map(network_and_batches, NETWORKS))
+    add("--networks", nargs="+", type=network_and_batches, default=everything, metavar="NAME[:BATCH]", help=names)
+    add("--sides", nargs="+", choices=SIDES, default=[OURS, PEER], help="int8 is for resnet50, at its largest batch")
+    add("--profile", action="store_true", help="save tridnn's kernels and their times beside the output")
+    add("--size", type=int, help="the images' height and width, in the place of each network's own")
     add("--tune", action="store_true", help="after the untuned plans, tune and time again")
     add("--peer-mode", choices=["default", "max-autotune-no-cudagraphs"], default="default")
-    add("--build-limit", type=float, metavar="SECONDS", help="then give up on the unfinished, and time the others")
+    add("--build-limit", type=float, default=600, metavar="SECONDS", help="then time those that are built")
+    add("--agreement", action="store_true", help="time nothing, and compare pretrained ResNet-18 in int8x32 with float")
     add("--weights", type=Path, help="ResNet-18's, as safetensors with torchvision's names")
     add("--photographs", type=Path, metavar="FOLDER")
     add("--device", default="cuda", help="on cpu, tridnn runs its evaluator, whose times mean nothing")
-    add("--output", type=Path, help="where to save (default: a new file in benchmarks/results)")
+    saving.add_output(parser)
     options = parser.parse_args()
-    if "agreement" in options.parts:
+    if options.agreement:
         if not (options.weights and options.weights.is_file()):
             parser.error("the agreement needs --weights, naming a file")
         if not (options.photographs and len(photographs_in(options.photographs)) > 1):
             parser.error("the agreement needs --photographs, naming a folder with two or more")
-    if min(options.batches) < 1:
-        parser.error("--batches must be positive")
-    if options.output and options.output.exists():
-        parser.error(f"{options.output} exists")
     return options
 
 
 def jobs_for(options: argparse.Namespace) -> Iterator[Job]:
-    for model, batch in itertools.product(dict.fromkeys(options.models), dict.fromkeys(options.batches)):
-        sides = [OURS] * ("fp16" in options.parts) + [PEER] * ("peer" in options.parts)
-        if "int8" in options.parts and (model, batch) == (INT8_MODEL, max(options.batches)):
-            sides += INT8_SIDES
-        yield from (Job(model, batch, s, options.size, options.device, options.tune, options.peer_mode) for s in sides)
+    cases = dict.fromkeys(itertools.chain.from_iterable(options.networks))
+    int8_case = max((case for case in cases if case[0] == INT8_MODEL), default=None)
+    sides = [side for name in SIDES if name in options.sides for side in SIDES[name]]
+    for (model, batch), side in itertools.product(cases, sides):
+        if side not in INT8_SIDES or (model, batch) == int8_case:
+            yield Job(model, batch, side, options.size, options.device, options.tune, options.peer_mode)
 
 
-def build(workers: Sequence[Worker], seconds: float | None, results: Results) -> list[Worker]:
-    """Those that are built in time. The others are stopped, so that they disturb no timing."""
-    heard, built = set(), set()
+def build(workers: Sequence[Worker], seconds: float, results: Results) -> None:
+    """Those that are not built in time are stopped, so that they disturb no timing."""
+    late = list(workers)
     for worker in as_built(workers, seconds):
-        heard.add(worker)
+        late.remove(worker)
         with results.failures_of(worker):
-            results.check(worker.job, worker.answer())
-            built.add(worker)
-    for worker in set(workers) - built:
-        worker.stop()
-        if worker not in heard:
-            results.fail(worker.job, f"it was not built within {seconds} seconds")
-    return [worker for worker in workers if worker in built]
+            results.add(worker.job, "built", **worker.answer())
+    stop(late)
+    for worker in late:
+        results.fail(worker.job, f"it was not built within {seconds:g} seconds")
+
+
+def in_turns(workers: Sequence[Worker], method: str, results: Results) -> dict[Job, Any]:
+    """The answers of those that come through a call of one of `Side`'s methods."""
+    answers = {}
+    for worker in running(workers):
+        with results.failures_of(worker):
+            answers[worker.job] = worker.call(method)
+    return answers
 
 
 def time_in_turns(workers: Sequence[Worker], results: Results, tuned: bool) -> None:
     """The sides of one network and batch. fp16 is compared with the peer, and int8 with fp16."""
-    rounds: dict[str, list[float]] = {}
-    for worker in [*workers] * _ROUNDS:
-        with results.failures_of(worker):
-            taken = worker.call("time")
-            rounds.setdefault(worker.job.side, []).append(taken)
-    times = {side: statistics.median(found) for side, found in rounds.items()}
-    for job in (worker.job for worker in workers if worker.job.side in times):
-        line, facts = f"{times[job.side]:.1f} us", {"us": round(times[job.side], 1)}
+    rounds = [in_turns(workers, "time", results) for _ in range(_ROUNDS)]
+    times = {
+        job.side: {key: round(statistics.median(found[job][key] for found in rounds), 1) for key in last}
+        for job, last in rounds[-1].items()
+    }
+    for job in rounds[-1]:
+        facts = dict(times[job.side])
+        line = f"{facts['called_us']} us called, {facts['us']} us replayed{', tuned' * tuned}"
         if job.side != PEER and (other := PEER if job.side == OURS else OURS) in times:
-            facts["ratio"] = round(times[other] / times[job.side], 3)
-            line += f"{', tuned' * tuned}, {facts['ratio']:.2f} times as fast as {other}"
+            facts["called_ratio"] = round(times[other]["called_us"] / facts["called_us"], 3)
+            facts["ratio"] = round(times[other]["us"] / facts["us"], 3)
+            line += f": {facts['called_ratio']:.2f} and {facts['ratio']:.2f} times as fast as {other}"
         results.add(job, line, **{f"tuned_{name}" if tuned else name: value for name, value in facts.items()})
+    in_turns(workers, "release", results)
 
 
-def tune(workers: Sequence[Worker], results: Results) -> list[Worker]:
-    """Those that come through it."""
-    tuned = []
-    for worker in workers:
+def tune(workers: Sequence[Worker], results: Results) -> None:
+    for worker in running(workers):
+        if worker.job.side != PEER:
+            with results.failures_of(worker):
+                results.check(worker.job, worker.call("tune", seconds=None))
+
+
+def profile(workers: Sequence[Worker], results: Results) -> None:
+    """It comes after all timing, since a profiler that has once run slows its process's launches."""
+    # The profiler is slow to start, so all take a first profile together, which is thrown away.
+    for worker in running(workers):
         with results.failures_of(worker):
-            if worker.job.side != PEER:
-                results.check(worker.job, worker.call("tune"))
-            tuned.append(worker)
-    return tuned
+            worker.pipe.send("profile")
+    for worker in running(workers):
+        with results.failures_of(worker):
+            worker.answer()
+    for worker in running(workers):
+        path = results.path.with_name(f"{results.path.stem}-{worker.job.model}-{worker.job.batch}.txt")
+        with results.failures_of(worker):
+            kernels = worker.call("profile")
+            with path.open("x") as file:
+                file.write(kernels)
+            results.add(worker.job, f"profile in {path.name}", profile=path.name)
 
 
-def measure(options: argparse.Namespace, results: Results) -> None:
-    workers = [Worker(job) for job in jobs_for(options)]
+def measure(jobs: Sequence[Job], options: argparse.Namespace, results: Results) -> None:
+    workers = [Worker(job) for job in jobs]
     try:
-        ready = build(workers, options.build_limit, results)
-        cases = [list(sides) for _, sides in itertools.groupby(ready, lambda w: (w.job.model, w.job.batch))]
+        build(workers, options.build_limit, results)
+        cases = [list(sides) for _, sides in itertools.groupby(workers, lambda w: (w.job.model, w.job.batch))]
         for sides in cases:
+            for job, facts in in_turns(sides, "check", results).items():
+                results.check(job, facts)
             time_in_turns(sides, results, tuned=False)
         for sides in cases * options.tune:
-            time_in_turns(tune(sides, results), results, tuned=True)
+            tune(sides, results)
+            time_in_turns(sides, results, tuned=True)
+        if options.profile:
+            profile([worker for worker in workers if worker.job.side == OURS], results)
     finally:
-        for worker in workers:
-            worker.stop()
+        stop(workers)
 
 
 def main() -> None:
@@ -166,16 +197,19 @@ def main() -> None:
     except fe.Error as error:
         sys.exit(f"The benchmark cannot run: {error}")
     machine |= {"torch": torch.__version__, "triton": triton.__version__, "peer_mode": options.peer_mode}
-    name = f"networks-{datetime.datetime.now():%Y%m%d-%H%M%S}.json"
-    output = options.output or Path(__file__).parents[1] / "results" / name
-    output.parent.mkdir(parents=True, exist_ok=True)
+    jobs = [] if options.agreement else list(jobs_for(options))
+    if not (jobs or options.agreement):
+        sys.exit(f"The int8 sides need {INT8_MODEL} among the networks.")
+    output = saving.new_file(options.output, "networks-")
     print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
 
-    results = Results(output, machine | {"size": options.size})
-    measure(options, results)
-    if "agreement" in options.parts:
+    results = Results(output, machine | {"size": options.size}, jobs)
+    if options.agreement:
         found = agreement(options.weights, options.photographs, options.device)
         results.add("agreement", f"{found['agreeing']} of {found['crops']} crops keep their top class", **found)
+    else:
+        measure(jobs, options, results)
+        print(f"\n{table(list(results.rows.values()))}\n")
     print(f"Saved to {output}")
     sys.exit(int(results.has_failures))
 

@@ -1,13 +1,17 @@
 """One way to run one network at one batch size: built, checked against eager torch, and timed."""
 
+import contextlib
 import copy
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._dynamo.utils import counters
 
 import tridnn.frontend as fe
 from tridnn.frontend import int8, pytorch
@@ -16,9 +20,13 @@ from tridnn.frontend.search.tuning import shortlist
 from tridnn.ops.runtime.compiler import precompile
 from tridnn.ops.selection import program_for, survey
 
+from .catalog import network
+
 OURS, PEER = "tridnn", "inductor"
 INT8_SIDES = {"int8 x32": "x32", "int8 nhwc": "nhwc"}
+_CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d)
 _SAMPLES = 5
+_WARM_CALLS, _FEWEST_CALLS, _CALLED_MICROSECONDS = 3, 20, 100_000
 _CALIBRATION_IMAGES, _EVALUATED_IMAGES = 16, 2
 
 
@@ -27,7 +35,7 @@ class Job:
     model: str
     batch: int
     side: str
-    size: int
+    size: int | None
     device: str
     tune: bool
     peer_mode: str
@@ -36,64 +44,101 @@ class Job:
         return f"{self.model}, batch {self.batch}, {self.side}"
 
 
-def random_network(name: str, images: Tensor) -> torch.nn.Module:
-    """With weights that keep every layer's values in range, and let every layer count in the result."""
-    import torchvision
-
-    model = torchvision.models.get_model(name).to(images.device, memory_format=torch.channels_last).eval()
-    for module in model.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.train().momentum = 1.0
-            module.weight.uniform_(0.25, 0.75)
-            module.bias.uniform_(0, 0.5)
-        if isinstance(scale := getattr(module, "layer_scale", None), Tensor):
-            scale.uniform_(0.1, 0.5)
-    model(images)  # sets the running statistics
-    return model.eval()
-
-
 def relative_error(found: Tensor, exact: Tensor) -> float:
     return float((found.double() - exact.double()).norm() / exact.double().norm())
 
 
+class _AboutToRunError(Exception):
+    """Inductor has compiled a graph, and would now run it."""
+
+
 class Side:
-    """Making one compiles, and may run beside others. `tune` and `time` need the device to themselves."""
+    """Making one compiles, and may run beside others. Its methods need the machine to themselves."""
 
     def __init__(self, job: Job) -> None:
         torch.manual_seed(0)
-        self._job, self._timer = job, ThreadPoolExecutor(1)
-        images = torch.randn(_CALIBRATION_IMAGES + job.batch, 3, job.size, job.size, device=job.device).half()
-        images = images.contiguous(memory_format=torch.channels_last)
-        self._samples, self._x = images[:_CALIBRATION_IMAGES], images[_CALIBRATION_IMAGES:].clone()
-        self._model = random_network(job.model, self._samples.float()).half()
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            self._exact = copy.deepcopy(self._model).float()(self._x.float())
+        self._job, chosen = job, network(job.model)
+        inputs = chosen.inputs(_CALIBRATION_IMAGES + job.batch, job.size, job.device)
+        self._samples, self._x = inputs[:_CALIBRATION_IMAGES], inputs[_CALIBRATION_IMAGES:].clone()
+        self._model = chosen.with_random_weights(self._samples.float()).half()
+        # torch keeps cuDNN's choices per thread. Those made here, by heuristics, must not become the peer's.
+        with ThreadPoolExecutor(1) as thread:
+            self._exact, self._yardstick = thread.submit(torch.no_grad()(self._eager_results)).result()
+        self.release()
         self._run = self._built(tune=False)
-        self.facts = self._checked()
-        if job.tune and job.side != PEER:
-            _compile_candidates(self._plans())
+        if job.side == PEER:
+            _compile_without_running(self._run, self._x)
+        else:
+            self._facts = self._checked()
+            if job.tune:
+                _compile_candidates(self._plans())
+        self.release()
+
+    def check(self) -> dict[str, Any]:
+        """This is the peer's first run, in which cudnn.benchmark and Inductor's autotuner time their candidates."""
+        if self._job.side == PEER:
+            self._facts = self._checked()
+        return self._facts
 
     def tune(self) -> dict[str, Any]:
         self._run = self._built(tune=True)
         return self._checked()
 
-    def time(self) -> float:
-        """Microseconds per call, replayed from a CUDA graph.
+    def time(self) -> dict[str, float]:
+        """Microseconds per call: of ordinary calls, and replayed from a CUDA graph."""
+        self._called(_WARM_CALLS)
+        calls = max(_FEWEST_CALLS, int(_CALLED_MICROSECONDS / self._called(_WARM_CALLS))) if self._x.is_cuda else 1
+        called = self._called(calls)
+        (replayed,) = microseconds([lambda _: self._run(self._x)], self._x.device, _SAMPLES)
+        return {"called_us": called, "us": replayed}
 
-        torch keeps cudnn.benchmark's choices per thread. A new one makes them again, now that nothing else is running.
-        """
-        run = torch.no_grad()(lambda _: self._run(self._x))
-        return self._timer.submit(microseconds, [run], self._x.device, _SAMPLES).result()[0]
+    def profile(self) -> str:
+        """The kernels of one call, in launch order. With dependent launch, a kernel's time includes its wait."""
+        from torch.profiler import ProfilerActivity, profile
+
+        self._called(_WARM_CALLS)
+        with profile(activities=[ProfilerActivity.CUDA if self._x.is_cuda else ProfilerActivity.CPU]) as recorded:
+            self._called(1)
+        events = [event for event in recorded.events() or () if event.device_type.name.lower() == self._x.device.type]
+        spans = sorted((event.time_range.start, event.time_range.elapsed_us(), event.name) for event in events)
+        lines = [f"{self._job}: {len(spans)} kernels, {sum(taken for _, taken, _ in spans):.1f} us in all"]
+        lines.append(f"{'start, us':>10} {'time, us':>10}  kernel")
+        lines += [f"{start - spans[0][0]:10.1f} {taken:10.1f}  {name}" for start, taken, name in spans]
+        return "\n".join(lines) + "\n"
+
+    def release(self) -> None:
+        """Give back the memory that torch has cached, since all the sides share one GPU."""
+        torch.cuda.empty_cache()
+
+    def _called(self, calls: int) -> float:
+        """Microseconds per call by the wall clock, back to back, until the device has finished the last."""
+        self._synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            self._run(self._x)
+        self._synchronize()
+        return (time.perf_counter() - start) * 1e6 / calls
+
+    def _synchronize(self) -> None:
+        if self._x.is_cuda:
+            torch.cuda.synchronize(self._x.device)
+
+    def _eager_results(self) -> tuple[Tensor, Tensor]:
+        """In float32 and in fp16, a quarter of the batch at a time to save memory."""
+        parts, exact_model = self._x.chunk(4), copy.deepcopy(self._model).float()
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            exact = torch.cat([exact_model(part.float()) for part in parts])
+        return exact, torch.cat([self._model(part) for part in parts])
 
     def _built(self, tune: bool) -> Callable[[Tensor], Tensor]:
         if self._job.side in INT8_SIDES:
             return int8.quantize(self._model, self._samples, layout=INT8_SIDES[self._job.side], tune=tune)
         if self._job.side == OURS:
-            return torch.compile(self._model, backend=pytorch.backend, options={"tune": tune}, fullgraph=True)
+            return torch.compile(self._model, backend=pytorch.backend, options={"tune": True} if tune else None)
         from torch._inductor import config
 
         config.freezing = torch.backends.cudnn.benchmark = True
-        return torch.compile(self._model, mode=self._job.peer_mode, fullgraph=True)
+        return torch.compile(self._model, mode=self._job.peer_mode)
 
     def _plans(self) -> list[fe.ExecutionPlan]:
         if isinstance(self._run, int8.Int8Model):
@@ -109,21 +154,34 @@ class Side:
         if isinstance(self._run, int8.Int8Model):
             yardstick = copy.deepcopy(self._run).cpu()(self._x[:_EVALUATED_IMAGES].cpu()).to(self._x.device)
         else:
-            yardstick = self._model(self._x)
+            yardstick = self._yardstick
         found = self._run(self._x)
         error, allowed = relative_error(found, self._exact), relative_error(yardstick, self._exact[: len(yardstick)])
         slack = 3 if self._job.side == PEER else 1.5
         facts |= {"is_right": error <= slack * allowed, "error": error, "yardstick_error": allowed}
         facts["difference_from_yardstick"] = relative_error(found[: len(yardstick)], yardstick)
+        facts["graph_breaks"] = sum(counters["graph_break"].values())
         if self._job.side != PEER:
             plans = self._plans()
             facts |= {"plans": len(plans), "launches": sum(len(plan.launches) for plan in plans)}
         if self._job.side == OURS:
             report = pytorch.report(self._run, self._x)
-            facts["convolutions"] = sum(isinstance(module, torch.nn.Conv2d) for module in self._model.modules())
+            facts["convolutions"] = sum(isinstance(module, _CONVOLUTIONS) for module in self._model.modules())
             facts["convolutions_on_tridnn"] = sum(placement.operator == "convolution" for placement in report.taken)
             facts["left_to_torch"] = [f"{placement.operator} in {placement.layer}" for placement in report.left]
         return facts
+
+
+def _compile_without_running(compiled: Callable[[Tensor], Tensor], x: Tensor) -> None:
+    """Inductor's kernels choose their configs when they first run, which has to wait for a quiet GPU."""
+    from torch._inductor.output_code import CompiledFxGraph
+
+    def refuse(*_: object) -> None:
+        raise _AboutToRunError
+
+    with mock.patch.object(CompiledFxGraph, "__call__", refuse), contextlib.suppress(_AboutToRunError):
+        compiled(x)
+        raise RuntimeError("the peer ran while the other sides were building")
 
 
 def _compile_candidates(plans: list[fe.ExecutionPlan]) -> None:

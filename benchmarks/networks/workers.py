@@ -13,6 +13,8 @@ import torch
 from .sides import Job, Side
 
 _PEER_COMPILE_THREADS = "4"  # each process would otherwise start one for every core
+_ANSWER_SECONDS = 120  # so that a kernel that hangs costs one row
+_EXIT_SECONDS = 20
 
 
 class WorkerError(Exception):
@@ -24,10 +26,13 @@ def _serve(job: Job, pipe: Connection) -> None:
     torch.set_num_threads(2)
     try:
         with torch.no_grad():
+            start = time.monotonic()
             side = Side(job)
-            pipe.send(side.facts)
+            pipe.send({"build_seconds": round(time.monotonic() - start)})
             while method := pipe.recv():
                 pipe.send(getattr(side, method)())
+    except EOFError:
+        return
     except Exception:
         pipe.send(WorkerError(traceback.format_exc()))
 
@@ -36,27 +41,39 @@ class Worker:
     def __init__(self, job: Job) -> None:
         context = multiprocessing.get_context("spawn")
         self.job, (self.pipe, theirs) = job, context.Pipe()
-        self._process = context.Process(target=_serve, args=(job, theirs))
-        self._process.start()
+        self.process = context.Process(target=_serve, args=(job, theirs))
+        self.process.start()
+        self.is_stopped = False
         theirs.close()
 
-    def call(self, method: str) -> Any:
+    def call(self, method: str, seconds: float | None = _ANSWER_SECONDS) -> Any:
         """One of `Side`'s."""
         self.pipe.send(method)
-        return self.answer()
+        return self.answer(seconds)
 
-    def answer(self) -> Any:
+    def answer(self, seconds: float | None = _ANSWER_SECONDS) -> Any:
         try:
+            if not self.pipe.poll(seconds):
+                raise WorkerError(f"it did not answer within {seconds} seconds")
             answer = self.pipe.recv()
-        except EOFError:
+        except (EOFError, ConnectionError):
             raise WorkerError("its process died") from None
         if isinstance(answer, WorkerError):
             raise answer
         return answer
 
-    def stop(self) -> None:
-        self._process.terminate()
-        self._process.join()
+
+def stop(workers: Sequence[Worker]) -> None:
+    """End them all at once, and wait until they have let go of the GPU."""
+    for worker in workers:
+        worker.is_stopped = True
+        worker.process.kill()
+    for worker in workers:
+        worker.process.join(_EXIT_SECONDS)
+
+
+def running(workers: Sequence[Worker]) -> list[Worker]:
+    return [worker for worker in workers if not worker.is_stopped]
 
 
 def as_built(workers: Sequence[Worker], seconds: float | None) -> Iterator[Worker]:
