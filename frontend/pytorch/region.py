@@ -3,11 +3,13 @@
 import functools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
+from ...layouts import Layout
 from ...ops.ir.tensor import VECTOR_BYTES
 from ...ops.runtime.torch_private import assert_on_device, tensor_guard
 from ..classic.call import TensorSpec
@@ -15,6 +17,7 @@ from ..core.handle import Handle
 from ..execution.binding import address_of
 from ..execution.plan import ExecutionPlan
 from ..search.options import torch_allows_tf32
+from ..symbolic.symbol import Symbol
 from . import reports
 from .lowering import declared, lowered, spec_of, traced_spec
 from .nodes import ancestors, evaluate, tensor_name, with_strides
@@ -122,10 +125,16 @@ class Region:
                 values[node] = declared(builder, node, spec, is_weight=node in self._setting.weights)
             return values[node]
 
+        outputs: dict[int, TensorSpec] = {}
         for node in self._nodes:
             value = lowered(node, builder, value_of)
-            values[node] = value.rounded() if isinstance(value, Value) and len(node.users) > 1 else value
-        outputs = dict(_stored(values[node], node, is_pinned) for node, is_pinned in self._outputs.items())
+            if isinstance(value, Value) and len(node.users) > 1:
+                value = value.rounded()
+            if isinstance(value, Value) and node in self._outputs:
+                y, outputs[y.id] = _stored(value, node, self._outputs[node])
+                if value.is_computed and _is_laid_out_as(y, outputs[y.id], value):  # so that it is stored once
+                    value = replace(value, base=y)
+            values[node] = value
         graph = builder.build()
         sources = {tensor.id: builder.sources[tensor.id] for tensor in graph.inputs}
         positions = {node: position for position, node in enumerate(self.inputs)}
@@ -153,7 +162,13 @@ def _are_aligned(tensors: Sequence[torch.Tensor]) -> bool:
     return all(addresses) and functools.reduce(operator.or_, addresses, 0) % VECTOR_BYTES == 0
 
 
-def _stored(value: Value, node: Node, is_pinned: bool) -> tuple[int, TensorSpec]:
+def _is_laid_out_as(output: Symbol, spec: TensorSpec, value: Value) -> bool:
+    """Whether an output has the memory of a value's base, with the same view of it for torch."""
+    is_same_view = Layout.strided(spec.shape, spec.stride) == Layout.strided(value.shape, value.view.stride())
+    return is_same_view and output.tensor.layout == value.base.tensor.layout
+
+
+def _stored(value: Value, node: Node, is_pinned: bool) -> tuple[Symbol, TensorSpec]:
     """Add an output. Where it can, the base is stored straight into the memory of the view that torch gets."""
     wanted = node.meta["example"] if is_pinned else torch.empty_like(value.view)
     view = value.in_base_coordinates(wanted) if value.is_computed else None
@@ -161,4 +176,4 @@ def _stored(value: Value, node: Node, is_pinned: bool) -> tuple[int, TensorSpec]
         y = value.symbol.output(stride=wanted.stride() or (1,), name=tensor_name(node))
     else:
         y = value.rounded().base.output(stride=view.stride(), name=tensor_name(node))
-    return y.id, spec_of(wanted)
+    return y, spec_of(wanted)

@@ -114,7 +114,7 @@ class Value:
 
     @property
     def is_computed(self) -> bool:
-        return self.base.tensor.is_virtual
+        return self.base.id not in self.builder.sources
 
     @property
     def symbol(self) -> Symbol:

@@ -30,6 +30,11 @@ class Tiles(NamedTuple):
     stages: int
     tf32: int = 0
 
+    def registers(self, operands: DataType) -> int | None:
+        """A limit for each thread, where a few more would leave an SM one program, whose loads then hide nothing."""
+        sums = self.block_m * self.block_n * operands.register_type.size // (4 * 32 * self.warps)
+        return 128 if self.warps == 8 and sums <= 64 and _on_tensor_cores(operands, self.tf32) else None
+
 
 TILE_KNOBS = {
     "block_m": powers_of_two(16, 256),

@@ -17,23 +17,38 @@ from ..program.launch import Launch, Leaf
 from ..program.program import Step
 from .pointwise import pointwise_kernel, tile_of
 
-_MOST_POINTERS = 192  # a launch has 4 KiB for its parameters, and long kernels compile slowly
+_MOST_POINTERS = 384  # a launch has 4 KiB for its parameters
 
 
 class Member(NamedTuple):
-    """One of the launches in a batch: its ranges of programs and of arguments, and its own constants."""
+    """One of the launches in a batch: its first program, its range of arguments, and its own constants."""
 
     first_program: int
-    end_program: int
     first_argument: int
     end_argument: int
     G: Any
     EPILOGUE: Any
+    is_branch: bool = False
+
+
+class Branch(NamedTuple):
+    """Two runs of launches, each a `Member` or a `Branch`."""
+
+    first_program: int
+    left: Any
+    right: Any
+    is_branch: bool = True
 
 
 @triton.jit
-def run_member(args: tl.tuple, program: tl.tensor, M: tl.constexpr) -> None:
-    if (program >= M.first_program) & (program < M.end_program):
+def run_members(args: tl.tuple, program: tl.tensor, M: tl.constexpr) -> None:
+    """Find this program's launch by bisection, since each branch that it passes costs a fetch of instructions."""
+    if M.is_branch:
+        if program < M.right.first_program:
+            run_members(args, program, M.left)
+        else:
+            run_members(args, program, M.right)
+    else:
         row, column, slots = tile_of(program - M.first_program, M.G)
         masks = (row < M.G.rows, column < M.G.columns)
         M.EPILOGUE(args[M.first_argument : M.end_argument], (), (row, column), masks, slots)
@@ -41,9 +56,9 @@ def run_member(args: tl.tuple, program: tl.tensor, M: tl.constexpr) -> None:
 
 @triton.jit
 def batch_kernel(args: tl.tuple, MEMBERS: tl.constexpr, USE_PDL: tl.constexpr) -> None:
+    """Run one tile of one of the launches in a tree of `Branch`es."""
     pdl_wait(USE_PDL)
-    for i in tl.static_range(len(MEMBERS)):
-        run_member(args, tl.program_id(0), MEMBERS[i])
+    run_members(args, tl.program_id(0), MEMBERS)
 
 
 def batched(steps: Sequence[Step]) -> list[Step]:
@@ -74,13 +89,20 @@ def _leaves(launches: Sequence[Launch]) -> tuple[Leaf, ...]:
     return tuple(leaf for launch in launches for leaf in launch.leaves)
 
 
+def _tree(members: Sequence[Member]) -> Member | Branch:
+    if len(members) == 1:
+        return members[0]
+    half = len(members) // 2
+    return Branch(members[0].first_program, _tree(members[:half]), _tree(members[half:]))
+
+
 def _launch(launches: Sequence[Launch]) -> Launch:
     programs = [0, *itertools.accumulate(launch.programs for launch in launches)]
     arguments = [0, *itertools.accumulate(len(_leaves([launch])) for launch in launches)]
     members = []
     for index, launch in enumerate(launches):
         own = launch.constants["G"], launch.constants["EPILOGUE"]
-        members.append(Member(programs[index], programs[index + 1], arguments[index], arguments[index + 1], *own))
-    constants = {"MEMBERS": tuple(members), "USE_PDL": launches[0].constants["USE_PDL"]}
+        members.append(Member(programs[index], arguments[index], arguments[index + 1], *own))
+    constants = {"MEMBERS": _tree(members), "USE_PDL": launches[0].constants["USE_PDL"]}
     warps = max(launch.warps for launch in launches)
     return Launch(batch_kernel, programs[-1], (_leaves(launches),), constants, warps, name="prepare_weights")

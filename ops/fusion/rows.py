@@ -30,6 +30,7 @@ from ..program.launch import Hook, Launch
 
 _LARGEST_TILE = 16384  # values of 4 bytes, which 16 warps hold in registers
 _LOOPING_TILE = 4096
+_PIPELINED_BYTES = 16384  # of one tile's loads
 _FEW_RESULTS = 1024
 _PASS_MICROSECONDS = 0.4  # the latency of one tile's loads
 
@@ -56,6 +57,8 @@ class Constants(NamedTuple):
     kinds: tuple[tuple[int, ...], ...]
     """The `ReduceKind` of each reduction, by phase."""
     wide: bool
+    stages: int
+    """Of the loop over a row's chunks."""
     """Whether coordinates need 64 bits."""
 
 
@@ -83,7 +86,7 @@ def run_phase(
     coords, masks = chunk_of(row, 0, G)
     totals = TERMS(args, known, coords, masks, PHASE)
     if G.chunks > 1:
-        for chunk in range(1, G.chunks):
+        for chunk in tl.range(1, G.chunks, num_stages=G.stages):
             coords, masks = chunk_of(row, chunk, G)
             totals = combine_each(totals, TERMS(args, known, coords, masks, PHASE), G.kinds[PHASE])
     for i in tl.static_range(len(totals)):
@@ -181,7 +184,16 @@ def _fit(rows: int, columns: int, least_rows: int, live: int, device: Device) ->
     block_columns = max(1, min(whole, room // least_rows))
     rows_per_sm = triton.next_power_of_2(max(1, rows // device.multiprocessors))
     block_rows = max(least_rows, min(1024 // block_columns, rows_per_sm))
-    return Config(block_rows, block_columns, min(16, max(4, block_rows * block_columns // 512)))
+    # Where rows are adjacent, a column's sum crosses warps, and for a row that fits the tile that is most of the work.
+    per_warp = 1024 if least_rows > 1 and block_columns == whole else 512
+    return Config(block_rows, block_columns, min(16, max(4, block_rows * block_columns // per_warp)))
+
+
+def _stages(group: Group, config: Config) -> int:
+    """A tile of adjacent rows has few columns, so a long loop of them waits for memory unless it loads ahead."""
+    element_bytes = sum(tensor.data_type.size for tensor in group.inputs if tensor.shape == group.domain)
+    fits = config.block_rows * config.block_columns * element_bytes <= _PIPELINED_BYTES
+    return 3 if fits and rows_are_adjacent(group) else 1
 
 
 def _microseconds(group: Group, config: Config, phases: int, device: Device) -> float:
@@ -229,7 +241,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     kinds = tuple(tuple(int(reduction.kind) for reduction in phase) for phase in phases)
     wide = max(rows + config.block_rows, columns + config.block_columns) >= INT32_LIMIT
     constants = {
-        "G": Constants(rows, columns, config.block_rows, config.block_columns, chunks, stored_chunks, kinds, wide),
+        "G": Constants(rows, columns, *config[:2], chunks, stored_chunks, kinds, wide, _stages(group, config)),
         "TERMS": Hook("terms", "args, known, coords, masks, PHASE: tl.constexpr", (*branches, "return terms")),
         "RESULTS": results.finish("results", "args, known, coords, masks"),
         "USE_PDL": device.has_pdl,

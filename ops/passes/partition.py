@@ -18,7 +18,7 @@ compiles quickly, and the total work linear in the graph's size.
 """
 
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -106,7 +106,10 @@ class _Partitioner:
             for tensor in operation.inputs:
                 while tensor.id in self.floating and self.floating[tensor.id].keeps_bits:  # a view is read in place
                     tensor = self.floating[tensor.id].x
-                self.materialize(tensor)
+                # Only work that shares results shares a group, so that each program of a batch has little to do.
+                shared = self.floating_sources([tensor], -1, {})
+                related = max((self.home[uid] for uid in shared if uid in self.home), default=None)
+                self.materialize(tensor, among=[] if related is None else [related])
         self.closed = len(self.drafts)
         self.stage = {uid: stage | 1 for uid, stage in self.stage.items()}
 
@@ -190,15 +193,24 @@ class _Partitioner:
             return 2 * self.home[tensor.id] + 1
         return self.stage.get(tensor.id, -1)
 
-    def materialize(self, tensor: Tensor) -> None:
-        """See that some group stores a floating tensor."""
+    def materialize(self, tensor: Tensor, among: Sequence[int] | None = None) -> None:
+        """See that some group stores a floating tensor. `among` is as in `group_for`."""
         if tensor.id in self.floating and tensor.id not in self.home:
             operation = self.floating[tensor.id]
-            self.join(operation, self.group_for(operation.y.shape, self.stage[tensor.id]))
+            self.join(operation, self.group_for(operation.y.shape, self.stage[tensor.id], among=among))
 
-    def group_for(self, domain: tuple[int, ...], stage: int, kept: tuple[int, ...] | None = None) -> int:
-        """A recent group that runs over `domain` and is late enough, or else a new one. `kept` is a reduction's."""
-        for index in reversed(range(self.closed, len(self.drafts))[-_LOOK_BACK:]):
+    def group_for(
+        self,
+        domain: tuple[int, ...],
+        stage: int,
+        kept: tuple[int, ...] | None = None,
+        among: Sequence[int] | None = None,
+    ) -> int:
+        """A group that runs over `domain` and is late enough, or else a new one. `kept` is a reduction's shape.
+
+        The groups that it looks `among` are by default the recent ones.
+        """
+        for index in reversed(range(self.closed, len(self.drafts))[-_LOOK_BACK:] if among is None else among):
             draft = self.drafts[index]
             takes_reductions = draft.anchor is None and draft.kept in (None, kept)
             if draft.domain == domain and draft.has_room and stage <= 2 * index and (kept is None or takes_reductions):

@@ -4,9 +4,10 @@ Triton's own launcher encodes every tensor map again at each launch, cannot pass
 strided boxes nor boxes that are not powers of two. It also needs a C compiler. The driver calls are few and stable.
 """
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from ctypes import byref, c_double, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Any
 
@@ -18,6 +19,8 @@ from .binaries import Binary
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
+_NON_BLOCKING = 1  # CUstream_flags
+_RELAXED_CAPTURE = 2  # CUstreamCaptureMode
 _L2_PROMOTION_128B = 2
 _INTERLEAVE_16B = 1
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
@@ -92,6 +95,38 @@ class Context:
 
 
 context = functools.cache(Context)
+
+
+def is_capturing(stream: int) -> bool:
+    """Whether a stream's work is going into a CUDA graph."""
+    status = c_int32()
+    _call("cuStreamIsCapturing", c_void_p(stream), byref(status))
+    return bool(status.value)
+
+
+def captured(launch_all: Callable[[int], None]) -> c_void_p:
+    """An executable graph of what a function launches on the stream that it is given. Nothing runs."""
+    stream, graph, executable = c_void_p(), c_void_p(), c_void_p()
+    with contextlib.ExitStack() as cleanup:
+        _call("cuStreamCreate", byref(stream), _NON_BLOCKING)
+        cleanup.callback(_library().cuStreamDestroy_v2, stream)
+        _call("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)
+        try:
+            launch_all(stream.value or 0)
+        finally:
+            _call("cuStreamEndCapture", stream, byref(graph))
+            cleanup.callback(_library().cuGraphDestroy, graph)
+        _call("cuGraphInstantiateWithFlags", byref(executable), graph, c_uint64(0))
+    return executable
+
+
+def launch_graph(executable: c_void_p, stream: int) -> None:
+    _call("cuGraphLaunch", executable, c_void_p(stream))
+
+
+def destroy_graph(executable: c_void_p) -> None:
+    """A launch that is under way still finishes."""
+    _call("cuGraphExecDestroy", executable)
 
 
 def _plain(description: TensorMap) -> list[tuple[int, ...]]:

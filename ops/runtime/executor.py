@@ -1,5 +1,6 @@
 """Run a program on tensors that have been checked already."""
 
+import functools
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from ..program.launch import Argument, Immediate, Launch, Pointer, Scalar, Table
 from ..program.program import Program, Transform
 from . import compiler, driver
 from .evaluator import evaluate, memory_of
+from .replay import FEWEST_LAUNCHES, Replays
 from .torch_private import current_raw_stream
 
 Bindings = Mapping[int, Any]
@@ -70,7 +72,7 @@ class CompileOnlyExecutor(Executor):
 class CudaExecutor(Executor):
     """The executor for a GPU, which compiles and loads its kernels when it is made.
 
-    Running binds addresses and launches on torch's current stream.
+    Running binds addresses and launches on torch's current stream, or replays the launches of an earlier call.
     """
 
     def __init__(self, program: Program, device: torch.device, held: Bindings) -> None:
@@ -93,29 +95,41 @@ class CudaExecutor(Executor):
             for tensor in (*launch.reads, *launch.writes):
                 self._users[tensor.storage.id].append(kernel)
         self._bound: dict[int, Any] = {}  # the values that the kernels' parameters hold
+        can_replay = len(kernels) == len(program.steps) >= FEWEST_LAUNCHES and not self._scalars
+        self._given = [uid for uid in program.tensors if uid not in program.offsets and uid not in held]
+        self._replays = Replays() if can_replay else None
         self._index = device.index
         self._streams_seen: set[int] = set()
         self._lock = threading.Lock()
 
     def _run(self, bindings: Bindings, workspace: torch.Tensor | None) -> None:
-        values = _addresses(bindings)
-        values.update(self._held_values)
-        if workspace is not None:
-            base = workspace.data_ptr()
-            for uid, offset in self.program.offsets.items():
-                values[uid] = base + offset
         stream = current_raw_stream(self._index)
         if stream not in self._streams_seen:
             self._streams_seen.add(stream)
             for tensor in self._owned:  # or torch could reuse them, once the plan is dropped, under a running kernel
                 tensor.record_stream(torch.cuda.current_stream(self.device))
+        base = 0 if workspace is None else workspace.data_ptr()
         with self._lock, self._context:
-            self._bind(values)
-            for step in self._steps:
-                if isinstance(step, Transform):
-                    self._transform(step, bindings, workspace)
-                else:
-                    step.launch(stream)
+            if self._replays is None:
+                self._launch(bindings, workspace, base, stream)
+                return
+            addresses = base, *map(torch.Tensor.data_ptr, map(bindings.__getitem__, self._given))
+            if not self._replays.replay(addresses, stream):
+                self._launch(bindings, workspace, base, stream)
+                self._replays.note(addresses, stream, functools.partial(self._launch, bindings, workspace, base))
+
+    def _launch(self, bindings: Bindings, workspace: torch.Tensor | None, base: int, stream: int) -> None:
+        """Run the steps one by one. `base` is the workspace's address."""
+        values = _addresses(bindings)
+        values.update(self._held_values)
+        for uid, offset in self.program.offsets.items():
+            values[uid] = base + offset
+        self._bind(values)
+        for step in self._steps:
+            if isinstance(step, Transform):
+                self._transform(step, bindings, workspace)
+            else:
+                step.launch(stream)
 
     def _bind(self, values: dict[int, Any]) -> None:
         """Update the parameters of the kernels whose tensors have moved. Scalars always count, since -0.0 == 0.0."""

@@ -1,6 +1,7 @@
 """Rules for products, norms and reductions."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..fusion import Geometry, activation_named, each_axis
 from ..values import Rule, Rules, Value, for_floats, pointwise
 
 aten = torch.ops.aten
+_MANY_PIXELS = 256  # below this, the launches that a group norm by channel adds cost more than its loads save
 
 
 def _affine(x: Value, scale: Value | None, bias: Value | None, trailing_axes: int = 0) -> Value:
@@ -99,9 +101,38 @@ def _layer_norm(x: Value, shape: Sequence[int], scale: Value | None, bias: Value
     return _affine(_standardised(x, range(len(x.shape))[-len(shape) :], eps), scale, bias)
 
 
-def _group_norm(x: Value, groups: int, scale: Value | None, bias: Value | None, eps: float) -> Value:
-    parameters = (None if value is None else value.symbol for value in (scale, bias))
-    return Value.of(x.symbol.group_norm(groups, *parameters, eps=eps), x.view.dtype)
+def _group_norm(x: Value, groups: int, gain: Value | None, bias: Value | None, eps: float) -> Value:
+    _, channels, *pixel = x.shape
+    if x.view.stride(1) == 1 and math.prod(pixel) >= _MANY_PIXELS and groups < channels:
+        return _group_norm_by_channel(x.rounded(), groups, gain, bias, eps)
+    grouped = x.through(lambda view: view.unflatten(1, (groups, -1)))
+    y = _standardised(grouped, range(2, len(grouped.shape)), eps)
+    return _per_channel(y.through(lambda view: view.view(x.shape)), gain, bias)
+
+
+def _group_norm_by_channel(x: Value, groups: int, gain: Value | None, bias: Value | None, eps: float) -> Value:
+    """For a channels-last image, in which a group's few channels are a small part of each line of memory.
+
+    One pass over whole lines takes each channel's moments. What is then left of the norm is a scale and a shift for
+    each channel of each image, which the next operation can apply as it loads x.
+    """
+    (batch, channels, *pixel), image = x.shape, x.symbol
+    pixel_axes = range(2, len(x.shape))
+    mean = image.mean(pixel_axes)
+    centred = image - mean
+    variance = (centred * centred).mean(pixel_axes)
+    mean, variance = (moment.reshape((batch, groups, -1)) for moment in (mean, variance))
+    group_mean = mean.mean(2)
+    apart = mean - group_mean
+    scale = ((variance + apart * apart).mean(2) + eps).rsqrt()
+
+    def in_groups(parameter: Value) -> Symbol:
+        return parameter.through(lambda view: view.view(1, groups, -1)).symbol
+
+    scale = scale.expand(mean.shape) if gain is None else scale * in_groups(gain)
+    shift = -(group_mean * scale) if bias is None else in_groups(bias) - group_mean * scale
+    shape = (batch, channels, *[1] * len(pixel))
+    return _affine(x, *(_exact(symbol).through(lambda view: view.view(shape)) for symbol in (scale, shift)))
 
 
 def _batch_norm(x: Value, gain: Value | None, bias: Value | None, mean: Value, variance: Value, *rest: Any) -> Value:
@@ -109,15 +140,24 @@ def _batch_norm(x: Value, gain: Value | None, bias: Value | None, mean: Value, v
     from_batch, _, eps, _ = rest
     if from_batch:
         return _per_channel(_standardised(x, [0, *range(2, len(x.shape))], eps), gain, bias)
-    centre = mean.symbol
+
+    def along_channels(vector: Value) -> Symbol:
+        return vector.through(lambda view: view.view(1, -1, *[1] * (len(x.shape) - 2))).symbol
+
+    centre = along_channels(mean)
     product, earlier_bias = x.builder.biased.get(x.base.id, (None, None))
     if product and earlier_bias and (product.shape, product.view.stride()) == (x.shape, x.view.stride()):
-        x, centre = product, centre - earlier_bias.symbol
-    scale = (variance.symbol + eps).rsqrt()
+        x, centre = product, centre - along_channels(earlier_bias)
+    scale = (along_channels(variance) + eps).rsqrt()
     if gain is not None:
-        scale = scale * gain.symbol
-    shift = -(centre * scale) if bias is None else bias.symbol - centre * scale
-    return _per_channel(x, *(Value.of(symbol, symbol.tensor.data_type.dtype) for symbol in (scale, shift)))
+        scale = scale * along_channels(gain)
+    shift = -(centre * scale) if bias is None else along_channels(bias) - centre * scale
+    return _affine(x, _exact(scale), _exact(shift))
+
+
+def _exact(symbol: Symbol) -> Value:
+    """A value that torch does not have, and that is never rounded."""
+    return Value.of(symbol, symbol.tensor.data_type.dtype)
 
 
 def _reduction(reduce: Callable[[Symbol, Any], Symbol]) -> Rule:

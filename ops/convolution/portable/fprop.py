@@ -116,6 +116,7 @@ class MainLoop:
         conv = group.anchor_as(ConvolutionForward)
         problem, operands = conv.problem, conv.operand_type
         self.tiles = tiles
+        self._registers = None if group.prologue or group.reductions else tiles.registers(operands)
         self.arguments = Arguments()
         self.G = Constants.of(conv, tiles, problem.pixels, _gemm_shape(problem))
         self.pixel_tiles = self.G.row_tiles
@@ -149,6 +150,5 @@ class MainLoop:
         arguments = (self.arguments.collected(), extra, Immediate(tiles.start))
         constants = {"G": self.G, "GATHER": gather, "LOAD_X": load_x, **self._constants}
         programs = len(tiles) * self.column_tiles
-        return Launch(
-            fprop_kernel, programs, arguments, constants, self.tiles.warps, self.tiles.stages, name=self._name
-        )
+        warps, stages = self.tiles.warps, self.tiles.stages
+        return Launch(fprop_kernel, programs, arguments, constants, warps, stages, self._registers, name=self._name)

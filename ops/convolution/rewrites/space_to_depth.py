@@ -17,12 +17,12 @@ from ...ir.tensor import VECTOR_BYTES, Scratch, Tensor
 from ...passes.group import Group
 from ...program.device import Device
 from ...program.launch import Launch
-from ..descriptor import ConvDesc, ConvolutionMode, Window
 from ...shape.rearrange import Source, fill, rearrange
+from ..descriptor import ConvDesc, ConvolutionMode, Window
 from ..operations import Convolution, ConvolutionBackwardData
 from .rewrite import Rewritten, bare, channels_last_scratch
 
-_MOST_CHANNELS, _MOST_DEPTH = 8, 256
+_MOST_CHANNELS, _MOST_DEPTH = 8, 4096
 _COORDINATES: dict[str, Sequence[int]] = {"n": [0], "h": [2], "w": [3], "c": [1]}
 
 
