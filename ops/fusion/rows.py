@@ -240,14 +240,15 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     stored_chunks = chunks if _stores_along_columns(group) else 1
     kinds = tuple(tuple(int(reduction.kind) for reduction in phase) for phase in phases)
     wide = max(rows + config.block_rows, columns + config.block_columns) >= INT32_LIMIT
+    tile, stages = (config.block_rows, config.block_columns), _stages(group, config)
     constants = {
-        "G": Constants(rows, columns, *config[:2], chunks, stored_chunks, kinds, wide, _stages(group, config)),
+        "G": Constants(rows, columns, *tile, chunks, stored_chunks, kinds, wide, stages),
         "TERMS": Hook("terms", "args, known, coords, masks, PHASE: tl.constexpr", (*branches, "return terms")),
         "RESULTS": results.finish("results", "args, known, coords, masks"),
         "USE_PDL": device.has_pdl,
     }
     programs = triton.cdiv(rows, config.block_rows)
-    name = kernel_name("rows", group, (config.block_rows, config.block_columns))
+    name = kernel_name("rows", group, tile)
     return [Launch(rows_kernel, programs, (arguments.collected(),), constants, config.warps, name=name)]
 
 
@@ -266,7 +267,8 @@ def _stores_along_columns(group: Group) -> bool:
 def _complete(writer: HookWriter, reduction: Reduce, total: str) -> None:
     """Define a reduction's result from its total: divided, rooted and rounded as it asks."""
     if reduction.divisor != 1:
-        total = f"divide({total}, constant({reduction.divisor * reduction.term_scale}, {type_code(reduction.working_type)}))"
+        divisor = reduction.divisor * reduction.term_scale
+        total = f"divide({total}, constant({divisor}, {type_code(reduction.working_type)}))"
     value = writer.assign(f"square_root({total})" if reduction.root else total, reduction.working_type)
     writer.define(reduction.y, writer.convert(value, reduction.y.data_type))
 
