@@ -8,6 +8,7 @@ import functools
 from collections.abc import Sequence
 
 from ...layouts.errors import BadParamError
+from ...ops.ir.pointwise import Pointwise
 from ...ops.ir.tensor import Tensor
 from ...ops.ir.view import Concat
 from ...ops.passes.group import Group
@@ -78,10 +79,17 @@ class AliasRules:
     def _lies_in_its_place(self, output: Tensor, part: Tensor, distance: int) -> bool:
         """Whether an input is bound to the very place that it has in a concatenation, which then leaves it as it is."""
         concat = self._graph.writers[output.id]
+        if isinstance(concat, Pointwise) and concat.keeps_bits:  # as `Symbol.output` records it
+            joined, output = concat.x, concat.y
+            concat = self._graph.writers.get(joined.id, concat)
+            if concat.output_tensor.view_key != joined.view_key or joined.shape != output.shape:
+                return False
+        else:
+            output = concat.output_tensor
         if not isinstance(concat, Concat) or part.data_type is not output.data_type:
             return False
         for given, picked in zip(concat.parts, concat.ranges, strict=True):
-            place = concat.y.sliced(concat.axis, picked)
+            place = output.sliced(concat.axis, picked)
             if given.id == part.id and place and place.layout == given.layout:
                 if place.offset * place.data_type.size == distance:
                     return True

@@ -135,6 +135,8 @@ class ResampleDesc:
             raise BadParamError(
                 f"{name}: dilation has {len(self.dilation)} values, expected {self.spatial_dim_count} like the window"
             )
+        if self.dilation and self.padding_mode is PaddingMode.EDGE_VAL_PAD:
+            raise BadParamError(f"{name}: the padding mode is EDGE_VAL_PAD, expected another with a dilation")
         if not all(2**-20 <= step <= 2**20 for step in self.source_steps):
             raise BadParamError(f"{name}: source_steps is {list(self.source_steps)}, expected 2**-20 to 2**20")
 

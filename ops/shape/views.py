@@ -57,9 +57,7 @@ def slice_ranges(x: Tensor, start: Sequence[int], stop: Sequence[int], step: Seq
     """The positions that a slice takes along each axis. Raises BadParamError if any is empty or leaves x."""
     for name, values in (("start", start), ("stop", stop), ("step", step)):
         if len(values) != len(x.shape):
-            raise BadParamError(
-                f"{name} is {list(values)}, expected {len(x.shape)} values, one per axis of {x.name}"
-            )
+            raise BadParamError(f"{name} is {list(values)}, expected {len(x.shape)} values, one per axis of {x.name}")
     ranges = []
     for axis, (extent, first, end, distance) in enumerate(zip(x.shape, start, stop, step, strict=True)):
         what = f"the slice {first}:{end}:{distance} of {x.name} on axis {axis}"

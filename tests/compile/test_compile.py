@@ -400,6 +400,12 @@ def resampling(g, dtype):
     return y, index, x.avg_pool(2), *backward, *scaled[0], *scaled[1]
 
 
+def views(g, dtype):
+    x, w = g.input([2, 64, 12, 12], dtype, [9216, 1, 768, 64]), g.input([64, 32, 3, 3], dtype, weight=True)
+    joined = g.cat([x[:, 32:].pad((1, 1, 1, 1)).conv(w).relu(), x[:, 3:11].exp()], 1)
+    return joined.pad((2, 1, 0, 3), "reflect"), joined.pixel_shuffle(2).adaptive_max_pool(5), x.flip(1)
+
+
 def noise(g, dtype):
     return g.normal([5, 7], seed=g.scalar(torch.int64)).to(dtype), g.bernoulli([1], offset=g.input([1], torch.int64))
 
@@ -435,6 +441,7 @@ def compile_engines(build, dtype, gpu):
         (statistics, ["implicit_gemm"]),
         (norms, ["rows", "split_reduction"]),
         (resampling, ["resample"]),
+        (views, ["gather", "implicit_gemm", "resample"]),
         (noise, ["rng"]),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -452,3 +459,20 @@ def test_the_other_engines(compiler_process, gpu, dtype, build, names):
 def test_products_of_bytes(compiler_process, build, dtype):
     ptx = compiler_process.submit(compile_engines, build, dtype, device.H100).result()
     assert on_tensor_cores(ptx["matmul" if build is products else "implicit_gemm"])
+
+
+def compile_small_kernels(gpu):
+    """The names of the kernels that batch work on weights, look rows up and interpolate cubically."""
+    g = fe.GraphBuilder(fe.Handle("cpu"))
+    table, scale = g.input([10, 16], torch.half, weight=True), g.input([8, 1, 1], torch.float32, weight=True)
+    (table * 2).take(g.input([3, 5], torch.int64)).output()
+    (g.input([1, 8, 4, 4], torch.half).interpolate(7, "bicubic") * scale.exp()).output()
+    groups = g.build().groups
+    program = selection.program_for(groups, [selection.survey(group, gpu).choices[0] for group in groups], gpu)
+    return [launch.kernel.__name__ for launch in program.launches if checked(launch, gpu).cubin]
+
+
+@pytest.mark.every_triton
+def test_batches_look_ups_and_cubic_interpolation(compiler_process):
+    names = compiler_process.submit(compile_small_kernels, device.H100).result()
+    assert sorted(names) == ["batch_kernel", "rearrange_kernel", "resample_kernel"]

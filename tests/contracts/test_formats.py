@@ -58,11 +58,14 @@ def tuning_file(tuning_folder, monkeypatch):
 
 
 def test_the_graph_format(handle):
-    text = (SAMPLES / "graph.json").read_text()
-    graph = fe.OperationGraphBuilder().set_handle(handle).load_from_json(text)
-    assert {op.type for op in graph.ops} == set(fe.OperationType) - {fe.OperationType.PAGED_CACHE_LOAD}
-    assert graph.json_representation == text
-    found = defaults_of(graph)
+    kinds, found = set(), {}
+    for name in ("graph.json", "views.json"):
+        text = (SAMPLES / name).read_text()
+        graph = fe.OperationGraphBuilder().set_handle(handle).load_from_json(text)
+        assert graph.json_representation == text
+        kinds |= {op.type for op in graph.ops}
+        found |= defaults_of(graph)
+    assert kinds == set(fe.OperationType) - {fe.OperationType.PAGED_CACHE_LOAD}
     for name, defaults in sample("defaults.json").items():
         assert defaults.items() <= found[name].items(), name
 

@@ -46,6 +46,11 @@ def build(kind, dtype, layout):
             return builder.set_x_desc(a).set_dy_desc(b).set_saved_mean_and_inv_var(m, i).set_d_scale(small).build()
         builder.set_sum_desc(m).set_sq_sum_desc(i).set_accum_count_tensor(tensor("n", [1], torch.int64, const_value=2))
         return builder.set_saved_inv_var(small).build()
+    if kind in ("SLICE", "PAD"):
+        builder = fe.OperationBuilder(fe.OperationType[kind]).set_x_desc(a)
+        if kind == "SLICE":
+            return builder.set_slice([1, 0, 3, 2], [2, 4, 2, 3], [1, 1, -1, 1]).set_y_desc(small).build()
+        return builder.set_padding([0, 1, 2, -1], [0, -1, -2, 1]).set_pad_value(1).set_y_desc(y).build()
     coin = fe.RngDescBuilder().set_rng_distribution(fe.RngDistribution.BERNOULLI).build()
     add = fe.PointwiseDescBuilder().set_mode(fe.PointwiseMode.ADD)
     total = fe.ReductionDescBuilder().set_reduction_op(fe.ReductionMode.ADD)
@@ -64,6 +69,10 @@ def build(kind, dtype, layout):
         "NORM_BACKWARD": norm | {"dy_desc": b, "dx_desc": y},
         "GEN_STATS": wide | {"x_desc": a, "sq_sum_desc": small},
         "RNG": {"rng_desc": coin, "y_desc": tensor("y", SHAPE, dtype, layout)},
+        "CONCAT": {"input_descs": [a, b], "axis": 1, "y_desc": tensor("y", [4, 8, 4, 4], torch.float64, layout)},
+        "EXPAND": {"x_desc": m, "y_desc": y},
+        "PIXEL_SHUFFLE": {"x_desc": a, "y_desc": tensor("y", [4, 1, 8, 8], torch.float64)},
+        "GATHER": {"x_desc": a, "idx_desc": tensor("i", [4], torch.int32), "axis": 1, "y_desc": y},
         "RESHAPE": {
             "reshape_mode": fe.ReshapeMode.LOGICAL,
             "x_desc": a,

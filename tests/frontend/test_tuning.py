@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,10 @@ from support.searching import assert_right, finalists, forget_winners, make_the_
 
 import tridnn.frontend as fe
 from tridnn.frontend.search import timing, trial, tuning
+from tridnn.frontend.search.reference_check import ReferenceCheck
 from tridnn.frontend.storage import tuning_cache
+from tridnn.ops.runtime.executor import executor_for
+from tridnn.ops.selection import program_for
 
 
 @pytest.fixture(autouse=True)
@@ -190,3 +194,21 @@ def test_tuning_is_refused_while_a_cuda_graph_is_captured(handle):
     graph = small_graph(handle)
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(fe.NotSupportedError, match="tune beforehand"):
         graph.plan(tune=True)
+
+
+def test_candidates_that_read_and_write_views_are_checked(handle, timings):
+    def block(x, w):
+        return x.builder.cat([x[:, :16].relu(), x[:, 16:].conv(w)], 1).output()
+
+    x, w = (torch.randint(-2, 3, shape).half() for shape in ([1, 32, 5, 4], [32, 16, 1, 1]))
+    graph, data, y = short_graph(handle, block, x.contiguous(memory_format=torch.channels_last), w)
+    exact = torch.cat([x[:, :16].relu(), reference_conv(x[:, 16:], w)], 1)
+    assert_matches(graph.plan(tune=True)(data)[y].cpu(), exact)
+    assert 3 in timings
+
+    index, group = next((index, group) for index, group in enumerate(graph.groups) if group.anchor)
+    choice = graph.config().choices[index]
+    check, wrong = ReferenceCheck(group, handle.device), replace(group, anchor=replace(group.anchor, alpha=2.0))
+    executors = (executor_for(program_for([g], [choice], handle.description), handle.device) for g in (group, wrong))
+    right, doubled = (check.share_wrong(executor, choice) for executor in executors)
+    assert right == 0 and doubled > 0.5

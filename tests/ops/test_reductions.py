@@ -87,3 +87,10 @@ def test_softmax_through_the_builders_in_place(any_handle):
     buffer = values.to(any_handle.device, copy=True)
     graph_of(any_handle, op).plan()({x: buffer, y: buffer})
     torch.testing.assert_close(buffer.cpu(), values.double().softmax(1).half())
+
+
+@pytest.mark.parametrize(("shape", "axis"), [([3, 7], 1), ([300, 4], 0), ([1, 40_000], 1)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_mean_whose_sum_would_overflow(any_handle, shape, axis, dtype):
+    x = torch.full(shape, 2.0**126, dtype=dtype)
+    check_short(any_handle, lambda x: [x.mean(axis).output()], [x], [x.double().mean(axis, keepdim=True)])

@@ -124,3 +124,68 @@ def test_cudnns_fractions_for_doubling(any_handle):
     values, x, y = torch.randn(1, 2, 3, 4), tensor("x", [1, 2, 3, 4]), tensor("y", [1, 2, 6, 8])
     graph = graph_of(any_handle, operation("RESAMPLE_FWD", resample_desc=desc, x_desc=x, y_desc=y))
     check(graph, {x: values}, {y: F.interpolate(values.double(), scale_factor=2, mode="bilinear")})
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [
+        ("nearest-exact", {"size": (11, 4)}),
+        ("nearest-exact", {"scale_factor": (1.7, 0.6)}),
+        ("nearest", {"scale_factor": (1.3, 2.9)}),
+        ("bilinear", {"scale_factor": (1.7, 0.6)}),
+        ("bilinear", {"size": (1, 13), "align_corners": True}),
+        ("bicubic", {"size": (11, 4)}),
+        ("bicubic", {"size": (3, 13), "align_corners": True}),
+        ("bicubic", {"scale_factor": (0.6, 1.7)}),
+    ],
+    ids=str,
+)
+def test_torchs_other_interpolations(any_handle, mode, options):
+    x = random([1, 3, 6, 7], torch.float32)
+    size, steps = F.interpolate(x, mode=mode, **options).shape[2:], [1 / s for s in options.get("scale_factor", ())]
+    own = {"align_corners": options.get("align_corners", False), "source_steps": steps}
+    check_both_ways(
+        any_handle,
+        x,
+        lambda x: F.interpolate(x, mode=mode, **options),
+        lambda x: x.interpolate(size, mode, **own),
+        lambda x, dy: dy.interpolate_backward(x.shape, mode, **own),
+    )
+
+
+def test_adaptive_pooling(any_handle):
+    x, sizes = random([1, 3, 7, 5], torch.float32), [(1, 1), (3, 4), (10, 2)]
+
+    def pooled(x):
+        return [pool(size).output() for size in sizes for pool in (x.adaptive_avg_pool, x.adaptive_max_pool)]
+
+    expected = [pool(x.double(), size) for size in sizes for pool in (F.adaptive_avg_pool2d, F.adaptive_max_pool2d)]
+    check_short(any_handle, pooled, [x], expected)
+
+
+def test_dilated_max_pool(any_handle):
+    geometry = [3, 2], [2, 1], 1, [2, 3]
+    check_both_ways(
+        any_handle,
+        random([1, 3, 8, 7], torch.float32),
+        lambda x: F.max_pool2d(x, *geometry),
+        lambda x: x.max_pool(*geometry),
+        lambda x, dy: dy.max_pool_backward(x.max_pool_with_index(*geometry)[1], x.shape, *geometry),
+    )
+
+
+@pytest.mark.parametrize(
+    ("mode", "setters", "message"),
+    [
+        ("NEAREST", {"align_corners": True}, "align_corners is True, but does not apply"),
+        ("BICUBIC", {"adaptive": True}, "adaptive is True, but does not apply"),
+        ("BICUBIC", {"source_steps": [0]}, "source_steps"),
+        ("AVGPOOL", {"spatial_dim": [2], "dilation": [2]}, "dilation is .*, but does not apply"),
+        ("MAXPOOL", {"spatial_dim": [2], "adaptive": True}, "expected none for adaptive pooling"),
+        ("MAXPOOL", {"spatial_dim": [2], "dilation": [2, 2]}, "dilation has 2 values"),
+        ("MAXPOOL", {"spatial_dim": [2], "dilation": [2], "padding_mode": fe.PaddingMode.EDGE_VAL_PAD}, "EDGE_VAL_PAD"),
+    ],
+)
+def test_options_that_do_not_suit_the_mode(mode, setters, message):
+    with pytest.raises(fe.BadParamError, match=message):
+        configured(fe.ResampleDescBuilder(), {"resample_mode": fe.ResampleMode[mode], **setters})

@@ -7,9 +7,10 @@ import torch
 from intervals import Interval
 from make_products import Geometry, input_sizes, output_sizes, transposed
 from make_reductions import draw_softmax, softmax_of
-from make_resampling import PADDING_MODES, Pooling, draw_interpolation, interpolated
+from make_resampling import PADDING_MODES, AdaptivePooling, Interpolation, Pooling
+from make_views import draw_padding, padded
 from sketch import per_channel, require
-from support.graphs import configured, operation
+from support.graphs import operation
 from support.philox import philox, uniforms
 
 import tridnn.frontend as fe
@@ -17,6 +18,7 @@ from tridnn.ops.convolution.operations import ConvolutionBackwardData, Convoluti
 from tridnn.ops.matmul.operation import MatMul
 from tridnn.ops.resample.operations import ResampleBackward, ResampleForward
 from tridnn.ops.rng.operation import Rng
+from tridnn.ops.shape.gather import Gather, Remap
 
 NETWORK_WINDOWS = ((1, 1), (1, 1), (1, 2), (3, 1), (3, 1), (3, 1), (3, 2), (2, 2), (5, 1), (7, 2))  # taps and stride
 
@@ -118,8 +120,15 @@ def matmul(layer):
 
 def pooling(layer):
     shape = layer.image(growth=8)
-    pool, working = Pooling(layer, layer.choice(list(PADDING_MODES)), len(shape) - 2), layer.working
-    pooled, desc = (*shape[:2], *output_sizes(shape[2:], pool.margins, pool.stride)), pool.descriptor(working)
+    if layer.chance(0.25):
+        pool = AdaptivePooling(layer, shape)
+        sizes = pool.sizes
+    else:
+        pool = Pooling(layer, layer.choice(list(PADDING_MODES)), len(shape) - 2)
+        pool.require_inputs(shape)
+        sizes = output_sizes(shape[2:], pool.margins, pool.stride)
+    working = layer.working
+    pooled, desc = (*shape[:2], *sizes), pool.descriptor(working)
     if layer.chance(0.5):
         x = layer.operand(shape)
         ports = {"resample_desc": desc, "x_desc": x}
@@ -135,14 +144,32 @@ def pooling(layer):
 
 def interpolation(layer):
     source, backward = layer.operand(layer.image(growth=8)), layer.chance(0.5)
-    mode, shape = draw_interpolation(layer, source.shape)
-    desc = configured(fe.ResampleDescBuilder(), {"resample_mode": fe.ResampleMode[mode], "compute_type": layer.working})
+    resize = Interpolation(layer, source.shape, backward)
+    shape, desc = resize.shape, resize.descriptor(layer.working)
     kind, read, written = ("RESAMPLE_BWD", "dy_desc", "dx_desc") if backward else ("RESAMPLE_FWD", "x_desc", "y_desc")
 
     def rule(known):
-        return interpolated(known[source].to(layer.working), mode, shape, backward)
+        return resize.apply(known[source].to(layer.working))
 
     return layer.blend(kind, written, shape, rule, resample_desc=desc, **{read: source})
+
+
+def padding(layer):
+    x = layer.operand(layer.image(growth=4))
+    before, after, mode, value = draw_padding(layer, x.shape, layer.dtype)
+    y = layer.result(list(map(sum, zip(x.shape, before, after, strict=True))))
+    setters = fe.OperationBuilder(fe.OperationType.PAD).set_x_desc(x).set_y_desc(y).set_padding(before, after)
+    op = setters.set_pad_mode(mode).set_pad_value(value).build()
+    return layer.add(op, y, lambda known: known[x].map(lambda end: padded(end, before, after, mode, value)))
+
+
+def look_up(layer):
+    """In a table of 256 rows, so that every byte is an index."""
+    batch, channels, *sizes = layer.image()
+    x, idx = layer.operand((256, channels)), layer.input((batch, math.prod(sizes)), torch.uint8)
+    y = layer.result((*idx.shape, channels))
+    op = operation("GATHER", x_desc=x, idx_desc=idx, y_desc=y, axis=0)
+    return layer.add(op, y, lambda known: known[x].map(lambda end: end[known[idx].low.long()]))
 
 
 def noise(layer):
@@ -198,6 +225,8 @@ HEADS = {  # by the kind of anchor that they can give a group
     MatMul: [matmul],
     ResampleForward: [pooling, interpolation],
     ResampleBackward: [pooling, interpolation],
+    Remap: [padding],
+    Gather: [look_up],
     Rng: [noise],
     NoneType: [elementwise, reduction, softmax, norm],
 }

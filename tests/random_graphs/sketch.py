@@ -58,7 +58,7 @@ class Step:
 
     @property
     def operands(self):
-        given = (item for value in self.setters.values() for item in (value if type(value) is tuple else [value]))
+        given = (item for v in self.setters.values() for item in (v if type(v) in (tuple, list) else [v]))
         return [item for item in given if isinstance(item, Value) and item not in self.results]
 
 

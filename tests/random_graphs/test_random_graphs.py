@@ -8,23 +8,30 @@ Each seed is one test. For a long run, or to repeat one seed:
 import random
 
 import pytest
-from growth import QUICK_GRAPHS, grow
+from growth import MOSTLY_VIEWS, QUICK_GRAPHS, WEIGHTS, grow
 from intervals import fault
 from sketch import TYPES
-from support.graphs import configs_of, graph_of, plan_of, run
+from support.graphs import Buffer, configs_of, graph_of, plan_of, run
 
 import tridnn.frontend as fe
 from tridnn.ops.passes import partition
+
+QUICK_VIEWS = 30
 
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         first, count = metafunc.config.getoption("--first-seed"), metafunc.config.getoption("--graphs")
-        metafunc.parametrize("seed", range(first, first + (count or QUICK_GRAPHS)))
+        usual = QUICK_VIEWS if metafunc.function is test_random_views else QUICK_GRAPHS
+        metafunc.parametrize("seed", range(first, first + (count or usual)))
 
 
 def test_random_graph(any_handle, seed):
     check_seed(any_handle, seed)
+
+
+def test_random_views(any_handle, seed):
+    check_seed(any_handle, seed, MOSTLY_VIEWS)
 
 
 @pytest.mark.parametrize("any_handle", ["evaluator"], indirect=True)
@@ -36,11 +43,15 @@ def test_groups_may_be_cut_anywhere(any_handle, monkeypatch, full_group):
         check_seed(any_handle, seed)
 
 
-def check_seed(handle, seed):
-    case = grow(seed)
+def check_seed(handle, seed, weights=WEIGHTS):
+    """Every other seed prepares its weights."""
+    case = grow(seed, weights)
     graph = graph_of(handle, *case.operations)
     config = some_config(graph, random.Random(seed))
-    results = run(plan_of(config), case.inputs)
+    plan, fixed = plan_of(config), {desc for desc in graph.inputs if desc.is_weight and seed % 2}
+    if fixed:
+        plan = plan.prepare({desc: Buffer(desc, handle.device, case.inputs[desc]).data for desc in fixed})
+    results = run(plan, {desc: values for desc, values in case.inputs.items() if desc not in fixed})
     assert results.keys() == case.expected.keys()
     faults = [fault(desc.name, results[desc], expected) for desc, expected in case.expected.items()]
     if any(faults):
@@ -54,6 +65,7 @@ def test_quick_seeds_cover_the_interface():
     assert {op.desc.mode for op in operations if op.type is fe.OperationType.POINTWISE} == set(fe.PointwiseMode)
     assert {tensor.data_type.dtype for tensor in tensors} >= set(TYPES)
     assert {tensor.vector_count for tensor in tensors} == {1, 4, 32}
+    assert any(tensor.is_weight for tensor in tensors)
 
 
 def some_config(graph, rng):
