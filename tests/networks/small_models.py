@@ -99,3 +99,44 @@ def convnext(width=8):
     parts = {"depthwise": nn.Conv2d(width, width, 3, padding=1, groups=width), "mlp": mlp}
     scale = nn.Parameter(torch.rand(width, 1, 1))
     return settled(nn.Sequential(nn.Conv2d(3, width, 2, 2), Function(block, scale=scale, **parts), head(width)))
+
+
+def unet(width=8):
+    def forward(m, x):
+        skip = m.first(x)
+        low = m.down(F.max_pool2d(skip, 2))
+        up = F.interpolate(low, scale_factor=2, mode="bilinear")
+        return m.last(m.up(torch.cat([skip, up], 1)))
+
+    parts = {"first": unit(3, width, 3), "down": unit(width, width, 3), "up": unit(2 * width, width, 3)}
+    return settled(Function(forward, last=nn.Conv2d(width, 2, 1), **parts))
+
+
+def detector(width=8):
+    """With a block that splits its channels, a pyramid of poolings, and a nearest-neighbour feature pyramid."""
+
+    def forward(m, x):
+        kept, changed = m.stem(x).chunk(2, 1)
+        fine = m.mix(torch.cat([kept, changed, changed + m.inner(changed)], 1))
+        coarse = m.down(fine)
+        coarse = m.pyramid(torch.cat([coarse, F.max_pool2d(coarse, 3, 1, 1)], 1))
+        return m.boxes(torch.cat([F.interpolate(coarse, scale_factor=2.0), fine], 1))
+
+    sizes = {"stem": (3, 2 * width, 3), "inner": (width, width, 3), "mix": (3 * width, width)}
+    sizes |= {"down": (width, width, 3, 2), "pyramid": (2 * width, width)}
+    parts = {name: unit(*size, activation=nn.SiLU) for name, size in sizes.items()}
+    return settled(Function(forward, boxes=nn.Conv2d(2 * width, 6, 1), **parts))
+
+
+def densenet(growth=8):
+    def block(m, x):
+        features = [x]
+        for layer in m.layers:
+            features.append(layer(torch.cat(features, 1)))
+        return torch.cat(features, 1)
+
+    def layer(channels, size=3):
+        return nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU(), nn.Conv2d(channels, growth, size, padding=size // 2))
+
+    dense = Function(block, layers=nn.ModuleList(layer(count * growth) for count in (1, 2, 3)))
+    return settled(nn.Sequential(unit(3, growth, 3), dense, layer(4 * growth, 1), head(growth)))

@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from backend_checks import check, compiled, groups_of
 from small_models import Function, convnext, head, mobilenet, on_evaluator, relative_error, resnet, settled, unit
 from torch import nn
 
@@ -19,21 +20,6 @@ def inference():
     torch.compiler.reset()
     with torch.no_grad():
         yield
-
-
-def compiled(model, **options):
-    return torch.compile(model, backend=pytorch.backend, fullgraph=True, **options)
-
-
-def check(model, *inputs, **options):
-    """Compares values, types and strides with eager torch's, and returns the report."""
-    ours = compiled(model, **options)
-    torch.testing.assert_close(ours(*inputs), model(*inputs), check_stride=True, equal_nan=True)
-    return pytorch.report(ours, *inputs)
-
-
-def groups_of(report):
-    return [group for plan in report.plans for group in plan.engine_config.groups]
 
 
 @on_evaluator
