@@ -178,7 +178,8 @@ class Binder:
                 reason = "it is virtual" if self._graph.tensors[uid].is_virtual else "it is a constant"
             else:
                 reason = "the graph has no such id"
-            faults.append(f"{tensor_name(uid)} is bound, but {reason}")
+            known = self._graph.tensors.get(uid)
+            faults.append(f"{known.name if known else tensor_name(uid)} is bound, but {reason}")
         expected = ", ".join(tensor.name for tensor in self.tensors.values())
         raise BadParamError(f"{'; '.join(faults)}. Expected exactly {expected}{self._virtual_hint(given)}")
 

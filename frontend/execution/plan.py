@@ -161,7 +161,9 @@ class ExecutionPlan:
         for uid, data in given.items():
             tensor = self._binder.tensors.get(uid)
             if tensor is None or uid in self.engine_config.graph.writers:
-                raise BadParamError(f"{tensor_name(uid)} cannot be prepared: it is not an input that this plan takes")
+                known = self.engine_config.graph.tensors.get(uid)
+                name = known.name if known else tensor_name(uid)
+                raise BadParamError(f"{name} cannot be prepared: it is not an input that this plan takes")
             if tensor.is_by_value:
                 held[uid] = scalar(data, tensor.data_type, f"by-value {tensor.name}")
             else:

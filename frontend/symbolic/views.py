@@ -93,7 +93,7 @@ class ViewMethods(SymbolCore):
             lengths = tuple(min(size, extent - start) for start in range(0, extent, size))
         if sum(lengths) != extent:
             raise BadParamError(
-                f"the sizes are {list(lengths)}, expected them to add up to {self.tensor.name}'s {extent} on axis {axis}"
+                f"the sizes are {list(lengths)}, expected a sum of {self.tensor.name}'s {extent} on axis {axis}"
             )
         x, parts, start = self._rounded(), [], 0
         for length in lengths:
@@ -208,7 +208,7 @@ class ViewMethods(SymbolCore):
         x = self._rounded()._strided()
         dim = tuple(1 if axis is None else x.dim[axis] for axis in axes)
         stride = tuple(1 if axis is None else x.stride[axis] for axis in axes)
-        y = Tensor(self.builder.new_id(), dim, stride, x.data_type, is_virtual=True)
+        y = Tensor(self.builder.new_id(), dim, stride, x.data_type, is_virtual=True, label=self.tensor.label)
         self.builder.add_operation(Reshape(x, y))
         return self.of(self.builder, y)
 

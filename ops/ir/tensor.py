@@ -69,7 +69,7 @@ class Tensor:
     reorder_type: TensorReordering = TensorReordering.NONE
     is_weight: bool = False
     """An input that seldom changes. Work on weights alone gets launches of its own, which `prepare` can run once."""
-    label: str | None = field(default=None, compare=False)
+    label: str | None = field(default=None, compare=False, repr=False)
     """The caller's name for it. It is only ever shown."""
     buffer: "Tensor | None" = field(default=None, repr=False)
     """The tensor in whose memory it lies, if it has none of its own."""

@@ -79,6 +79,10 @@ class Expand(View):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if len(self.x.shape) == len(self.y.shape):
+            for axis, (own, wanted) in enumerate(zip(self.x.shape, self.y.shape, strict=True)):
+                if own not in (1, wanted):
+                    raise self.refuse(f"{self.x.name} has {own} on axis {axis}, expected 1 or {wanted}")
         self.require_broadcast("x", self.y.shape)
 
     @property

@@ -211,4 +211,5 @@ def test_candidates_that_read_and_write_views_are_checked(handle, timings):
     check, wrong = ReferenceCheck(group, handle.device), replace(group, anchor=replace(group.anchor, alpha=2.0))
     executors = (executor_for(program_for([g], [choice], handle.description), handle.device) for g in (group, wrong))
     right, doubled = (check.share_wrong(executor, choice) for executor in executors)
-    assert right == 0 and doubled > 0.5
+    assert right == 0
+    assert doubled > 0.5

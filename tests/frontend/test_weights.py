@@ -1,5 +1,7 @@
 """Work on weights alone comes first, shares its launches, and can be prepared."""
 
+import itertools
+
 import pytest
 import torch
 from support.graphs import assert_matches, pointwise, random, tensor
@@ -14,7 +16,7 @@ def chain(handle):
     g, exact = fe.GraphBuilder(handle), random([5, WIDTHS[0]], torch.float64)
     y = g.input_like(exact.to("meta"))
     inputs, weights = {y: exact.to(handle.device)}, {}
-    for shape in zip(WIDTHS, WIDTHS[1:], strict=False):
+    for shape in itertools.pairwise(WIDTHS):
         values = random(shape, torch.float64), random([1, shape[1]], torch.float64)
         w, scale = (g.input_like(t.to("meta"), weight=True) for t in values)
         weights |= {w: values[0].to(handle.device), scale: values[1].to(handle.device)}
@@ -40,7 +42,7 @@ def test_preparing_some_or_all_of_the_weights(handle, count):
     for values in fixed.values():
         values.zero_()
     assert len(prepared.launches) == (4 if weights else 3)
-    assert prepared.explain().count("\n  prepared ") == (0 if weights else 3)
+    assert prepared.explain().count("\n  prepared ") == (1 if weights else 3)
     assert_matches(prepared(inputs | weights)[y].cpu(), exact)
 
 

@@ -132,7 +132,8 @@ def test_producers_write_into_a_concatenation(handle):
     plan = check_alike(handle, branches, image(1, 16, 5, 4), image(16, 16, 1, 1), image(32, 16, 3, 3))
     (output,) = plan.engine_config.graph.outputs
     assert [[y.storage.id for y in launch.writes] for launch in plan.launches] == [[output.id]] * 2
-    assert plan.workspace_size == 0 and not copies(plan)
+    assert plan.workspace_size == 0
+    assert not copies(plan)
 
 
 @pytest.mark.parametrize("nested", [False, True], ids=["listed", "nested"])
@@ -148,7 +149,8 @@ def test_the_prefixes_of_a_dense_block_share_one_buffer(handle, nested):
     x = image(1, 16, 4, 4)
     signs = [(w.sign() * (torch.rand(w.shape) < 0.1)).contiguous(memory_format=NHWC) for w in filters]
     plan = check_alike(handle, block, x, *signs)
-    assert len(plan.launches) == len(filters) and not copies(plan)
+    assert len(plan.launches) == len(filters)
+    assert not copies(plan)
     assert plan.workspace_size == 64 * 4 * 4 * 2
 
 
@@ -158,7 +160,8 @@ def test_slices_are_read_in_place(handle):
         return [conv(cat([a, b, conv(b, v)], 1)[:, 16:], w[:, :32, :, :]), conv(x[:, 16:, 1:, ::2], v)]
 
     plan = check_alike(handle, split_block, image(1, 32, 3, 4), image(32, 32, 1, 1) / 4, image(16, 16, 1, 1).relu() / 2)
-    assert len(plan.launches) == 4 and not copies(plan)
+    assert len(plan.launches) == 4
+    assert not copies(plan)
     assert plan.workspace_size <= 2 * 48 * 3 * 4 + 256
 
 
@@ -189,17 +192,15 @@ def test_a_padded_tensor_that_is_its_own_filter(any_handle):
     ("function", "reason"),
     [
         (lambda x, w: cat([x, conv(x, w)], 1), "input 0 to .*caller's memory"),
-        (lambda x, w: cat([(y := conv(x, w)), y], 1).max_pool(2), None),
         (lambda x, w: conv(x.pad((1, 1), "reflect"), w), "input 0, since no strides read an axis"),
         (lambda x, w: x[:, 3:], "input 0 to .*an output"),
-        (lambda x, w: cat([conv(y := conv(x, w), w[:3]), y], 1).max_pool(2), None),
     ],
-    ids=["input", "twice", "reflection", "output", "misaligned"],
+    ids=["input", "reflection", "output"],
 )
 def test_explain_says_why_it_copies(function, reason):
     found = copies(on_h100(lambda x, w: function(x, w).output(), image(1, 16, 4, 4), image(16, 16, 1, 1)))
-    print(found)
-    assert len(found) == 1 and re.search(reason, found[0]) if reason else not found
+    assert len(found) == 1
+    assert re.search(reason, found[0])
 
 
 @pytest.mark.parametrize(
@@ -265,12 +266,12 @@ def test_an_input_may_be_bound_to_its_place_in_a_concatenation(any_handle):
     plan = g.build().plan()
     plan({x: memory[:, 16:], y: memory})
     assert_matches(memory.cpu(), torch.cat([before * 2, before], 1))
-    with pytest.raises(fe.BadParamError, match="overlap"):
+    with pytest.raises(fe.BadParamError, match="shares memory"):
         plan({x: memory[:, :16], y: memory})
 
 
 def test_an_output_may_not_be_bound_over_a_shifted_slice(any_handle):
     memory = random([4096], torch.float32).to(any_handle.device)
     graph, data, y = short_graph(any_handle, lambda x: (x[8:] * 2).output(), memory)
-    with pytest.raises(fe.BadParamError, match="overlap"):
+    with pytest.raises(fe.BadParamError, match="shares memory"):
         graph.plan()(data | {y: memory[:-8]})

@@ -13,7 +13,7 @@ def test_round_trips(handle):
         graph = graph_of(handle, *grow(seed).operations)
         kinds |= {operation.type for operation in graph.ops}
         loaded = fe.OperationGraphBuilder().set_handle(handle).load_from_json(graph.json_representation)
-        assert loaded == graph and loaded.describe() == graph.describe(), seed
+        assert (loaded, loaded.describe()) == (graph, graph.describe()), seed
         configs = configs_of(graph)
         config = configs[seed % len(configs)]
         assert parse_config(dump_config(config), handle) == graph.config_from_tag(config.tag) == config, seed
