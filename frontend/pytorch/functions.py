@@ -42,7 +42,10 @@ def _softplus(x: Symbol, beta: float = 1, threshold: float = 20) -> Symbol:
 
 
 def _power(x: Symbol, exponent: float) -> Symbol:
-    return x * x if exponent == 2 else x.sqrt() if exponent == 0.5 else x**exponent
+    """torch takes roots for a half, which differ from a power at -0 and at -inf."""
+    if abs(exponent) == 0.5:
+        return x.sqrt() if exponent > 0 else x.rsqrt()
+    return x * x if exponent == 2 else x**exponent
 
 
 _NAMESAKES = "abs ceil cos erf exp floor log neg reciprocal relu rsqrt sigmoid silu sin sqrt tan tanh gelu leaky_relu"

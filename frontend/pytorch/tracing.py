@@ -40,6 +40,8 @@ def _upsample_to_sizes(operator: Any, x: Tensor, sizes: Sequence[int] | None, *r
     *align_corners, scales = rest
     if sizes is None:
         sizes = [torch.sym_int(size * scale) for size, scale in zip(x.shape[2:], scales, strict=True)]
+    if isinstance(x.shape[0], int) and x.shape[0] == 0:  # torch cannot trace every mode on an empty batch
+        return x.reshape(*x.shape[:2], *sizes).clone()
     return operator(x, sizes, *align_corners, *(scales or ()))
 
 

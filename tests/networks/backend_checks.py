@@ -20,5 +20,10 @@ def groups_of(report):
     return [group for plan in report.plans for group in plan.engine_config.groups]
 
 
+def on_activations(report):
+    """The groups, without those that read weights alone, which share a launch."""
+    return [group for group in groups_of(report) if not all(tensor.is_weight for tensor in group.inputs)]
+
+
 def operators(placements):
     return [placement.operator for placement in placements]

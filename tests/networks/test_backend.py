@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from backend_checks import check, compiled, groups_of
+from backend_checks import check, compiled, on_activations
 from small_models import Function, convnext, head, mobilenet, on_evaluator, relative_error, resnet, settled, unit
 from torch import nn
 
@@ -29,8 +29,8 @@ def test_a_network_is_one_plan_with_a_group_per_layer(network, groups):
     ours, exact = compiled(model), copy.deepcopy(model).double()(x.double())
     assert relative_error(ours(x), exact) < 2e-3
     report = pytorch.report(ours, x)
-    assert (report.left, len(report.plans), len(groups_of(report))) == ([], 1, groups)
-    for tensor in (tensor for group in groups_of(report) for tensor in group.stored):
+    assert (report.left, len(report.plans), len(on_activations(report))) == ([], 1, groups)
+    for tensor in (tensor for group in on_activations(report) for tensor in group.stored):
         assert (tensor.data_type, tensor.stride[1]) == (fe.DataType.HALF, 1)
 
 
@@ -72,7 +72,7 @@ def test_products_fold_their_norms():
     report = check(settled(Function(function, **parts, **extras)).double(), torch.randn(2, 4, 5, 4).double())
     assert not report.left
     assert pytorch.Placement("transposed.1", "batch_norm") in report.taken
-    assert not any("RSQRT" in group.describe() for group in groups_of(report))
+    assert not any("RSQRT" in group.describe() for group in on_activations(report))
 
 
 @on_evaluator
@@ -108,24 +108,24 @@ def test_views_that_the_layout_does_not_allow():
 
     x, other = torch.randn(2, 6, 5, 4).double()[:, ::2].mT, torch.randn(1, 20, 6).double()
     report = check(function, x, torch.randn(6, 3, 1, 1).double(), other)
-    assert {placement.operator for placement in report.left} == {"select", "slice"}
+    assert not report.left
 
 
 @on_evaluator
 def test_what_is_left_to_torch_is_reported_and_still_right():
     def function(m, x):
         y = m.first(x)
-        joined = torch.cat([y, m.pool(y), m.side(x)], 1)
+        joined = torch.cat([y, m.pool(y), m.side(x).cumsum(2)], 1)
         z = m.last(joined.view(2, -1).view(2, 12, 5, 5))
-        return z, joined, z.argmax(1) + 1, y.as_strided((2, 2), (1, 3))
+        return z, joined, z.argmax(1).short() + 1, y.as_strided((2, 2), (1, 3))
 
-    parts = {"first": unit(3, 4), "side": unit(3, 4), "pool": nn.MaxPool2d(2, 1, 1, dilation=2), "last": unit(12, 2)}
+    parts = {"first": unit(3, 4), "side": unit(3, 4), "pool": nn.Softshrink(), "last": unit(12, 2)}
     report = check(settled(Function(function, **parts)), torch.randn(2, 3, 5, 5))
     assert len(report.plans) == 2
     assert [p.layer for p in report.taken if p.operator == "convolution"] == ["first.0", "side.0", "last.0"]
-    assert "1 x max_pool2d in pool: tridnn's pooling has no dilation." in str(report)
-    assert "1 x cat in the model: tridnn has no such operation." in str(report)
-    assert "1 x add in the model: it involves torch.int64" in str(report)
+    assert "1 x softshrink in pool: tridnn has no such operation." in str(report)
+    assert "1 x cumsum in the model: tridnn has no such operation." in str(report)
+    assert "1 x add in the model: it involves torch.int16" in str(report)
 
 
 @on_evaluator
@@ -209,7 +209,7 @@ def test_autocast_and_inference_mode():
         assert y.dtype == torch.bfloat16
         assert relative_error(y, model(x)) < 2e-2
     assert (report.left, len(report.plans)) == ([], 1)
-    assert not any("RSQRT" in group.describe() for group in groups_of(report))
+    assert not any("RSQRT" in group.describe() for group in on_activations(report))
 
 
 @on_evaluator
@@ -235,12 +235,17 @@ def test_training_is_left_to_torch_with_a_warning():
     [
         ({"options": {"tuned": True}}, "no option 'tuned', expected tune or frozen"),
         ({"options": {"tune": "yes"}}, "the option tune is 'yes'"),
-        ({"mode": "reduce-overhead"}, "capture the compiled model with torch.cuda.graph"),
+        ({"mode": "fastest"}, "the mode is 'fastest', expected 'default', 'reduce-overhead' or"),
     ],
 )
 def test_bad_options(options, message):
     with pytest.raises(Exception, match=message):
         compiled(torch.relu, **options)(torch.ones(2))
+
+
+@on_evaluator
+def test_reduce_overhead_is_accepted():
+    assert not check(settled(unit(3, 4)), torch.randn(2, 3, 4, 4), mode="reduce-overhead").left
 
 
 def test_a_report_needs_a_compiled_model():
@@ -249,14 +254,14 @@ def test_a_report_needs_a_compiled_model():
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_replays_a_network_and_outlives_its_weights():
+def test_a_cuda_graph_replays_a_network_and_sees_its_weights_change():
     model, x = resnet(32).cuda().half(), torch.randn(4, 3, 16, 16).cuda().half()
     ours = compiled(model)
     assert not pytorch.report(ours, x).left
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         replayed = ours(x)
-    expected = ours(x.normal_())
     model[0][0].weight.data.neg_()
-    assert relative_error(ours(x), copy.deepcopy(model).double()(x.double())) < 3e-3
+    expected = ours(x.normal_())
+    assert relative_error(expected, copy.deepcopy(model).double()(x.double())) < 3e-3
     graph.replay()
     assert torch.equal(replayed, expected)

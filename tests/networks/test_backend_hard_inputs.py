@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from backend_checks import compiled
+from backend_checks import check, compiled
 from small_models import on_evaluator, relative_error
 from torch import nn
 
@@ -94,3 +94,21 @@ def test_a_long_chain(kind):
 
     x = torch.randn(2, 6)
     assert relative_error(compiled(chain, options={"frozen": kind == "frozen"})(x), chain(x)) < 1e-4
+
+
+def test_infinities_zeros_and_nan(any_handle):
+    def function(x):
+        return {
+            **{f"power {exponent}": x**exponent for exponent in (0.5, -0.5, -1, 0, 2.5, 3)},
+            **{f.__name__: f(x) for f in (torch.expm1, F.elu, F.softplus, F.mish, F.hardswish, F.relu, F.hardtanh)},
+            "celu": F.celu(x, -2.0),
+            "leaky_relu": F.leaky_relu(x, 2.0),
+            "clamp": x.clamp(-torch.inf, torch.inf),
+            "add": torch.add(x, x, alpha=0),
+            "amax": x.amax(),
+            "bool": x.bool(),
+            "pool": F.adaptive_max_pool1d(x[None], 3),
+        }
+
+    x = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 1e-30, -1e30, 100, -100, 1, -2.5])
+    assert not check(function, x.to(any_handle.device)).left

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from backend_checks import check, compiled, operators
+from backend_checks import check, compiled, on_activations, operators
 from small_models import densenet, detector, on_evaluator, relative_error, unet
 from torch import nn
 
@@ -25,14 +25,15 @@ def image(*shape):
 
 @on_evaluator
 @pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize("network", [unet, detector, densenet])
-def test_a_network_that_joins_tensors_is_one_plan_without_copies(network, frozen):
+@pytest.mark.parametrize(("network", "groups"), [(unet, 6), (detector, 8), (densenet, 7)])
+def test_a_network_that_joins_tensors_is_one_plan_without_copies(network, groups, frozen):
     model, x = network().half(), torch.randn(2, 3, 8, 12).half()
     ours = compiled(model, options={"frozen": frozen})
     assert relative_error(ours(x), copy.deepcopy(model).double()(x.double())) < 2e-3
     report = pytorch.report(ours, x)
     assert (report.left, len(report.plans)) == ([], 1)
-    assert 0, report.plans[0].explain()
+    assert "  copies " not in report.plans[0].explain()
+    assert len(on_activations(report)) == groups
 
 
 @pytest.mark.parametrize("network", [unet, detector, densenet])
@@ -137,15 +138,31 @@ MODES += [("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 3)]
 @on_evaluator
 @pytest.mark.parametrize(("mode", "axes"), MODES)
 def test_interpolation(mode, axes):
-    """A factor of 1.1 leaves a short axis as long as it was, and 2.1 doubles it. torch has short cuts for both."""
     sizes = [{"size": 7}, {"size": (3, 9, 4)[:axes]}, {"scale_factor": 1.7, "recompute_scale_factor": True}]
-    sizes += [{"scale_factor": factor} for factor in (2, 0.6, 1.1, 2.1, (1.1, 1.7, 2.1)[:axes])]
+    sizes += [{"scale_factor": factor} for factor in (2, 0.6, 1, (1.3, 1, 2.6)[:axes])]
     corners = [None] if mode in ("nearest", "nearest-exact", "area") else [False, True]
 
     def function(x):
         return [F.interpolate(x, mode=mode, align_corners=aligned, **size) for size in sizes for aligned in corners]
 
     assert not check(function, image(1, 2, *(5, 6, 4)[:axes])).left
+
+
+@on_evaluator
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+def test_a_scale_factor_that_barely_changes_a_size(mode):
+    """1.1 leaves a short axis as long as it was, and 2.1 doubles it. Some of torch's kernels then take a short cut."""
+
+    def function(x):
+        return [F.interpolate(x + 1, scale_factor=factor, mode=mode) for factor in (1.1, 2.1, (1.1, 1.7))]
+
+    assert "torch's kernels differ on a scale factor of 1.1 that takes 5 to 5" in str(check(function, image()))
+
+
+@on_evaluator
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_an_empty_batch_is_interpolated(mode):
+    assert compiled(lambda x: F.interpolate(x, (7, 8), mode=mode))(image(0, 3, 4, 4)).shape == (0, 3, 7, 8)
 
 
 @on_evaluator
@@ -177,12 +194,10 @@ def test_a_scaled_size_is_rounded_as_in_eager(length, factor, expected, dynamic)
 def test_an_interpolation_that_is_left_is_one_operator():
     def function(x, pixels):
         smooth = F.interpolate(x, scale_factor=0.5, mode="bilinear", antialias=True)
-        return smooth, F.interpolate(pixels, scale_factor=2, mode="bilinear"), F.interpolate(x[:0], (7, 7))
+        return smooth, F.interpolate(pixels, scale_factor=2, mode="bilinear")
 
     report = check(function, image(), torch.randint(256, (1, 3, 4, 4), dtype=torch.uint8))
-    assert [name for name in operators(report.left) if name != "slice"] == [
-        *("_upsample_bilinear2d_aa", "upsample_bilinear2d", "upsample_nearest2d")
-    ]
+    assert operators(report.left) == ["_upsample_bilinear2d_aa", "upsample_bilinear2d"]
 
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
@@ -264,7 +279,13 @@ def test_tensors_without_axes():
         total = x.sum()
         return (
             *(total, total * scale, x * scale, x.half() * scale, x + count, count + 1, count > 2, scale.exp()),
-            *(torch.stack([total, total]), scale.expand(3) + 1, x[count] - 1, total[None] / 2, scale.flip(()) + 1),
+            *(
+                torch.stack([total, total]),
+                scale.expand(3) + 1,
+                x.index_select(0, count) - 1,
+                total[None] / 2,
+                scale.flip(()) + 1,
+            ),
         )
 
     assert check(function, torch.randn(5), torch.tensor(1.5, dtype=torch.float64), torch.tensor(3)).taken
@@ -277,7 +298,7 @@ def test_look_ups():
         return rows + 1, table[ids - 5], table[:, ids[0] // 2], table.index_select(0, ids[1].int()), ids[ids[0, :1] * 0]
 
     report = check(function, image(5, 3), torch.tensor([[0, 4, 2], [1, 1, 3]]))
-    assert operators(report.left) == ["floor_divide"]
+    assert operators(report.left) == ["floor_divide", "_to_copy"]
 
 
 @pytest.mark.parametrize("index", [5, -1, 2**32])

@@ -90,5 +90,5 @@ def test_frozen_views_of_weights(any_handle):
 @on_evaluator
 def test_explain_names_the_layers():
     (plan,) = check(layers(), torch.randn(2, 3, 4, 4)).plans
-    for name in ("unit.0/convolution", "unit.0.weight", "dense/addmm"):
+    for name in ("unit.1/batch_norm", "unit.0.weight", "dense/addmm"):
         assert name in plan.explain()

@@ -141,6 +141,11 @@ def _stepped(function: Callable[[Symbol], Symbol]) -> Rule:
     return lambda x: pointwise(function, x.rounded())
 
 
+def _to_whole(function: Callable[[Symbol], Symbol]) -> Rule:
+    """For rounding to a whole number. Integers are kept as they are, since a float would not hold all their digits."""
+    return lambda x: _stepped(function)(x) if x.view.dtype.is_floating_point else x
+
+
 _COMPARISONS = {name: getattr(Symbol, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _LOGIC: dict[str, Callable[..., Symbol]] = {
     "and": operator.and_,
@@ -156,8 +161,8 @@ ELEMENTWISE: Rules = {
     **{getattr(aten, f"logical_{name}").default: _logical(function) for name, function in _LOGIC.items()},
     **{getattr(aten, f"bitwise_{name}").Tensor: _bitwise(_LOGIC[name]) for name in ("and", "or", "xor")},
     aten.bitwise_not.default: _bitwise(operator.invert),
-    aten.floor.default: _stepped(Symbol.floor),
-    aten.ceil.default: _stepped(Symbol.ceil),
+    aten.floor.default: _to_whole(Symbol.floor),
+    aten.ceil.default: _to_whole(Symbol.ceil),
     aten.isnan.default: _stepped(lambda x: x.ne(x)),
     aten.isinf.default: _stepped(lambda x: x.abs().eq(math.inf)),
     aten.where.self: _where,

@@ -63,8 +63,9 @@ def _stack(parts: Sequence[Value], axis: int = 0) -> Value:
 
 def _repeat(x: Value, counts: Sequence[int]) -> Value:
     shape = (1,) * (len(counts) - len(x.shape)) + x.shape
-    spread = x.through(lambda view: view.view([size for extent in shape for size in (1, extent)]))
-    repeated = [size for pair in zip(counts, shape, strict=True) for size in pair]
+    pairs = [pair for count, extent in zip(counts, shape, strict=True) for pair in ((1, count), (extent, extent))]
+    pairs = [pair for pair in pairs if pair != (1, 1)]  # a graph's tensors have few axes
+    spread, repeated = x.through(lambda view: view.view([own for own, _ in pairs])), [size for _, size in pairs]
     return _expand(spread, repeated).through(lambda view: view.view(list(map(operator.mul, counts, shape))))
 
 

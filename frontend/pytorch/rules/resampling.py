@@ -1,10 +1,12 @@
 """Rules for pooling and interpolation."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from ....layouts.errors import NotSupportedError
 from ...symbolic.symbol import Symbol
 from .. import rewrite
 from ..functions import WINDOWED, adaptive_max_pool
@@ -25,17 +27,25 @@ def _batched(function: Callable[..., Symbol], spatial_axes: int) -> Rule:
     return batched
 
 
-def _source_steps(x: Symbol, sizes: Sequence[int], scales: Sequence[float | None]) -> list[float]:
-    """torch follows a scale factor where it has one, but copies an image whose size stays the same."""
-    if tuple(sizes) == x.shape[2:] or not scales:
-        scales = [None] * len(sizes)
-    scales = [*scales, *[None] * (len(sizes) - len(scales))]
-    return [1 / scale if scale else old / new for old, new, scale in zip(x.shape[2:], sizes, scales, strict=True)]
+def _source_steps(
+    x: Symbol, sizes: Sequence[int], scales: Sequence[float | None], short_cuts: Sequence[int] = (1,)
+) -> list[float]:
+    """The input pixels per output pixel along each axis, which follow a scale factor where there is one.
+
+    Some of torch's kernels ignore the factor for an axis that grows exactly by one of `short_cuts`, and others do not.
+    """
+    steps = []
+    for old, new, scale in itertools.zip_longest(x.shape[2:], sizes, scales):
+        if scale and scale != new / old and new / old in short_cuts:
+            raise NotSupportedError(f"torch's kernels differ on a scale factor of {scale} that takes {old} to {new}")
+        steps.append(1 / scale if scale else old / new)
+    return steps
 
 
 def _nearest(mode: str) -> Rule:
     def nearest(x: Symbol, sizes: Sequence[int], *scales: float | None) -> Symbol:
-        return x.interpolate(sizes, mode, source_steps=_source_steps(x, sizes, scales))
+        steps = _source_steps(x, sizes, scales, short_cuts=(1, 2) if mode == "nearest" else (1,))
+        return x.interpolate(sizes, mode, source_steps=steps)
 
     return on_symbol(nearest)
 
