@@ -87,6 +87,40 @@ def test_threads_share_a_plan_on_their_own_streams():
         list(pool.map(work, layers))
 
 
+def test_a_long_plan_is_replayed_on_its_own_data_from_any_stream_and_in_a_capture():
+    def chain(x, w):
+        for _ in range(10):
+            x = (x @ w).relu()
+        return x
+
+    w = torch.eye(256, device="cuda", dtype=torch.half).roll(1, 0)
+    g = fe.GraphBuilder()
+    x, weights = g.input_like(w), g.input_like(w)
+    y = chain(x, weights).output()
+    plan = g.build().plan()
+
+    def work(seed):
+        generator = torch.Generator("cuda").manual_seed(seed)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            data, result = torch.empty_like(w), torch.empty_like(w)
+            for _ in range(12):
+                plan({x: data.normal_(generator=generator), weights: w, y: result})
+                assert torch.equal(result, data.relu().roll(-10, 1))
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, range(3)))
+    data = {x: torch.randn_like(w), weights: w, y: torch.empty_like(w)}
+    workspace = torch.empty(plan.workspace_size, dtype=torch.uint8, device="cuda")
+    for _ in range(5):
+        plan(data, workspace)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        plan(data, workspace)
+    data[x].normal_()
+    graph.replay()
+    assert torch.equal(data[y], data[x].relu().roll(-10, 1))
+
+
 def test_overlapped_launches_wait_for_their_inputs():
     """Each call reads what the one before it has just written."""
     images = torch.zeros(64, 64, 28, 28, dtype=torch.float16, device="cuda").to(memory_format=torch.channels_last)

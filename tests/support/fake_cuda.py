@@ -6,6 +6,7 @@ that ctypes would cut short, or a structure that is laid out wrongly, arrives he
 
 import contextlib
 import ctypes
+import itertools
 import re
 import types
 from ctypes import POINTER, c_char_p, c_int, c_uint32, c_uint64, c_void_p
@@ -17,11 +18,13 @@ import torch
 import tridnn.frontend as fe
 from support.compiling import parameter_sizes
 from tridnn.frontend.core import handle
-from tridnn.ops.runtime import compiler, driver, executor
+from tridnn.ops.runtime import compiler, driver, executor, replay
 
 STREAM = 0x7F12_3456_789A  # it does not fit 32 bits
 _INVALID_VALUE = 1
 _CONTEXT = 0x7F00_0000_0C00
+_OWN_STREAM = 0x7F00_0000_5000
+_GRAPH_HANDLES = itertools.count(0x7F00_0001_0000)
 _ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4)  # by CUtensorMapDataType
 _SWIZZLE_BYTES = (None, 32, 64, 128)
 _DEFAULT_SHARED_BYTES = 48 * 1024
@@ -92,6 +95,8 @@ class FakeCuda:
     def __init__(self, gpu):
         self.gpu, self.launches, self.faults, self.maps = gpu, [], [], []
         self.binaries, self._modules, self._shared_limits, self._contexts, self._callbacks = [], [], {}, [], []
+        self.graphs, self.replays, self.captures = {}, [], {}  # a capture is a list of launches, by its stream
+        self.can_capture = True
         self.library = types.SimpleNamespace(
             **{name: self._exported(getattr(self, name)) for name in dir(self) if name.startswith("cu")}
         )
@@ -193,7 +198,55 @@ class FakeCuda:
             assert size < 128 or 0 < bits <= len(self.maps), f"parameter {index} is no tensor map"
             values.append(self.maps[bits - 1] if size == 128 else bits)
         grid = [config.grid_x, config.grid_y, config.grid_z]
-        self.launches.append(Recorded(binary.name, grid, config.block_x, config.stream, overlaps, values))
+        recorded = Recorded(binary.name, grid, config.block_x, config.stream, overlaps, values)
+        assert self.can_capture or config.stream not in self.captures, "a capture of a dependent launch"
+        self.captures.get(config.stream, self.launches).append(recorded)
+
+    @_c_function(c_void_p, POINTER(c_int))
+    def cuStreamIsCapturing(self, stream, status):
+        status[0] = stream in self.captures
+
+    @_c_function(POINTER(c_void_p), c_uint32)
+    def cuStreamCreate(self, stream, flags):
+        assert flags == 1, "CU_STREAM_NON_BLOCKING, or the default stream would join the capture"
+        stream[0] = _OWN_STREAM
+
+    @_c_function(c_void_p)
+    def cuStreamDestroy_v2(self, stream):
+        assert stream == _OWN_STREAM
+        assert stream not in self.captures
+
+    @_c_function(c_void_p, c_int)
+    def cuStreamBeginCapture_v2(self, stream, mode):
+        assert mode == 2, "CU_STREAM_CAPTURE_MODE_RELAXED"
+        self.captures[stream] = []
+
+    @_c_function(c_void_p, POINTER(c_void_p))
+    def cuStreamEndCapture(self, stream, graph):
+        graph[0] = self._new_graph(self.captures.pop(stream))
+
+    @_c_function(POINTER(c_void_p), c_void_p, c_uint64)
+    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        executable[0] = self._new_graph(self.graphs[graph])
+
+    @_c_function(c_void_p, c_void_p)
+    def cuGraphLaunch(self, executable, stream):
+        assert stream not in self.captures
+        self.replays.append(executable)
+        self.launches += [recorded._replace(stream=stream) for recorded in self.graphs[executable]]
+
+    @_c_function(c_void_p)
+    def cuGraphDestroy(self, graph):
+        del self.graphs[graph]
+
+    @_c_function(c_void_p)
+    def cuGraphExecDestroy(self, executable):
+        self.graphs.pop(executable, None)  # the collector may retire one from an earlier stand-in
+
+    def _new_graph(self, launches):
+        graph = next(_GRAPH_HANDLES)
+        self.graphs[graph] = launches
+        return graph
 
 
 @contextlib.contextmanager
@@ -213,6 +266,7 @@ def faked(target):
             (compiler, "compile_launch", noted),
             (handle, "describe_device", lambda _: gpu),
             (executor, "describe_device", lambda _: gpu),
+            (replay, "_retired", []),
             (executor, "current_raw_stream", lambda _: STREAM),
             (torch.cuda, "current_stream", lambda _: None),
             (torch.Tensor, "record_stream", lambda *_: None),
