@@ -21,6 +21,7 @@ from triton.runtime import KernelInterface
 import tridnn.frontend as fe
 from tridnn import ops
 from tridnn.ops import registry
+from tridnn.ops.fusion.batch import batch_kernel
 from tridnn.ops.program import device
 
 GPU_CASES, GPU_DATA_SETS, REPEATS = 2000, 8, 100
@@ -112,14 +113,14 @@ def test_each_kernel_without_room_to_spare(handle, target):
 
 
 def test_the_layers_launch_every_kernel_on_an_h100():
-    """A kernel is whatever calls `pdl_wait`."""
+    """A kernel is whatever calls `pdl_wait`. The one that batches work on weights belongs to no engine."""
     assert {engine for engine, _ in TARGETS.values()} == set(registry.ENGINES) - {registry.EVALUATOR}
     launched = {kernel for target in TARGETS for kernel in aim(target, 0, device.H100).kernels(device.H100)}
     modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")]
     functions = [
         value.fn for module in modules for value in vars(module).values() if isinstance(value, KernelInterface)
     ]
-    kernels = {function for function in functions if "pdl_wait" in function.__code__.co_names}
+    kernels = {function for function in functions if "pdl_wait" in function.__code__.co_names} - {batch_kernel.fn}
     for seed, target in sorted((seed, target) for target, count in GPU_LAYERS.items() for seed in range(1, count)):
         if kernels - launched:
             launched |= aim(target, seed, device.H100).kernels(device.H100)
