@@ -270,7 +270,6 @@ def written_through_a_view(m, x):
     [
         (convnext, "permute in the layer 1 cannot run in int8: tridnn has no int8 form of it"),
         (lambda: nn.Sequential(unit(3, 4), nn.GroupNorm(2, 4)), "group_norm in the layer 1 cannot"),
-        (lambda: nn.Sequential(unit(3, 4), nn.MaxPool2d(2, dilation=2)), "the layer 1 .*: .* has no dilation"),
         (lambda: nn.Sequential(nn.Linear(8, 8)), r"linear in the layer 0 .* more axes than \[N, features\]"),
         (lambda: Function(lambda m, x: x * m.w, w=nn.Parameter(torch.ones(8))), "own code .* not one per channel"),
         (lambda: Function(written_through_a_view, conv=unit(3, 4)), "relu_ .* also read in another shape"),
@@ -280,6 +279,13 @@ def written_through_a_view(m, x):
 def test_an_unsupported_layer_is_named(make, message):
     with pytest.raises(fe.NotSupportedError, match=message):
         int8.quantize(make(), images())
+
+
+def test_a_dilated_max_pool(any_handle):
+    model, x = settled(nn.Sequential(unit(3, 4), nn.MaxPool2d(2, dilation=2), unit(4, 4))), images()
+    model, x = model.to(any_handle.device), x.to(any_handle.device)
+    with torch.no_grad():
+        assert relative_error(int8.quantize(model, x)(x), model(x)) < 0.05
 
 
 def test_bad_arguments_and_inputs():

@@ -186,6 +186,8 @@ def test_samples(name, reached):
             function, tensors = as_function(name, sample)
             if "max_pool" in name and len(function(*tensors)) > 1:
                 continue  # it asks for the indices, which only torch gives
+            if name == "__getitem__" and any(index.dtype == torch.bool for index in tensors[1:]):
+                continue  # only Dynamo traces a shape that the data decides
             try:
                 report = compare(function, tensors)
             except Exception as error:

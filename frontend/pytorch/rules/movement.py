@@ -97,6 +97,8 @@ def _roll(x: Value, shifts: Sequence[int], axes: Sequence[int] = ()) -> Value:
 
 
 def _constant_pad(x: Symbol, widths: Sequence[int], value: float = 0) -> Symbol:
+    if x.tensor.data_type.dtype == torch.bool:
+        value = bool(value)
     if float(value) != value and not math.isnan(value):
         raise NotSupportedError(f"its value {value} is too large to be exact")
     return x.pad(widths, "constant", float(value))
