@@ -112,3 +112,14 @@ def test_infinities_zeros_and_nan(any_handle):
 
     x = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 1e-30, -1e30, 100, -100, 1, -2.5])
     assert not check(function, x.to(any_handle.device)).left
+
+
+@on_evaluator
+@pytest.mark.parametrize("kind", ["batch", "group"])
+def test_a_norm_does_not_round_between_its_scale_and_its_shift(kind):
+    model = (nn.BatchNorm2d(8) if kind == "batch" else nn.GroupNorm(2, 8)).half().eval()
+    model.weight.fill_(1.7)
+    if kind == "batch":
+        model.running_mean.fill_(200)
+    x = (torch.randn(2, 8, 16, 16) + 200).half().contiguous(memory_format=torch.channels_last)
+    assert relative_error(compiled(model)(x), copy.deepcopy(model).double()(x.double())) < 1e-3
