@@ -25,7 +25,8 @@ def _time(row: Row, key: str) -> str:
 
 
 def _left_to_torch(row: Row) -> str:
-    return ", ".join(dict.fromkeys(entry.partition(" in ")[0] for entry in row.get("left_to_torch", ())))
+    operators = (entry.partition(" in ")[0] for entry in row.get("left_to_torch", ()))
+    return ", ".join(dict.fromkeys("attention" if "scaled_dot_product" in name else name for name in operators))
 
 
 def table(rows: Sequence[Row]) -> str:

@@ -53,12 +53,15 @@ def _copies(group: Group) -> Iterator[str]:
         yield f"{group.anchor.x.name}, since no strides read an axis backwards, past its ends or across its vectors"
     copies = {op.y.view_key: op for op in group.epilogue if isinstance(op, Pointwise) and op.keeps_bits}
     loaded = {tensor.id for tensor in group.inputs}
+    stored: dict[int, Tensor] = {}  # where each of the group's own results goes first
     for destination in group.stored:
         source = destination
         while source.view_key in copies:
             source = copies[source.view_key].x
         if source is not destination and source.id in loaded:
             yield f"{source.name} to {destination.storage.name}, since {_reason(source, destination)}"
+        elif (first := stored.setdefault(source.id, destination)) is not destination and destination.buffer:
+            yield f"{first.name} to {destination.storage.name} as it is stored, since {_reason(first, destination)}"
 
 
 def _reason(source: Tensor, destination: Tensor) -> str:

@@ -33,6 +33,13 @@ _FIRST_RESULTS: dict[Any, Callable[..., tuple[Any, ...]]] = {
 }
 """For each operator with several results, a call that gives only the first."""
 
+_FILLINGS = {
+    **dict.fromkeys((aten.zeros_like.default, aten.new_zeros.default), 0),
+    **dict.fromkeys((aten.ones_like.default, aten.new_ones.default), 1),
+    **dict.fromkeys((aten.full_like.default, aten.new_full.default), None),
+}
+"""For each operator that fills a new tensor, its value, or None if that is its last argument."""
+
 
 def keep_first_results(graph: Graph) -> None:
     """Replace each operator whose further results nothing reads by one that gives only the first."""
@@ -46,6 +53,15 @@ def keep_first_results(graph: Graph) -> None:
                 first.meta |= {"nn_module_stack": node.meta.get("nn_module_stack"), "is_repeatable": True}
                 for unused in (*node.users, node):
                     graph.erase_node(unused)
+
+
+def detach_fillings(graph: Graph) -> None:
+    """`zeros_like` and its kin take only a shape from their operand. Without it, they are constants."""
+    for node in graph.nodes:
+        if node.target in _FILLINGS and "example" in node.meta and not node.kwargs.get("pin_memory"):
+            example, value = node.meta["example"], _FILLINGS[node.target]
+            node.target, node.args = aten.full.default, (list(example.shape), node.args[-1] if value is None else value)
+            node.kwargs = {"dtype": example.dtype, "device": node.meta["device"]}
 
 
 def drop_idle_restriding(graph: Graph) -> None:

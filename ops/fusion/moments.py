@@ -48,8 +48,9 @@ class Constants(NamedTuple):
     shares: int
     """The programs among which one row's chunks are dealt."""
     wide: bool
-    term_scale: float
     """Whether coordinates need 64 bits."""
+    term_scale: float
+    """The mean's `Reduce.term_scale`."""
 
 
 @triton.jit

@@ -57,9 +57,9 @@ class Constants(NamedTuple):
     kinds: tuple[tuple[int, ...], ...]
     """The `ReduceKind` of each reduction, by phase."""
     wide: bool
-    stages: int
-    """Of the loop over a row's chunks."""
     """Whether coordinates need 64 bits."""
+    stages: int
+    """The depth of the pipeline that loads a row's chunks."""
 
 
 @triton.jit

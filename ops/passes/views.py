@@ -165,7 +165,7 @@ class _Placer:
                 self.slots[source.id] = _Slot(whole, concat.axis, picked.start)
                 pieces.append(source)
             else:
-                piece = _temporary_in(place, place.layout, self.scratch.new_id(), part.label)
+                piece = _temporary_in(place, place.layout, self.scratch.new_id(), f"the copy of {part.name}")
                 pieces.append(formula.copy(source, piece))
         formula.add(Join(tuple(pieces), whole))
         if whole.id != concat.y.id:

@@ -10,6 +10,7 @@ import pytest
 from support.processes import python
 
 from benchmarks import report
+from benchmarks.networks.report import table as network_table
 
 ROOT = Path(__file__).parents[2]
 DOCS = sorted(ROOT.glob("docs/**/*.md"))
@@ -85,6 +86,8 @@ def test_the_layer_tables_are_those_of_the_saved_results():
     page = (ROOT / "docs" / "reference" / "performance.md").read_text()
     assert report.summary(rows) in page
     assert report.tables(rows) in page
+    networks = json.loads((ROOT / "benchmarks" / "results" / "networks.json").read_text())["rows"]
+    assert network_table(networks) in page
 
 
 @pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=relative_name)

@@ -338,3 +338,14 @@ def test_empty_and_overlong_slices_are_as_in_eager():
         return y[:, 3:1] + 1, y[:, 9:] * 2, y[:, -9:9] + 1, torch.cat([y[:, :0], y], 1), y.split([0, 4], 1)[1] + 1
 
     assert "relu" in operators(check(function, image()).taken)
+
+
+@on_evaluator
+def test_filled_tensors_do_not_cut_a_plan():
+    def function(x):
+        y = x.relu().mT
+        filled = torch.cat([y + torch.ones_like(y), y.new_zeros(2, 3), torch.full_like(y, 7), y.new_full((1, 3), -2)])
+        return filled, torch.zeros_like(y, dtype=torch.int32)
+
+    report = check(function, torch.randn(3, 4))
+    assert (report.left, len(report.plans)) == ([], 1)
