@@ -66,7 +66,7 @@ def _copies(group: Group) -> Iterator[str]:
 
 def _reason(source: Tensor, destination: Tensor) -> str:
     is_part = destination.storage.id != destination.id
-    if is_part and not source.storage.is_virtual:
+    if is_part and not source.is_virtual:
         return "it is in the caller's memory, and so cannot be made in the concatenation"
     if is_part and source.buffer:
         return "it lies in another tensor already, and so cannot be made in the concatenation"

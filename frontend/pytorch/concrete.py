@@ -25,7 +25,7 @@ def concrete_graph(module: GraphModule, inputs: Sequence[Any]) -> Graph:
 
 def _add_example(node: Node, traced: object, sizes: Mapping[Any, int]) -> None:
     is_several = isinstance(traced, tuple | list)
-    tensors = list(traced) if isinstance(traced, tuple | list) else [traced]
+    tensors: list[Any] = list(traced) if isinstance(traced, tuple | list) else [traced]
     examples = [_example(tensor, sizes) for tensor in tensors]
     if examples and not any(example is None for example in examples):
         node.meta["device"] = tensors[0].device

@@ -30,7 +30,7 @@ class Config(NamedTuple):
 class _Position(NamedTuple):
     """The source text of a coordinate in x, and of whether it is inside x."""
 
-    index: str
+    coordinate: str
     is_inside: str
 
 

@@ -194,8 +194,10 @@ def test_a_padded_tensor_that_is_its_own_filter(any_handle):
         (lambda x, w: cat([x, conv(x, w)], 1), "input 0 to .*caller's memory"),
         (lambda x, w: conv(x.pad((1, 1), "reflect"), w), "input 0, since no strides read an axis"),
         (lambda x, w: x[:, 3:], "input 0 to .*an output"),
+        (lambda x, w: cat([y := conv(x, w).to(torch.half), y], 1), "as it is stored, since it lies in another"),
+        (lambda x, w: cat([(y := conv(x, w).to(torch.half))[:, :3].relu(), y], 1), "need another layout"),
     ],
-    ids=["input", "reflection", "output"],
+    ids=["input", "reflection", "output", "twice", "misaligned"],
 )
 def test_explain_says_why_it_copies(function, reason):
     found = copies(on_h100(lambda x, w: function(x, w).output(), image(1, 16, 4, 4), image(16, 16, 1, 1)))

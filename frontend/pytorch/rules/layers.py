@@ -132,7 +132,8 @@ def _group_norm_by_channel(x: Value, groups: int, gain: Value | None, bias: Valu
     scale = scale.expand(mean.shape) if gain is None else scale * in_groups(gain)
     shift = -(group_mean * scale) if bias is None else in_groups(bias) - group_mean * scale
     shape = (batch, channels, *[1] * len(pixel))
-    return _affine(x, *(_exact(symbol).through(lambda view: view.view(shape)) for symbol in (scale, shift)))
+    factor, term = (_exact(symbol).through(lambda view: view.view(shape)) for symbol in (scale, shift))
+    return _affine(x, factor, term)
 
 
 def _batch_norm(x: Value, gain: Value | None, bias: Value | None, mean: Value, variance: Value, *rest: Any) -> Value:
