@@ -14,6 +14,8 @@ from ..symbolic.symbol import Symbol
 
 
 class Activation(NamedTuple):
+    """An activation that the operators can fuse, with its gradient."""
+
     forward: Callable[[Symbol], Symbol]
     backward: Callable[[Symbol, Symbol], Symbol]
     """From the forward input and dy."""
@@ -46,7 +48,7 @@ def activation_named(name: str) -> Activation:
 
 
 class Geometry(NamedTuple):
-    """Its arithmetic also takes the symbolic sizes that torch traces with."""
+    """A convolution's arguments as torch takes them. The arithmetic also takes the symbolic sizes of a trace."""
 
     stride: Sequence[int]
     padding: Sequence[int]
@@ -127,10 +129,10 @@ def run_fused(
     """Compute `fused` into y. `vectorized` names the NCHW_VECT_C tensors, and `reordered` is said of w."""
     given = {name: tensor for name, tensor in operands.items() if tensor is not None}
     inputs = tensors_of(**given)
-    forms = tuple(TensorSpec.of(t, name, name in vectorized, reordered and name == "w") for name, t in given.items())
+    specs = tuple(TensorSpec.of(t, name, name in vectorized, reordered and name == "w") for name, t in given.items())
     steps = (fields.integers(values, "the geometry") for values in geometry[:3])
     options = ("names", tuple(given)), ("geometry", Geometry(*steps, geometry.groups)), ("activation", activation)  # type: ignore[call-arg, arg-type]
-    call = Call(_by_position, y.device, forms, options, TensorSpec.of(y, "y", "y" in vectorized))
+    call = Call(_by_position, y.device, specs, options, TensorSpec.of(y, "y", "y" in vectorized))
     return run(call, inputs, y) if len(y) else y
 
 

@@ -151,8 +151,8 @@ def _rescale(x: Tensor, factor: float, out: Tensor) -> Tensor:
     """Whichever of the two has one axis more is NCHW_VECT_C."""
     if not out.numel():
         return out
-    forms = TensorSpec.of(x, "x", x.ndim > out.ndim), TensorSpec.of(out, "the output", out.ndim > x.ndim)
-    call = Call(_itself, x.device, forms[:1], (), forms[1], scales=True)
+    specs = TensorSpec.of(x, "x", x.ndim > out.ndim), TensorSpec.of(out, "the output", out.ndim > x.ndim)
+    call = Call(_itself, x.device, specs[:1], (), specs[1], scales=True)
     return run(call, tensors_of(x=x), out, alpha=factor)
 
 

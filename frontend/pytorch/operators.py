@@ -175,8 +175,8 @@ def _into(out: Tensor, function: Any, tensors: dict[str, Tensor], **options: obj
     if not out.numel():
         return out
     inputs = tensors_of(**tensors)
-    forms = tuple(map(TensorSpec.of, inputs, tensors))
-    return run(Call(function, out.device, forms, tuple(options.items()), TensorSpec.of(out, "the output")), inputs, out)
+    specs = tuple(map(TensorSpec.of, inputs, tensors))
+    return run(Call(function, out.device, specs, tuple(options.items()), TensorSpec.of(out, "the output")), inputs, out)
 
 
 @torch.library.custom_op("tridnn::softmax", mutates_args=())

@@ -59,7 +59,7 @@ class _Recent(NamedTuple):
 
 
 class Region:
-    """It is planned when it is first called with inputs of some layout, and prepared for each set of frozen weights."""
+    """Operators that run as one plan, which is made for each layout of the inputs and each set of frozen weights."""
 
     __name__ = "region"  # for torch.fx
 

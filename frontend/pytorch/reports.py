@@ -16,6 +16,8 @@ _LAYERS_SHOWN = 4
 
 
 class Placement(NamedTuple):
+    """One operator of a compiled model, and the side that ran it."""
+
     layer: str
     """The path of the module that called it, which is empty for the model itself."""
     operator: str
@@ -29,7 +31,7 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    """Of one call. Reshapes and permutations, which cost nothing on either side, are not listed."""
+    """What ran where in one call. Views, which cost nothing on either side, are not listed."""
 
     placements: list[Placement] = field(default_factory=list)
     plans: list[ExecutionPlan] = field(default_factory=list)

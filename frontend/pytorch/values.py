@@ -25,7 +25,7 @@ from ..symbolic.symbol import Symbol
 
 
 class ViewBuilder(GraphBuilder):
-    """It knows where each input comes from, so that another view of an input is simply another input."""
+    """The builder of a region's graph. It knows each input's source, so another view of one is another input."""
 
     def __init__(self, handle: Handle) -> None:
         super().__init__(handle)

@@ -23,9 +23,11 @@ _MANY_PIXELS = 256  # below this, the launches that a group norm by channel adds
 def _affine(x: Value, scale: Value | None, bias: Value | None, trailing_axes: int = 0) -> Value:
     """x * scale + bias, with no rounding in between. The scale and the bias get this many more axes of extent 1."""
     operands = [v.through(lambda view: view[(..., *[None] * trailing_axes)]) for v in (scale, bias) if v is not None]
+    if not operands:
+        return x
     if len(operands) == 2:
         return pointwise(lambda x, scale, bias: x * scale + bias, x, *operands)
-    return pointwise(Symbol.add if scale is None else Symbol.mul, x, *operands) if operands else x
+    return pointwise(Symbol.add if scale is None else Symbol.mul, x, *operands)
 
 
 def _per_channel(x: Value, scale: Value | None, bias: Value | None) -> Value:
