@@ -29,6 +29,7 @@ OLD_NAMES = {
     "frontend.short.products": "frontend.symbolic.products",
     "frontend.short.reductions": "frontend.symbolic.reductions",
     "frontend.short.shapes": "frontend.symbolic.views",
+    "frontend.short.shapes:ShapeMethods": "frontend.symbolic.symbol:Symbol",
     "frontend.short.symbol": "frontend.symbolic.symbol",
     "frontend.storage.winners": "frontend.storage.tuning_cache",
     "frontend.variant_pack": "frontend.execution.variant_pack",

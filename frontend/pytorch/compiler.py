@@ -121,12 +121,12 @@ class _Inference(_Boxed):
 
     def _policy(self, inputs: Sequence[Any]) -> Policy:
         """`frozen` speaks of parameters and running statistics. Other buffers may well change on every call."""
-        pairs = enumerate(zip(self._placeholders, inputs, strict=True))
-        weights = {index for index, (node, x) in pairs if isinstance(x, torch.nn.Parameter) or _is_statistic(node)}
+        weights = {index for index, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)}
+        weights |= {index for index in self._static if _is_statistic(self._placeholders[index])}
         if self._options.frozen:
             return Policy(constants=weights, names=self._names, tune=self._options.tune)
         return Policy(weights | self._static, names=self._names, tune=self._options.tune)
 
 
 def _is_statistic(node: Node) -> bool:
-    return any(user.target is RUNNING_NORM and node in user.args[1:] for user in node.users)
+    return any(user.target is RUNNING_NORM and node in user.args[3:5] for user in node.users)

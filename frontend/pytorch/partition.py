@@ -38,10 +38,13 @@ def cut(graph: Graph, setting: Setting, unpinned_outputs: Set[int]) -> Cut:
     refusals = {node: refusal(node) for node in varying}
     eager = _with_eager_strides(graph, refusals)
     refusals |= {node: refusals[node] or _READS_MEMORY for node in eager}
+    for node in varying:
+        if node.target is operator.getitem and node.args[0] in eager:
+            refusals[node] = _READS_MEMORY
     taken = [node for node in varying if not refusals[node]]
     floating = _floating(taken, setting.weights)
     ours = set(taken) - floating
-    stages, pinned = _stages(graph, ours, floating), _pinned(graph, set(taken), unpinned_outputs)
+    stages, pinned = _stages(graph, ours, floating), _pinned(graph, set(taken), eager, unpinned_outputs)
 
     members: dict[tuple[int, torch.device], set[Node]] = defaultdict(set)
     for node in filter(ours.__contains__, varying):
@@ -115,14 +118,15 @@ def _leaves(node: Node, region: Set[Node], floating: Set[Node]) -> bool:
     return False
 
 
-def _pinned(graph: Graph, taken: Set[Node], unpinned_outputs: Set[int]) -> set[Node]:
+def _pinned(graph: Graph, taken: Set[Node], eager: Set[Node], unpinned_outputs: Set[int]) -> set[Node]:
     """The results whose strides someone may rely on: the caller, or an operator such as `as_strided` or attention.
 
     All others stay as their kernels leave them, which for images means channels-last.
     """
     pinned = set()
     for node in graph.nodes:
-        sources = [] if node in taken or _takes_any_strides(node) else node.all_input_nodes
+        is_blind = node in taken or (_takes_any_strides(node) and node not in eager)
+        sources = [] if is_blind else node.all_input_nodes
         if node.op == "output":
             results = enumerate(node.args[0])
             sources = [y for index, y in results if isinstance(y, Node) and index not in unpinned_outputs]

@@ -55,13 +55,18 @@ def keep_first_results(graph: Graph) -> None:
                     graph.erase_node(unused)
 
 
+def filled(shape: tuple[int, ...], stride: tuple[int, ...], value: float, **placement: Any) -> Tensor:
+    return torch.empty_strided(shape, stride, **placement).fill_(value)
+
+
 def detach_fillings(graph: Graph) -> None:
     """`zeros_like` and its kin take only a shape from their operand. Without it, they are constants."""
     for node in graph.nodes:
         if node.target in _FILLINGS and "example" in node.meta and not node.kwargs.get("pin_memory"):
             example, value = node.meta["example"], _FILLINGS[node.target]
-            node.target, node.args = aten.full.default, (list(example.shape), node.args[-1] if value is None else value)
-            node.kwargs = {"dtype": example.dtype, "device": node.meta["device"]}
+            node.args = (tuple(example.shape), example.stride(), node.args[-1] if value is None else value)
+            node.target, node.kwargs = filled, {"dtype": example.dtype, "device": node.meta["device"]}
+            node.meta["is_repeatable"] = True
 
 
 def drop_idle_restriding(graph: Graph) -> None:

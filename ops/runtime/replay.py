@@ -4,6 +4,7 @@ A launch costs the host a few microseconds, which for a network at a small batch
 allocator hands out the same few addresses call after call, so a few graphs serve most callers.
 """
 
+import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -48,8 +49,9 @@ class Replays:
         if len(self._graphs) == _MOST_GRAPHS:
             _retired.append(self._graphs.pop(next(iter(self._graphs))))
             self._patience *= 2  # so that a caller with many sets of addresses does not pay for graph after graph
-        while _retired:
-            driver.destroy_graph(_retired.pop())
+        with contextlib.suppress(IndexError):  # other plans' threads empty the list too
+            while True:
+                driver.destroy_graph(_retired.pop())
         try:
             self._graphs[addresses] = driver.captured(launch_all)
         except ExecutionError:  # a driver before 12.3 cannot capture a dependent launch

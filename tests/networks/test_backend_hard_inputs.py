@@ -123,3 +123,39 @@ def test_a_norm_does_not_round_between_its_scale_and_its_shift(kind):
         model.running_mean.fill_(200)
     x = (torch.randn(2, 8, 16, 16) + 200).half().contiguous(memory_format=torch.channels_last)
     assert relative_error(compiled(model)(x), copy.deepcopy(model).double()(x.double())) < 1e-3
+
+
+@on_evaluator
+@pytest.mark.parametrize("between", [lambda y: F.pad(y, (1, 1, 1, 1)), lambda y: torch.cat([y, y], 1), torch.erfc])
+def test_as_strided_sees_eagers_memory_through_operators_that_take_any_strides(between):
+    def function(x, w):
+        return between(F.conv2d(x, w)).as_strided((5, 7), (9, 2)) + 1
+
+    check(function, torch.randn(2, 8, 4, 4), torch.randn(8, 8, 1, 1))
+
+
+@on_evaluator
+def test_one_chunk_goes_to_as_strided_and_another_to_a_plan():
+    def function(x):
+        a, b = torch.cat([x, x + 1]).chunk(2)
+        return a.as_strided((2, 2), (1, 2)) + 1, b + 1
+
+    check(function, torch.randn(3, 4))
+
+
+@on_evaluator
+def test_a_filled_tensor_has_the_strides_that_its_views_were_traced_with():
+    def function(x):
+        y = x.t()
+        return x.reshape(-1) * torch.ones_like(y).t().view(-1), y[None] + torch.full_like(y, 2).expand(3, -1, -1)
+
+    check(function, torch.randn(4, 6))
+
+
+@on_evaluator
+def test_frozen_does_not_freeze_a_norms_ordinary_arguments():
+    inputs = [torch.randn(2, 3, 4), *torch.rand(4, 3) + 1]
+    ours = compiled(lambda *given: F.batch_norm(*given), options={"frozen": True})
+    for changed in inputs:
+        changed.mul_(2)
+        torch.testing.assert_close(ours(*inputs), F.batch_norm(*inputs))
