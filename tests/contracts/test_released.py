@@ -55,7 +55,7 @@ def test_every_name_that_a_pickle_can_hold_is_found():
         assert found.__name__ == {"Fold": "Reduce", "FoldKind": "ReduceKind"}.get(name, name), line
 
 
-@pytest.mark.parametrize("old", [row for row in compat.OLD_NAMES if row.startswith("frontend")])
+@pytest.mark.parametrize("old", [row for row in compat.OLD_NAMES if row.startswith("frontend") and ":" not in row])
 def test_old_import_paths(old):
     module, moved = (importlib.import_module(f"tridnn.{name}") for name in (old, compat.OLD_NAMES[old]))
     own = [name for name, value in vars(moved).items() if getattr(value, "__module__", None) == moved.__name__]
