@@ -53,6 +53,7 @@ CASES = {  # by engine: a graph, and the names of its launches without their til
     "split_reduction": (batch_norm, ["moments_sum_sub_mul_f16", "rows_sum_sub_mul_f32", "pointwise_sub_add_rsqrt_f16"]),
     "resample": (lambda g: image(g, DENSE[0]).avg_pool(2), ["resample_avgpool_f16"]),
     "rng": (lambda g: g.normal([5, 7]), ["rng_normal_f32"]),
+    "gather": (lambda g: image(g, DENSE[0]).pad((1, 1), "reflect"), ["rearrange_remap_f16"]),
     "precomputed_gemm": (fprop(DENSE), ["offset_tables_fprop_f16", "precomputed_gemm_fprop_f16"]),
     "explicit_gemm": (fprop(DENSE), ["im2col_fprop_f16", "explicit_gemm_fprop_f16"]),
     "direct": (fprop(DENSE), ["direct_fprop_f16"]),
