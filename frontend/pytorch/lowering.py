@@ -10,7 +10,7 @@ from ...layouts.errors import Error, NotSupportedError
 from ..classic.call import TensorSpec
 from ..core.handle import Handle
 from .nodes import tensor_name
-from .rules import FREE, RULES
+from .rules import RULES
 from .values import Result, Value, ViewBuilder
 
 _TYPES = (
@@ -20,14 +20,15 @@ _TYPES = (
 
 
 def refusal(node: Node) -> str | None:
-    """Why a node cannot join a region, if it cannot. Its rule is tried on inputs of the right shapes."""
+    """Why a node cannot join a region, if it cannot. Its rule is tried on inputs of the right shapes.
+
+    It is not for a `getitem`, which runs on the side that makes its tuple.
+    """
     if node.target not in RULES:
         return "tridnn has no such operation"
     nodes = (node, *node.all_input_nodes)
     if not all("example" in tensor.meta for tensor in nodes):
         return "it depends on a size or a number that only the data decides, or on a tensor that is not strided"
-    if isinstance(node.args[0], Node) and isinstance(node.args[0].meta["example"], tuple):
-        return refusal(node.args[0]) if node.args[0].target in FREE else "torch makes the tuple"
     examples, devices = [e for each in nodes for e in _examples(each)], {each.meta["device"] for each in nodes}
     if other := next((example.dtype for example in examples if example.dtype not in _TYPES), None):
         return f"it involves {other}, which tridnn does not take"

@@ -35,12 +35,12 @@ class Cut(NamedTuple):
 
 def cut(graph: Graph, setting: Setting, unpinned_outputs: Set[int]) -> Cut:
     varying = [node for node in graph.nodes if node.op == "call_function" and node not in setting.constants]
-    refusals = {node: refusal(node) for node in varying}
+    refusals = {node: None if node.target is operator.getitem else refusal(node) for node in varying}
     eager = _with_eager_strides(graph, refusals)
     refusals |= {node: refusals[node] or _READS_MEMORY for node in eager}
     for node in varying:
-        if node.target is operator.getitem and node.args[0] in eager:
-            refusals[node] = _READS_MEMORY
+        if node.target is operator.getitem:  # it runs on the side that makes its tuple
+            refusals[node] = refusals.get(node.all_input_nodes[0], "torch has the tuple")
     taken = [node for node in varying if not refusals[node]]
     floating = _floating(taken, setting.weights)
     ours = set(taken) - floating

@@ -111,7 +111,7 @@ class Region:
         if key not in self._lowered:
             refuse_to_plan_in_capture(self._device)
             self._lowered.setdefault(key, self._lower(specs))
-        guard = tensor_guard(inputs) if _are_aligned(inputs) else None
+        guard = tensor_guard(inputs) if all(spec.is_aligned for spec in specs) else None
         self._recent = None if guard is None else _Recent(guard, key[1], self._lowered[key])
         return self._lowered[key]
 

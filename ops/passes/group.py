@@ -61,7 +61,7 @@ class Group:
     def behind_views(self, operand: Tensor) -> Tensor:
         """The tensor in memory behind an operand whose prologue only views it, or else the operand."""
         copies = self.prologue_of(operand)
-        is_view = all(copy.is_copy and copy.x.data_type is copy.compute_type is copy.y.data_type for copy in copies)
+        is_view = all(copy.keeps_bits for copy in copies)
         return copies[0].x if copies and is_view and not copies[0].x.is_by_value else operand
 
     @cached_property
