@@ -73,3 +73,20 @@ def traced(module: GraphModule, example_inputs: Sequence[Any], **compilers: Call
     _whole_circular_padding(module)
     with traced_as(_substitutes()):
         return aot_autograd(decomposed=[aten._fused_rms_norm], **compilers)(module, example_inputs)
+
+
+def inference_graph(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
+    """The ATen graph that the backend would get. It ends with a `copy_` into each input that the module writes."""
+    graphs: list[GraphModule] = []
+
+    def keep(graph: GraphModule, _: object) -> Callable[..., Any]:
+        def boxed(inputs: list[Any]) -> Any:
+            return graph(*inputs)
+
+        graphs.append(graph)
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        return boxed
+
+    with torch.no_grad():
+        traced(module, example_inputs, fw_compiler=keep, keep_inference_input_mutations=True)
+    return graphs[0]

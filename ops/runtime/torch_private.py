@@ -76,3 +76,68 @@ def static_input_positions() -> Sequence[int]:
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
     """Queue a kernel that stops the device's work unless the one element of `condition` is true."""
     torch._assert_async(condition, message)
+
+
+COMPILED_CALL = "_compiled_call_impl"
+"""The attribute in which `Module.compile` keeps its function."""
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that `torch.compile` wrapped, or any other module itself."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else uncompiled(inner)
+
+
+def fake_tensor_mode() -> contextlib.AbstractContextManager[Any]:
+    """A context whose new tensors have no values. Sizes that depend on those values become symbols."""
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def argument_names(operator: Any) -> list[str]:
+    """Of one of `torch.ops`. Other functions have none."""
+    return [argument.name for argument in operator._schema.arguments] if hasattr(operator, "_schema") else []
+
+
+def is_dispatched(operator: Any) -> bool:
+    """Whether it is an operator of torch's dispatcher. `torch.ops` also has packets, and TorchScript's builtins."""
+    return isinstance(operator, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(operator.name())
+
+
+def size_assumptions(size: torch.SymInt) -> list[Any]:
+    """All that the tracer of this size has assumed of its inputs' sizes, as sympy relations."""
+    import sympy
+
+    shapes = size.node.shape_env
+    found = [guard.expr for guard in shapes.guards]
+    found += [check.expr for checks in shapes.deferred_runtime_asserts.values() for check in checks]
+    found += [sympy.Eq(symbol, value, evaluate=False) for symbol, value in shapes.replacements.items()]
+    for symbol, bounds in shapes.var_to_range.items():
+        found += [sympy.Ge(symbol, bounds.lower, evaluate=False)] if bounds.lower.is_Integer else []
+        found += [sympy.Le(symbol, bounds.upper, evaluate=False)] if bounds.upper.is_Integer else []
+    return [
+        fact for fact in found if fact is not sympy.true and not any(map(shapes.is_unbacked_symint, fact.free_symbols))
+    ]
+
+
+@contextlib.contextmanager
+def cudnn_flags_left_alone() -> Iterator[None]:
+    """`torch.export` saves all of cuDNN's flags to turn one off, which raises under some `fp32_precision` switches."""
+
+    def set_enabled(is_enabled: bool, *others: object) -> tuple[bool]:
+        was_enabled = torch._C._get_cudnn_enabled()
+        torch._C._set_cudnn_enabled(is_enabled)
+        return (was_enabled,)
+
+    cudnn: Any = torch.backends.cudnn
+    original, cudnn.set_flags = cudnn.set_flags, set_enabled
+    try:
+        yield
+    finally:
+        cudnn.set_flags = original
