@@ -24,6 +24,7 @@ from .engine_config import EngineConfig, dump_config, parse_config
 from .explain import explain
 from .guard_cache import GuardCache
 from .variant_pack import Data, Key, VariantPack, by_id, id_of
+from .weight_pool import WeightPool
 
 logger = logging.getLogger("tridnn")
 
@@ -153,8 +154,11 @@ class ExecutionPlan:
         vars(twin).update(vars(self), execution_time=fields.real(milliseconds, "the execution time"))
         return twin
 
-    def prepare(self, constants: Mapping[Any, Data]) -> "ExecutionPlan":
-        """A new plan that holds its own copy of these inputs, packed for its kernels. They are then no longer bound."""
+    def prepare(self, constants: Mapping[Any, Data], pool: WeightPool | None = None) -> "ExecutionPlan":
+        """A new plan that holds its own copy of these inputs, packed for its kernels. They are then no longer bound.
+
+        Plans that are prepared with one `pool` share the copies that come out the same.
+        """
         self.handle.require_device("preparing a plan")
         held = dict(self._executor.held)
         given = by_id(_items(constants))
@@ -170,12 +174,17 @@ class ExecutionPlan:
                 check_data(tensor, values := as_tensor(data, tensor.name), self.handle.device)
                 held[uid] = snapshot(tensor, values)
         once, rest = self._executor.program.hoist(held)
-        held |= {uid: allocate(rest.tensors[uid], self.handle.device) for uid in rest.held - held.keys()}
+        for uid in rest.held - held.keys():
+            held[uid] = allocate(rest.tensors[uid], self.handle.device)
+            held[uid].untyped_storage().fill_(0)  # the gaps too, which a pool compares
         executor_for(once, self.handle.device).run(held)
         if self.handle.device.type == "cuda":  # the new plan may run on any stream
             torch.cuda.current_stream(self.handle.device).synchronize()
         ids = frozenset(given) | (self._prepared.ids if self._prepared else frozenset())
-        return ExecutionPlan(self.engine_config, _Prepared(ids, {u: v for u, v in held.items() if u in rest.tensors}))
+        held = {uid: value for uid, value in held.items() if uid in rest.tensors}
+        if pool is not None:
+            held |= {uid: pool.shared(value) for uid, value in held.items() if isinstance(value, torch.Tensor)}
+        return ExecutionPlan(self.engine_config, _Prepared(ids, held))
 
     def explain(self, source: bool = False) -> str:
         """Groups, engines, launches, workspace, and why other engines declined. `source` adds the generated code."""

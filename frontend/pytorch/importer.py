@@ -11,6 +11,8 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
+from ...ops.ir.graph import Graph as OperationGraph
+from ..execution.weight_pool import WeightPool
 from . import reports, rewrite
 from .concrete import concrete_graph
 from .nodes import constants_of
@@ -39,21 +41,35 @@ class Policy:
     names: Mapping[int, str] = field(default_factory=dict)
     """What messages call the inputs."""
     tune: bool = False
+    passes: Sequence[Callable[[Graph, GraphModule], None]] = ()
+    """What to do to the graph after `PASSES`. Each may add constants to the module."""
+    arrange: Callable[[OperationGraph], OperationGraph] | None = None
+    """It gives a region's temporaries other layouts."""
+    pool: WeightPool | None = None
+    """Through it, plans share the constants that they hold."""
+
+
+def simplified(module: GraphModule, inputs: Sequence[Any]) -> Graph:
+    """The concrete graph for these inputs, after `PASSES`."""
+    graph = concrete_graph(module, inputs)
+    for simplify in PASSES:
+        simplify(graph)
+    return graph
 
 
 class Imported:
     """A graph for one set of input shapes. It takes the graph's inputs as a list."""
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any], policy: Policy) -> None:
-        graph = concrete_graph(module, inputs)
-        for simplify in PASSES:
-            simplify(graph)
+        graph = simplified(module, inputs)
+        for transform in policy.passes:
+            transform(graph, module)
         placeholders = graph.find_nodes(op="placeholder")
         for index, name in policy.names.items():
             placeholders[index].meta["name"] = name
         constants = constants_of(graph, {placeholders[index] for index in policy.constants})
         weights = constants_of(graph, {placeholders[index] for index in (*policy.weights, *policy.constants)})
-        setting = Setting(module, constants, weights, policy.tune)
+        setting = Setting(module, constants, weights, policy.tune, policy.arrange, policy.pool)
         self._program, regions, self._placements = cut(graph, setting, policy.unpinned)
         held = {node for region in regions for node in region.held}
         self._held = [index for index, node in enumerate(placeholders) if node in held]

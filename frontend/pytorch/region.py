@@ -10,12 +10,15 @@ import torch
 from torch.fx import Node
 
 from ...layouts import Layout
+from ...ops.ir.graph import Graph
 from ...ops.ir.tensor import VECTOR_BYTES
 from ...ops.runtime.torch_private import assert_on_device, tensor_guard
 from ..classic.call import TensorSpec
 from ..core.handle import Handle
 from ..execution.binding import address_of
 from ..execution.plan import ExecutionPlan
+from ..execution.weight_pool import WeightPool
+from ..planning.graph import OperationGraph
 from ..search.options import torch_allows_tf32
 from ..symbolic.symbol import Symbol
 from . import reports
@@ -34,6 +37,8 @@ class Setting(NamedTuple):
     weights: Set[Node]
     """The nodes whose values seldom change, the constants among them."""
     tune: bool
+    arrange: Callable[[Graph], Graph] | None
+    pool: WeightPool | None
 
 
 class _Lowered(NamedTuple):
@@ -136,6 +141,8 @@ class Region:
                     value = replace(value, base=y)
             values[node] = value
         graph = builder.build()
+        if self._setting.arrange:
+            graph = OperationGraph(graph.handle, self._setting.arrange(graph.graph))
         sources = {tensor.id: builder.sources[tensor.id] for tensor in graph.inputs}
         positions = {node: position for position, node in enumerate(self.inputs)}
         inputs = {uid: positions[node] for uid, (node, _) in sources.items() if node in given}
@@ -153,7 +160,8 @@ class Region:
             return value.as_strided(spec.shape, spec.stride)
 
         with torch.no_grad():
-            return found.plan.prepare({uid: data(*source) for uid, source in found.constants.items()})
+            constants = {uid: data(*source) for uid, source in found.constants.items()}
+            return found.plan.prepare(constants, self._setting.pool)
 
 
 def _are_aligned(tensors: Sequence[torch.Tensor]) -> bool:

@@ -22,10 +22,12 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from ...layouts import DataType
 from ..ir.anchor import Anchor
 from ..ir.graph import Graph
 from ..ir.operation import Operation, fits
 from ..ir.pointwise import Pointwise
+from ..ir.pointwise_modes import PointwiseMode
 from ..ir.reduce import Reduce
 from ..ir.tensor import Tensor
 from ..ir.view import Join
@@ -37,6 +39,7 @@ Member = TypeVar("Member", bound=Operation)
 _LONGEST_PROLOGUE = 8  # operations; they are repeated for every tile and tap that reads the operand
 _LONGEST_REPEAT = 16  # floating operations; the results of more are kept for later groups that need them
 FULL_GROUP = 128  # operations, after which a group takes no more and floating work goes to memory
+_AFFINE = (PointwiseMode.IDENTITY, PointwiseMode.MUL, PointwiseMode.ADD)
 _LOOK_BACK = 4  # groups, in the search for one that can take more work
 
 
@@ -76,6 +79,7 @@ class _Partitioner:
         self.floating: dict[int, Pointwise] = {}
         self.depends_on: dict[int, set[int]] = {}  # for a floating tensor, at least the floating work behind it
         self.widest_use = _widest_uses(graph)
+        self.read_by_pointwise_alone = _read_by_pointwise_alone(graph)
         self.closed = 0  # the number of groups that take no more work
 
     def groups(self) -> tuple[Group, ...]:
@@ -146,17 +150,29 @@ class _Partitioner:
     def place_pointwise(self, operation: Pointwise) -> None:
         """Add an operation to the group that has its latest operand in registers, or else let it float."""
         stage = max(map(self.stage_of, operation.inputs))
-        if stage % 2 == 0:
+        dequantizes = stage % 2 == 0 and self.dequantizes(operation)
+        if stage % 2 == 0 and not dequantizes:
             draft = self.drafts[stage // 2]
             if draft.has_room and fits(operation.y.shape, draft.domain):
                 self.join(operation, stage // 2)
                 return
         self.floating[operation.y.id] = operation
-        self.stage[operation.y.id] = stage | 1
+        self.stage[operation.y.id] = stage if dequantizes else stage | 1
         behind = (self.depends_on.get(tensor.id, ()) for tensor in operation.inputs if tensor.id not in self.home)
         self.depends_on[operation.y.id] = {operation.y.id}.union(*behind)
         if len(self.depends_on[operation.y.id]) >= FULL_GROUP:
             self.materialize(operation.y)
+
+    def dequantizes(self, operation: Pointwise) -> bool:
+        """Whether it only scales or shifts an int8 result for other pointwise work.
+
+        That floats, so that a later group loads the bytes. In the producer's group it would be stored in float32.
+        """
+        x, y = operation.x, operation.y
+        if y.id in self.read_by_pointwise_alone and x.shape == y.shape and y.data_type.is_float:
+            if operation.desc.mode in _AFFINE and all(self.stage_of(t) < 0 for t in operation.inputs[1:]):
+                return x.data_type is DataType.INT8 or (x.id in self.floating and x.id not in self.home)
+        return False
 
     def place_reduction(self, reduction: Reduce) -> None:
         """Add a reduction to the epilogue of its operand's anchor, or else to a group without one."""
@@ -289,3 +305,13 @@ def _widest_uses(graph: Graph) -> dict[int, int]:
             for tensor in operation.inputs:
                 widest[tensor.id] = max(size, widest.get(tensor.id, 0))
     return widest
+
+
+def _read_by_pointwise_alone(graph: Graph) -> set[int]:
+    """The ids of the virtual tensors that only pointwise operations read, and in the arrangement that was written."""
+    found = {uid for uid, tensor in graph.tensors.items() if tensor.is_virtual}
+    for operation in graph.operations:
+        for tensor in operation.inputs:
+            if not isinstance(operation, Pointwise) or tensor.view_key != graph.tensors[tensor.id].view_key:
+                found.discard(tensor.id)
+    return found

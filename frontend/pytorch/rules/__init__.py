@@ -6,10 +6,11 @@ declines by raising one of tridnn's errors, whose message becomes the reason in 
 
 from ..values import Rules
 from .elementwise import ELEMENTWISE
+from .integer import INTEGER
 from .layers import LAYERS
 from .movement import FREE, MOVING
 from .resampling import RESAMPLING
 
-RULES: Rules = {**FREE, **MOVING, **ELEMENTWISE, **RESAMPLING, **LAYERS}
+RULES: Rules = {**FREE, **MOVING, **ELEMENTWISE, **RESAMPLING, **LAYERS, **INTEGER}
 
-__all__ = ["FREE", "MOVING", "RESAMPLING", "RULES"]
+__all__ = ["ELEMENTWISE", "FREE", "MOVING", "RESAMPLING", "RULES"]

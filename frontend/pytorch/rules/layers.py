@@ -182,7 +182,7 @@ def _require_own_type(x: Value, dtype: object) -> None:
         raise NotSupportedError("it converts its input as it reduces")
 
 
-_LAYERS: Rules = {
+ANY_TYPE_LAYERS: Rules = {
     aten.convolution.default: _convolution,
     aten.mm.default: _product,
     aten.addmm.default: _addmm,
@@ -199,4 +199,4 @@ _LAYERS: Rules = {
     torch.ops.tridnn.conv.default: _own_convolution,
     torch.ops.tridnn.softmax.default: lambda x, axis, log: _softmax(x, axis, log=log),
 }
-LAYERS: Rules = {operator: for_floats(rule) for operator, rule in _LAYERS.items()}
+LAYERS: Rules = {operator: for_floats(rule) for operator, rule in ANY_TYPE_LAYERS.items()}

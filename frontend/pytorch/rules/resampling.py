@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 def _batched(function: Callable[..., Symbol], spatial_axes: int) -> Rule:
     """torch's pooling also takes a single image, without its batch axis."""
-    rule = for_floats(on_symbol(function))
+    rule = on_symbol(function)
 
     def batched(x: Value, *arguments: Any, **options: Any) -> Value:
         if len(x.shape) == spatial_axes + 2:
@@ -55,16 +55,20 @@ def _smooth(mode: str) -> Rule:
         steps = () if align_corners or not any(scales) else _source_steps(x, sizes, scales)
         return x.interpolate(sizes, mode, align_corners=align_corners, source_steps=steps)
 
-    return for_floats(on_symbol(smooth))
+    return on_symbol(smooth)
 
 
-RESAMPLING: Rules = {
-    **{op: _batched(function, int(op.overloadpacket.__name__[-2])) for op, function in WINDOWED.items()},
-    rewrite.adaptive_max_pool: lambda x, sizes: _batched(adaptive_max_pool, len(sizes))(x, sizes),
+_NEAREST: Rules = {
     **{getattr(aten, f"upsample_nearest{count}d").default: _nearest("nearest") for count in (1, 2, 3)},
     **{getattr(aten, f"_upsample_nearest_exact{count}d").default: _nearest("nearest-exact") for count in (1, 2, 3)},
+}
+ANY_TYPE_RESAMPLING: Rules = {
+    **_NEAREST,
+    **{op: _batched(function, int(op.overloadpacket.__name__[-2])) for op, function in WINDOWED.items()},
+    rewrite.adaptive_max_pool: lambda x, sizes: _batched(adaptive_max_pool, len(sizes))(x, sizes),
     aten.upsample_linear1d.default: _smooth("linear"),
     aten.upsample_bilinear2d.default: _smooth("linear"),
     aten.upsample_trilinear3d.default: _smooth("linear"),
     aten.upsample_bicubic2d.default: _smooth("bicubic"),
 }
+RESAMPLING: Rules = {operator: for_floats(rule) for operator, rule in ANY_TYPE_RESAMPLING.items()} | _NEAREST
