@@ -118,7 +118,7 @@ def with_bias(editor: Editor, product: Product, y: Node) -> Node:
     if product.is_convolution:
         shape = product.along_axis_1(example(bias)).shape
         bias = editor.call(bias, torch.ops.aten.view.default, bias, list(shape))
-        editor.reshape(bias, shape, range(len(shape)))
+        editor.reshape(bias, shape, list(range(len(shape))))
     return editor.call(y, torch.ops.aten.add.Tensor, y, bias)
 
 
