@@ -1,5 +1,8 @@
-"""Int8 inference from a float PyTorch model: calibrate, quantise, pack, run, save and load."""
+"""Int8 inference from a PyTorch model: calibrate or convert, run, save and load."""
 
-from .model import Int8Model, load, quantize
+from .loading import load
+from .model import Int8Model
+from .quantizing import quantize
+from .report import LayerReport, Report
 
-__all__ = ["Int8Model", "load", "quantize"]
+__all__ = ["Int8Model", "LayerReport", "Report", "load", "quantize"]

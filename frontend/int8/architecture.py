@@ -1,6 +1,7 @@
 """A model without its weights, from which a graph is traced for each call."""
 
 import contextlib
+import functools
 import inspect
 import threading
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from .calls import CPU, Binder, Call, CallSpec, Spec
 from .copies import copied, named_tensors
 from .exporting import exported
 from .graph_reader import SUBMODULES_HINT, Rewrite
+from .nests import without_types
 from .program import Program
 from .trace import Trace, trace_of
 
@@ -57,8 +59,8 @@ class Architecture:
     rewrite: Rewrite | None = None
     example: CallSpec | None = None
     """A call that the model was calibrated on."""
-    programs: tuple[Program, ...] = ()
-    """For calls like the example, of other sizes too."""
+    stored: tuple[Program, ...] = ()
+    """The programs of the file that it was read from."""
 
     @classmethod
     def of(cls, model: nn.Module, rewrite: Rewrite | None = None) -> tuple["Architecture", dict[str, Tensor]]:
@@ -76,19 +78,37 @@ class Architecture:
 
     def calibrated_on(self, call: Call) -> "Architecture":
         """With this call as the example, whose float types later calls are cast to."""
-        return replace(self, example=call.key, programs=())
+        return replace(self, example=call.key, stored=())
 
     def traced(self, call: Call, tensors: Mapping[str, Tensor]) -> Trace:
         """The graph for calls like this one. A weight that `tensors` lacks is bound to a meta tensor."""
         key = self._in_example_types(call.key)
         with _plain_torch(key.device):
-            program = self._stored_program(key) if self.model is None else self._exported_program(key)
+            program = self._stored_program(key) if self.model is None else self._exported(key)
             try:
                 return trace_of(program, call.key, [spec.dtype for spec in key.specs], self.specs, tensors)
             except Error:
                 raise
             except Exception as error:  # any of torch's operators may object
                 raise self._failure(call.key, error) from error
+
+    def known_example(self) -> CallSpec:
+        if self.example is None:
+            raise BadParamError("the model's inputs are not known yet; call it once, or pass example= to int8.convert")
+        return self.example
+
+    @functools.cached_property
+    def programs(self) -> tuple[Program, ...]:
+        """What stands for the model in a file. torch takes a free size to be above 1, so a batch of 1 has its own."""
+        if self.stored:
+            return self.stored
+        example = self.known_example()
+        size = example.batch_size or 1
+        with _plain_torch(example.device):
+            found = [self._most_general(example.with_batch_size(size))]
+            with contextlib.suppress(Error):  # the model may take only one of the two
+                found.append(self._most_general(example.with_batch_size(2 if size == 1 else 1)))
+        return tuple(found)
 
     def _in_example_types(self, key: CallSpec) -> CallSpec:
         examples = dict(zip(self.example.names, self.example.specs, strict=True)) if self.example else {}
@@ -97,15 +117,12 @@ class Architecture:
             dtype = examples.get(name, spec).dtype
             if dtype.is_floating_point and not spec.dtype.is_floating_point:
                 raise BadParamError(f"the input {name} is {spec.dtype} on {spec.device}, expected floats")
-            specs.append(
-                Spec.of(spec.empty("meta").to(dtype))._replace(device=spec.device) if dtype.is_floating_point else spec
-            )
+            specs.append(spec.typed(dtype) if dtype.is_floating_point else spec)
         return key._replace(specs=tuple(specs))
 
     def _stored_program(self, key: CallSpec) -> Program:
-        assert self.example
-        if _outline(key) == _outline(self.example):
-            for program in self.programs:
+        if _outline(key) == _outline(self.known_example()):
+            for program in self.stored:
                 if program.conditions.hold_for([spec.shape for spec in key.specs]):
                     return program
         raise NotSupportedError(
@@ -113,16 +130,20 @@ class Architecture:
             "if the float model takes this call, pass it to int8.load"
         )
 
-    def _exported_program(self, key: CallSpec) -> Program:
+    def _exported(self, key: CallSpec, free_axes: Container[int] = ()) -> Program:
         try:
-            return self._export(key)
+            return exported(self._stand_in(key.device), self.binder, key, self.rewrite, free_axes)
         except Error:
             raise
         except Exception as error:  # it runs the model's own code
             raise self._failure(key, error) from error
 
-    def _export(self, key: CallSpec, free_axes: Container[int] = ()) -> Program:
-        return exported(self._stand_in(key.device), self.binder, key, self.rewrite, free_axes)
+    def _most_general(self, key: CallSpec) -> Program:
+        """A program for this call that leaves all sizes free, or else the batch size, or else none."""
+        for free_axes in (range(max(len(spec.shape) for spec in key.specs)), [0]):
+            with contextlib.suppress(Error):
+                return self._exported(key, free_axes)
+        return self._exported(key)
 
     def _stand_in(self, device: torch.device) -> nn.Module:
         """The model on a device, with uninitialised weights. Its other tensors follow if they lay beside the weights."""
@@ -165,7 +186,7 @@ def _plain_torch(device: torch.device) -> Iterator[None]:
 
 def _outline(key: CallSpec) -> object:
     """All that a program fixes about a call, apart from its conditions."""
-    return key.arguments, [(len(spec.shape), spec.dtype) for spec in key.specs]
+    return without_types(key.arguments), [(len(spec.shape), spec.dtype) for spec in key.specs]
 
 
 def _cause(error: Exception) -> str:

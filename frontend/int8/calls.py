@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...layouts.errors import BadParamError, NotSupportedError
+from ...ops.runtime.torch_private import is_fake
 from .nests import IMMUTABLE, Container, Fixed, Nest, filled, flatten
 
 CPU = torch.device("cpu")
@@ -27,6 +28,10 @@ class Spec(NamedTuple):
 
     def empty(self, device: torch.device | str | None = None) -> Tensor:
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=device or self.device)
+
+    def typed(self, dtype: torch.dtype) -> "Spec":
+        """Of the tensor's cast to a type."""
+        return self._replace(stride=self.empty("meta").to(dtype).stride(), dtype=dtype)
 
     def resized(self, shape: Sequence[int]) -> "Spec":
         """A dense tensor of another shape, whose axes lie in the same order."""
@@ -66,9 +71,9 @@ class CallSpec(NamedTuple):
         moved = (spec._replace(device=device) if spec.device == self.device else spec for spec in self.specs)
         return self._replace(specs=tuple(moved))
 
-    def stand_in(self) -> "Call":
+    def stand_in(self, device: str | None = None) -> "Call":
         """A call with this spec, whose tensors are uninitialised."""
-        return Call(self, [spec.empty() for spec in self.specs])
+        return Call(self, [spec.empty(device) for spec in self.specs])
 
     def __str__(self) -> str:
         tensors = (f"{name}: {spec}" for name, spec in zip(self.names, self.specs, strict=True))
@@ -115,6 +120,8 @@ class Binder:
         for name, tensor in leaves:
             if not _is_strided(tensor):
                 raise BadParamError(f"the input {name} is sparse or nested, expected a strided tensor")
+            if is_fake(tensor):
+                raise NotSupportedError("torch cannot export an int8 model, nor can it be quantised again")
         names, tensors = zip(*leaves, strict=True)
         arguments = Container(dict, tuple(nests), tuple(nests.values()))
         return Call(CallSpec(arguments, names, tuple(map(Spec.of, tensors))), list(tensors))

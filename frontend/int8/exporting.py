@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Interpreter
 from torch.fx.traceback import preserve_node_meta
 from torch.overrides import TorchFunctionMode
 
+from ...layouts.errors import NotSupportedError
 from .calls import Binder, CallSpec
 from .conditions import SymbolicSizes
 from .graph_reader import ROOT, GraphReader, Rewrite
@@ -46,6 +47,7 @@ class _Flat(nn.Module):
     def forward(self, tensors: list[Tensor]) -> list[Any]:
         self.seen.sizes = SymbolicSizes(tensors)
         model, bound = getattr(self, ROOT), self.arguments(tensors)
+        buffers = dict(model.named_buffers(remove_duplicate=False))
         with _ForAnyStrides():
             if isinstance(model, GraphModule) and not bound.kwargs:
                 with preserve_node_meta():  # its nodes know the layers that they came from
@@ -54,7 +56,21 @@ class _Flat(nn.Module):
                 result = model(*bound.args, **bound.kwargs)
         leaves: list[tuple[str, Any]] = []
         self.seen.result = flatten(result, "the model's result", leaves)
-        return [leaf for _, leaf in leaves]
+        outputs = [leaf for _, leaf in leaves]
+        return _with_assignments_as_writes(model, buffers, outputs)
+
+
+def _with_assignments_as_writes(model: nn.Module, before: Mapping[str, Tensor], outputs: list[Any]) -> list[Any]:
+    """Copy each tensor that was assigned to a buffer into the earlier one, since export would drop the assignment."""
+    after = model.named_buffers(remove_duplicate=False)
+    assigned = {name: value.clone() for name, value in after if before.get(name, value) is not value}
+    if assigned:  # an output may be a view of an earlier value
+        outputs = [y.clone() if isinstance(y, Tensor) else y for y in outputs]
+    for name, value in assigned.items():
+        if (value.shape, value.dtype) != (before[name].shape, before[name].dtype):
+            raise NotSupportedError(f"the model's forward gives its buffer {name} another shape or type")
+        before[name].copy_(value)
+    return outputs
 
 
 class _ForAnyStrides(TorchFunctionMode):

@@ -1,67 +1,81 @@
-"""The packed model's file: safetensors, whose metadata holds the format's version, the layers and a checksum."""
+"""The packed model's file: safetensors, whose metadata holds the format's version, the model as JSON and a checksum."""
 
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
 import torch
+from torch import Tensor
 
-from ...layouts import fields
 from ...layouts.errors import BadParamError, NotSupportedError
 from ...ops.runtime.store import write_atomically
 from ..storage import document
 
-FORMAT, FORMAT_VERSION = "tridnn.int8", 1
+FORMAT, FORMAT_VERSION = "tridnn.int8", 2
 PathLike = str | os.PathLike[str]
 
 
-class Contents(NamedTuple):
-    """What a packed model's file holds: its layout, sample shape, described layers and tensors."""
+class Stored(NamedTuple):
+    """What a file of any version holds."""
 
-    layout: str
-    shape: Sequence[int]
-    """The shape of one calibration sample."""
-    layers: Sequence[str]
-    tensors: Mapping[str, torch.Tensor]
+    version: int
+    model: Any
+    """A JSON value."""
+    tensors: dict[str, Tensor]
 
 
-def write(path: PathLike, contents: Contents, overwrite: bool) -> None:
-    if Path(path).exists() and not overwrite:
-        raise BadParamError(f"{path} exists; pass overwrite=True to replace it")
-    tensors = {name: tensor.cpu() for name, tensor in contents.tensors.items()}
-    model = json.dumps({"layout": contents.layout, "shape": list(contents.shape), "layers": list(contents.layers)})
-    metadata = {"format": FORMAT, "version": str(FORMAT_VERSION), "model": model, "sha256": _checksum(model, tensors)}
+def check_target(path: PathLike, overwrite: bool) -> None:
+    """Raise for the usual reasons why a file cannot be written, before the work of making it."""
+    target = _path(path)
+    try:
+        if target.is_dir():
+            raise BadParamError(f"{path} cannot be written: it is a directory")
+        if target.exists() and not overwrite:
+            raise BadParamError(f"{path} exists; pass overwrite=True to replace it")
+        target.parent.stat()
+    except OSError as error:
+        raise BadParamError(f"{path} cannot be written: {error.strerror}") from None
+
+
+def write(path: PathLike, model: object, tensors: Mapping[str, Tensor]) -> None:
+    tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    text = json.dumps(model, separators=(",", ":"))
+    document.parse(text, "the model")  # it must be within the reader's limits
+    metadata = {"format": FORMAT, "version": str(FORMAT_VERSION), "model": text, "sha256": _checksum(text, tensors)}
     try:
         write_atomically(Path(path), safetensors.torch.save(tensors, metadata))
     except OSError as error:
         raise BadParamError(f"{path} cannot be written: {error.strerror}") from None
 
 
-def read(path: PathLike) -> Contents:
+def read(path: PathLike) -> Stored:
     """A file's contents, checked against its checksum. The caller puts the file's name before any error."""
-    if not Path(path).is_file():
-        raise BadParamError("there is no such file")
+    if not os.path.isfile(_path(path)):
+        raise BadParamError("it is a directory, expected a file" if os.path.isdir(path) else "there is no such file")
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            _check_format(metadata)
+            version = _version(metadata)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (it is no dict)
     except (OSError, safetensors.SafetensorError) as error:
         raise BadParamError(f"it cannot be read as safetensors, and may be cut short or damaged ({error})") from None
     if metadata.get("sha256") != _checksum(metadata.get("model", ""), tensors):
         raise BadParamError("its checksum does not match, so it was damaged or edited after it was saved")
-    model = document.record(document.parse(metadata.get("model"), "its model"), "its model", Contents._fields[:3])
-    shape = fields.integers(model["shape"], "its shape", least=1)
-    layers = document.array(model["layers"], "its layers")
-    return Contents(model["layout"], shape, layers, tensors)
+    return Stored(version, document.parse(metadata.get("model"), "its model"), tensors)
 
 
-def _check_format(metadata: Mapping[str, str]) -> None:
+def _path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise BadParamError(f"the path is a {type(path).__name__}, expected a file's name")
+    return Path(path)
+
+
+def _version(metadata: Mapping[str, str]) -> int:
     if metadata.get("format") != FORMAT:
         raise BadParamError("it is no packed model; for float weights, load them into the model and call quantize")
     version = metadata.get("version", "")
@@ -71,11 +85,12 @@ def _check_format(metadata: Mapping[str, str]) -> None:
         raise NotSupportedError(
             f"it has format version {version}, and this tridnn reads up to {FORMAT_VERSION}; upgrade tridnn"
         )
+    return int(version)
 
 
-def _checksum(model: str, tensors: Mapping[str, torch.Tensor]) -> str:
+def _checksum(model: str, tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256(model.encode())
     for name in sorted(tensors):
         digest.update(name.encode())
-        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+        digest.update(tensors[name].contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

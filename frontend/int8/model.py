@@ -1,233 +1,189 @@
-"""The int8 model, and the two ways to get one."""
+"""The int8 model, which stands in for the float one."""
 
-import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...layouts import fields
-from ...layouts.errors import BadParamError, Error, NotSupportedError
-from ..classic.call import TensorSpec
-from ..core.handle import Handle
+from ...layouts.errors import BadParamError, NotSupportedError
 from ..execution.plan import ExecutionPlan
-from ..pytorch.weights import refuse_to_plan_in_capture
-from . import file
-from .calibration import Calibration, Observer, calibrate, samples
-from .network import Network
-from .packing import Packing, Scheme, pack
-from .planning import NetworkPlan
-from .tracing import Trace, TracingError, in_eval_mode, placement
+from ..execution.weight_pool import WeightPool
+from ..pytorch import reports
+from ..pytorch.weights import is_capturing
+from . import architecture_json, file, version2
+from .architecture import Architecture
+from .calls import CPU, Call, CallSpec
+from .lowering import check_layout, int8_policy
+from .recipe import Recipe
+from .report import Report, describe
+from .runners import Empty, Planned, runner
 
-_SCALES_NAME = "steps"  # the tensor of activation scales, as saved files name it
-
-
-def quantize(
-    model: torch.nn.Module,
-    batches: Iterable[Any] | Tensor,
-    *,
-    layout: str = "x32",
-    observer: Callable[[], Observer] | None = None,
-    tune: bool = False,
-) -> "Int8Model":
-    """Calibrate a float model on sample batches, and pack it. The model is read in eval mode, and is left as it is.
-
-    `layout` is "x32" for NCHW_VECT_C with cuDNN's reordered filters and biases, or "nhwc". `observer` makes one of
-    torch's observers for each activation, to choose its scale.
-    """
-    packing = Packing.named(layout)
-    model = in_eval_mode(model)
-    if placement(model)["device"].type == "meta":
-        raise BadParamError("the model is on the meta device, expected weights with values")
-    checked = samples(batches)
-    shape = checked[0].shape[1:]
-    trace = Trace(model, shape)
-    with torch.autocast(placement(model)["device"].type, enabled=False):
-        calibration = calibrate(trace, checked, observer)
-        weights = pack(Scheme(trace.network, packing, calibration.scales), calibration)
-    scales = [calibration.scales.get(layer, 0.0) for layer in trace.network.layers]  # 0 for those that stay in float32
-    return Int8Model(_Architecture(model, shape, trace), packing, scales, weights, tune).to(placement(model)["device"])
-
-
-def load(
-    path: file.PathLike, model: torch.nn.Module, *, device: torch.device | str | None = None, tune: bool = False
-) -> "Int8Model":
-    """The model that `Int8Model.save` wrote. `model` gives the architecture, and its weights are not read.
-
-    The default device is the model's, or for one on the meta device, CUDA where there is one.
-    """
-    model = in_eval_mode(model)
-    own_device = placement(model)["device"]
-    device = Handle(device or (None if own_device.type == "meta" else own_device)).device
-    try:
-        contents = file.read(path)
-        packing = Packing.named(contents.layout)
-        weights = dict(contents.tensors)
-        architecture = _Architecture(model, contents.shape)
-        try:
-            network = architecture.view(contents.shape).network
-            difference = _difference(contents.layers, network)
-        except TracingError as error:
-            difference = f"this one cannot take its samples of shape {list(contents.shape)} ({error})"
-        if difference:
-            raise BadParamError(f"it was packed from another model: {difference}")
-        _check_tensors(weights, network, packing)
-    except Error as error:
-        raise type(error)(f"{path}: {error}") from None
-    scales = weights.pop(_SCALES_NAME).tolist()
-    return Int8Model(architecture, packing, scales, weights, tune).to(device)
-
-
-class _View(NamedTuple):
-    """A model's network for one input shape, and the structure of what it returns."""
-
-    network: Network
-    returned: Any
-    """How the model nests its outputs."""
-
-
-class _Architecture:
-    """A model without its weights. Its layers are traced again for each image size, and must come out the same."""
-
-    def __init__(self, model: torch.nn.Module, shape: Sequence[int], trace: Trace | None = None) -> None:
-        self.shape = tuple(shape)
-        self._model = in_eval_mode(model, lambda tensor: tensor.detach().to("meta"))
-        self._views: dict[tuple[int, ...], _View] = {}
-        if trace:
-            for layer in trace.network.layers:
-                layer.arguments = tuple(a.to("meta") if isinstance(a, Tensor) else a for a in layer.arguments)
-            self._views[self.shape] = _View(trace.network, trace.program.call_spec.out_spec)
-
-    def view(self, shape: Sequence[int]) -> _View:
-        """The network for samples of this shape, traced when it is first asked for."""
-        shape = tuple(shape)
-        if shape not in self._views:
-            trace = Trace(self._model, shape)
-            difference = None if shape == self.shape else _difference(self.layers, trace.network)
-            if difference:
-                raise NotSupportedError(
-                    f"the model was packed for samples of shape {list(self.shape)}, and for {list(shape)} its layers "
-                    f"differ: {difference}"
-                )
-            self._views[shape] = _View(trace.network, trace.program.call_spec.out_spec)
-        return self._views[shape]
-
-    @property
-    def layers(self) -> list[str]:
-        return self.view(self.shape).network.describe()
+_MOST_SHAPES = 16
 
 
 class Int8Model(torch.nn.Module):
-    """A quantised model. It takes and returns floats like its original, and runs as one plan per input shape."""
+    """A quantised model. It takes and returns what its original does, and is planned once for each input shape."""
 
     def __init__(
         self,
-        architecture: _Architecture,
-        packing: Packing,
-        scales: Sequence[float],
-        weights: Mapping[str, Tensor],
+        architecture: Architecture,
+        tensors: Mapping[str, Tensor],
+        recipe: Recipe,
+        layout: str,
         tune: bool,
+        report: Report | None,
     ) -> None:
         super().__init__()
-        self._architecture = architecture
-        self._packing = packing
-        self._scales = list(scales)
-        self._weights = dict(weights)
-        self._tune = fields.instance(tune, bool, "tune")
-        self._plans: dict[tuple[TensorSpec, torch.device], NetworkPlan] = {}
+        self._architecture, self._report = architecture, report
+        self._layout, self._tune = check_layout(layout), fields.instance(tune, bool, "tune")
+        self._tensors, self._recipe = dict(tensors), recipe
+        self._device = _device_of(self._all_tensors(), architecture.example.device if architecture.example else CPU)
+        self._captured: dict[int, Planned | Empty] = {}  # a CUDA graph goes on reading their memory
+        self._drop_plans()
         self.eval()
 
     @property
     def layout(self) -> str:
-        return self._packing.value
+        return self._layout
 
     @property
     def device(self) -> torch.device:
-        return next(iter(self._weights.values())).device
+        return self._device
 
     @torch.compiler.disable
-    def forward(self, x: Tensor) -> Any:
-        view, scheme, images = self._admit(x)
-        with torch.autocast(x.device.type, enabled=False):
-            if len(x):
-                outputs = self._planned(scheme, images)(images)
-            else:
-                outputs = [x.new_empty(0, *shape) for _, shape in view.network.outputs]
-        return view.returned.unflatten(outputs)
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = self._architecture.call(args, kwargs)
+        found, device_type = self._runner_for(call), self._device.type
+        if is_capturing(self._device):
+            self._captured[id(found)] = found
+        if not (torch.is_grad_enabled() or torch.is_autocast_enabled(device_type)):
+            return found(call, self._tensors)
+        with torch.no_grad(), torch.autocast(device_type, enabled=False):
+            return found(call, self._tensors)
 
-    def plan(self, example: Tensor) -> ExecutionPlan:
-        """The plan that serves inputs like this one, for its `explain()`."""
-        _, scheme, images = self._admit(example)
-        return self._planned(scheme, images).plan
+    def plans(self, /, *args: Any, **kwargs: Any) -> list[ExecutionPlan]:
+        """The plans that serve a call like this one, in the order in which they run. torch runs what lies between."""
+        call = self._architecture.call(args, kwargs)
+        found = self._runner_for(call)
+        if isinstance(found, Empty):
+            return []
+        with torch.autocast(self._device.type, enabled=False):
+            return reports.observed(found.imported, found.trace.inputs(call, self._tensors)).plans
+
+    def plan(self, example: Any = ..., *args: Any, **kwargs: Any) -> ExecutionPlan:
+        """The one plan that serves a call like this one, for its `explain()`."""
+        plans = self.plans(*args, **kwargs) if example is ... else self.plans(example, *args, **kwargs)
+        if len(plans) != 1:
+            raise NotSupportedError(f"this call runs as {len(plans)} plans, not as one; plans(...) lists them")
+        return plans[0]
+
+    def report(self) -> Report:
+        """Each layer's type, the reason if it is float, and its error. It prints as a table."""
+        if self._report is None:
+            call = self._architecture.known_example().on(self._device).stand_in()
+            trace = self._architecture.traced(call, self._tensors)
+            self._report = describe(trace, trace.inputs(call, self._tensors), self._recipe)
+        return self._report
 
     def save(self, path: file.PathLike, *, overwrite: bool = False) -> None:
-        """Write the packed weights and scales as safetensors, for `int8.load`."""
-        tensors = self._weights | {_SCALES_NAME: torch.tensor(self._scales, dtype=torch.float64)}
-        contents = file.Contents(self.layout, self._architecture.shape, self._architecture.layers, tensors)
-        file.write(path, contents, overwrite)
+        """Write the model as safetensors, for `int8.load`. The file holds its operators, and no code."""
+        file.check_target(path, overwrite)
+        contents = version2.Contents(self._architecture, self._tensors, self._recipe, self._layout, self.report())
+        file.write(path, *version2.written(contents))
 
     def extra_repr(self) -> str:
-        return f"layers={len(self._scales)}, layout={self.layout!r}, device={self.device}"
+        return f"int8_layers={len(self._recipe.sources)}, layout={self._layout!r}, device={self._device}"
 
-    def _save_to_state_dict(self, *arguments: Any) -> None:
-        raise NotSupportedError("an Int8Model has no state_dict; call its save(), and read the file with int8.load")
+    def _runner_for(self, call: Call) -> Planned | Empty:
+        if call.key.device != self._device:
+            raise BadParamError(f"the input is on {call.key.device}, expected {self._device}, where the model is")
+        if self._architecture.example is None and call.key.batch_size != 0:
+            self._adopt_example(call)
+        return self._runners(call.key)
+
+    def _adopt_example(self, call: Call) -> None:
+        """Take a converted model's first call as its example, if the model can serve it."""
+        architecture = self._architecture.calibrated_on(call)
+        runners = self._new_runners(architecture)
+        runners(call.key)
+        self._runners, self._architecture = runners, architecture
+
+    def _drop_plans(self) -> None:
+        self._runners = self._new_runners(self._architecture)
+
+    def _new_runners(self, architecture: Architecture) -> Callable[[CallSpec], Planned | Empty]:
+        policy = int8_policy(self._recipe, self._layout, self._tune, WeightPool())
+        return functools.lru_cache(_MOST_SHAPES)(functools.partial(runner, architecture, self._tensors, policy))
+
+    def _all_tensors(self) -> dict[str, Tensor]:
+        return {**self._tensors, **self._recipe.tensors}
+
+    def _replace_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = {name: tensors[name] for name in self._tensors}
+        self._recipe = replace(self._recipe, tensors={name: tensors[name] for name in self._recipe.tensors})
+        self._drop_plans()
 
     def _apply(self, fn: Any, recurse: bool = True) -> "Int8Model":
-        """What `to`, `cuda` and `half` call. The weights follow to another device, and keep their types."""
-        device = fn(torch.empty(0, device=self.device)).device
-        self._weights = {name: tensor.to(device) for name, tensor in self._weights.items()}
+        """What `to`, `cuda` and `half` call. The tensors follow to another device, and keep their types."""
+        device = fn(torch.empty(0, device=self._device)).device
+        if device != self._device:
+            self._device = device
+            with torch.inference_mode(False):
+                self._replace_tensors({name: tensor.to(device) for name, tensor in self._all_tensors().items()})
         return self
 
-    def _admit(self, x: Tensor) -> tuple[_View, Scheme, Tensor]:
-        """The layers for an input, and that input as padded images."""
-        shape = self._architecture.shape
-        if not fields.instance(x, Tensor, "the input").is_floating_point() or x.device != self.device:
-            raise BadParamError(f"the input is {x.dtype} on {x.device}, expected floats on {self.device}")
-        if x.ndim != len(shape) + 1 or x.shape[1] != shape[0]:
-            raise BadParamError(f"the input has shape {list(x.shape)}, expected a batch of samples like {list(shape)}")
-        view = self._architecture.view(x.shape[1:])
-        scales = {layer: scale for layer, scale in zip(view.network.layers, self._scales, strict=True) if scale}
-        scheme = Scheme(view.network, self._packing, scales)
-        images = x.detach()
-        images = images[..., None, None] if x.ndim == 2 else images
-        if missing := scheme.channels(view.network.layers[0]) - shape[0]:
-            images = F.pad(images, [0, 0] * (images.ndim - 2) + [0, missing])
-        return view, scheme, images
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: tensor for name, tensor in self._all_tensors().items()})
 
-    def _planned(self, scheme: Scheme, images: Tensor) -> NetworkPlan:
-        """The plan for images of this spec, built when it is first asked for."""
-        key = TensorSpec.of(images, "the input"), images.device
-        if key not in self._plans:
-            refuse_to_plan_in_capture(images.device)
-            self._plans[key] = NetworkPlan(scheme, self._weights, key[0], Handle(images.device), self._tune)
-        return self._plans[key]
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: object,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        tensors = self._all_tensors()
+        given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        missing_keys += [prefix + name for name in tensors if name not in given]
+        unexpected_keys += [prefix + name for name in given if name not in tensors]
+        for name in filter(given.__contains__, tensors):
+            if not isinstance(given[name], Tensor) or given[name].shape != tensors[name].shape:
+                found = getattr(given[name], "shape", type(given[name]).__name__)
+                error_msgs.append(f"size mismatch for {prefix}{name}: it is {found}, expected {tensors[name].shape}.")
+                continue
+            with torch.inference_mode(False):
+                value = torch.empty_like(tensors[name]).copy_(given[name].detach())
+            if not value.is_meta and not torch.equal(value, tensors[name]):
+                self._report = None  # its errors were measured with other weights
+            tensors[name] = value
+        self._replace_tensors(tensors)
+
+    def _state(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_runners"} | {"_captured": {}}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Int8Model":
+        memo[id(self)] = other = object.__new__(type(self))
+        vars(other).update(copy.deepcopy(self._state(), memo))
+        other._drop_plans()
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With programs in place of the float model, which may not be fit for pickling."""
+        return self._state() | {"_architecture": architecture_json.written(self._architecture)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_architecture": architecture_json.read(*state["_architecture"])})
+        self._device = _device_of(self._all_tensors(), CPU)
+        self._drop_plans()
 
 
-def _difference(expected: Sequence[str], network: Network) -> str | None:
-    """The first difference between a packed model's layers and a network's, in words, or None."""
-    names = [*(layer.name for layer in network.layers), "the output"]
-    for name, found, wanted in itertools.zip_longest(names, network.describe(), expected, fillvalue="nothing"):
-        if found != wanted:
-            return f"{name} is {found}, where the packed model has {str(wanted)[:200]}"
-    return None
-
-
-def _check_tensors(tensors: Mapping[str, Tensor], network: Network, packing: Packing) -> None:
-    """Raise unless a file's tensors have the names, types and shapes that packing this network gives."""
-    vectors = {layer: torch.empty(layer.shape[0], device="meta") for layer in network.layers}
-    scales = dict.fromkeys(network.stored, 1.0)
-    expected = pack(Scheme(network, packing, scales), Calibration(vectors, scales, vectors))
-    expected[_SCALES_NAME] = torch.empty(len(network.layers), dtype=torch.float64)
-    for name in sorted(expected.keys() | tensors.keys()):
-        found, wanted = (
-            f"{side[name].dtype} of shape {list(side[name].shape)}" if name in side else "absent"
-            for side in (tensors, expected)
-        )
-        if found != wanted:
-            raise BadParamError(f"its tensor {name[:40]!r} is {found}, expected {wanted}")
-    for layer, scale in zip(network.layers, tensors[_SCALES_NAME].tolist(), strict=True):
-        fits = 0 < scale < float("inf") if layer in network.stored else scale == 0
-        if not fits:
-            raise BadParamError(f"its step for {layer.name} is {scale}, which does not fit that layer")
+def _device_of(tensors: Mapping[str, Tensor], default: torch.device) -> torch.device:
+    return next((tensor.device for tensor in tensors.values()), default)

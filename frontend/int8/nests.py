@@ -2,8 +2,9 @@
 
 import dataclasses
 import enum
+import functools
 import numbers
-from collections import defaultdict
+from collections import defaultdict, namedtuple
 from collections.abc import Hashable, Iterator, Mapping
 from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
@@ -77,6 +78,17 @@ def filled(nest: Nest, leaves: Iterator[Any]) -> Any:
     for key, item in entries.items():
         object.__setattr__(record, key, item)
     return record
+
+
+def without_types(nest: Nest) -> Nest:
+    """With containers told apart only by their keys, which is all that a file keeps of a class."""
+    return Container(None, nest.keys, tuple(map(without_types, nest.items))) if isinstance(nest, Container) else nest
+
+
+@functools.lru_cache(256)
+def record_type(names: tuple[str, ...]) -> type:
+    """A named tuple with these fields. One that is no plain identifier is named by its position, such as `_1`."""
+    return namedtuple("Record", names, rename=True)
 
 
 def _field_names(value: Any) -> tuple[str, ...]:

@@ -66,17 +66,23 @@ _current: contextvars.ContextVar[Report | None] = contextvars.ContextVar("report
 
 def report(compiled: Callable[..., Any], *arguments: Any, **options: Any) -> Report:
     """Call a model that was compiled with this backend, once and without gradients, and say what ran where."""
-    token = _current.set(found := Report())
-    try:
-        with torch.no_grad():
-            compiled(*arguments, **options)
-    finally:
-        _current.reset(token)
+    found = observed(compiled, *arguments, **options)
     if not found.placements:
         raise BadParamError(
             "the call ran no operator through tridnn's backend; "
             "pass the result of torch.compile, for a model that torch can trace"
         )
+    return found
+
+
+def observed(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Report:
+    """The report of one call without gradients. It is empty if no imported graph ran."""
+    token = _current.set(found := Report())
+    try:
+        with torch.no_grad():
+            function(*arguments, **options)
+    finally:
+        _current.reset(token)
     return found
 
 
