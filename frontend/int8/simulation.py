@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
+from .editing import example, is_float
+
 aten = torch.ops.aten
 _VIEWS = (aten.view.default, aten._unsafe_view.default)  # a real result may not have the strides that it was traced with
 Watcher = Callable[[Node, Any, dict[Node, Any]], None]
@@ -30,6 +32,8 @@ def simulate(graph: Graph, module: GraphModule, inputs: Sequence[Tensor], watch:
         else:
             target = aten.reshape.default if node.target in _VIEWS else node.target
             values[node] = target(*arguments, **options)
+            if is_float(node):  # as in a plan, a float32 operand does not widen the result
+                values[node] = values[node].to(example(node).dtype)
         if watch:
             watch(node, values[node], values)
         for operand in node.all_input_nodes:
