@@ -17,14 +17,13 @@ import triton
 import tridnn.frontend as fe
 
 from .. import saving
-from .agreement import agreement, photographs_in
+from .agreement import PRETRAINED, agreement, photographs_in
 from .catalog import NETWORKS, network
-from .report import table
+from .report import tables
 from .sides import INT8_SIDES, OURS, PEER, Job
-from .workers import Worker, WorkerError, as_built, running, stop
+from .workers import Worker, WorkerError, as_built, running, started, stop
 
 SIDES = {OURS: [OURS], PEER: [PEER], "int8": list(INT8_SIDES)}
-INT8_MODEL = "resnet50"
 _ROUNDS = 3
 _FAILURE_CHARACTERS = 3000
 
@@ -49,6 +48,11 @@ class Results:
         line = f"error {facts['error']:.2g} against float32, where its yardstick has {facts['yardstick_error']:.2g}"
         if "convolutions" in facts:
             line += f"; {facts['plans']} plan(s), {len(facts['left_to_torch'])} operator(s) left to torch"
+        if "dense_convolutions" in facts:
+            line += f"; {facts['plans']} plan(s), {len(facts['left_in_float'])} layer(s) left in float"
+            line += (
+                f", {facts['dense_convolutions_in_int8']} of {facts['dense_convolutions']} dense convolutions in int8"
+            )
         self.add(job, ("right, " if facts["is_right"] else "WRONG, ") + line, **facts)
         self.has_failures |= not facts["is_right"]
 
@@ -72,38 +76,46 @@ def network_and_batches(text: str) -> list[tuple[str, int]]:
     return [(name, size) for size in ([int(batch)] if batch else network(name).batches)]
 
 
+def photographs(folder: str) -> list[Path]:
+    if not (paths := photographs_in(Path(folder))):
+        raise argparse.ArgumentTypeError(f"{folder} is not a folder with JPEG or PNG files")
+    return paths
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.networks", description=__doc__)
     add, names = parser.add_argument, f"by default {', '.join(NETWORKS)}; other names are torchvision's"
     everything = list(map(network_and_batches, NETWORKS))
     add("--networks", nargs="+", type=network_and_batches, default=everything, metavar="NAME[:BATCH]", help=names)
-    add("--sides", nargs="+", choices=SIDES, default=[OURS, PEER], help="int8 is for resnet50, at its largest batch")
-    add("--profile", action="store_true", help="save tridnn's kernels and their times beside the output")
+    add("--sides", nargs="+", choices=SIDES, default=[OURS, PEER], help="int8 is a side for each layout")
+    add("--profile", action="store_true", help="save tridnn's kernels and their times, in fp16 and in int8")
     add("--size", type=int, help="the images' height and width, in the place of each network's own")
     add("--tune", action="store_true", help="after the untuned plans, tune and time again")
     add("--peer-mode", choices=["default", "max-autotune-no-cudagraphs"], default="default")
     add("--build-limit", type=float, default=600, metavar="SECONDS", help="then time those that are built")
-    add("--agreement", action="store_true", help="time nothing, and compare pretrained ResNet-18 in int8x32 with float")
-    add("--weights", type=Path, help="ResNet-18's, as safetensors with torchvision's names")
-    add("--photographs", type=Path, metavar="FOLDER")
+    add("--agreement", choices=PRETRAINED, help="time nothing, and compare this network in int8x32 with float")
+    add("--weights", type=Path, help="the agreement's, as safetensors with torchvision's names")
+    add("--calibration", type=photographs, metavar="FOLDER", help="the photographs that the agreement calibrates on")
+    add("--photographs", type=photographs, metavar="FOLDER", help="the photographs that the agreement compares on")
     add("--device", default="cuda", help="on cpu, tridnn runs its evaluator, whose times mean nothing")
     saving.add_output(parser)
     options = parser.parse_args()
     if options.agreement:
         if not (options.weights and options.weights.is_file()):
             parser.error("the agreement needs --weights, naming a file")
-        if not (options.photographs and len(photographs_in(options.photographs)) > 1):
-            parser.error("the agreement needs --photographs, naming a folder with two or more")
+        if not (options.calibration and options.photographs):
+            parser.error("the agreement needs --calibration and --photographs, each naming a folder")
+        seen = {path.read_bytes() for path in options.calibration}
+        if shared := [path.name for path in options.photographs if path.read_bytes() in seen]:
+            parser.error(f"both folders hold {', '.join(shared)}, expected no photograph in common")
     return options
 
 
 def jobs_for(options: argparse.Namespace) -> Iterator[Job]:
     cases = dict.fromkeys(itertools.chain.from_iterable(options.networks))
-    int8_case = max((case for case in cases if case[0] == INT8_MODEL), default=None)
     sides = [side for name in SIDES if name in options.sides for side in SIDES[name]]
     for (model, batch), side in itertools.product(cases, sides):
-        if side not in INT8_SIDES or (model, batch) == int8_case:
-            yield Job(model, batch, side, options.size, options.device, options.tune, options.peer_mode)
+        yield Job(model, batch, side, options.size, options.device, options.tune, options.peer_mode)
 
 
 def build(workers: Sequence[Worker], seconds: float, results: Results) -> None:
@@ -141,6 +153,9 @@ def time_in_turns(workers: Sequence[Worker], results: Results, tuned: bool) -> N
             facts["called_ratio"] = round(times[other]["called_us"] / facts["called_us"], 3)
             facts["ratio"] = round(times[other]["us"] / facts["us"], 3)
             line += f": {facts['called_ratio']:.2f} and {facts['ratio']:.2f} times as fast as {other}"
+        if job.side in INT8_SIDES:
+            facts["images_per_second"] = round(job.batch * 1e6 / facts["us"])
+            line += f"; {facts['images_per_second']:,} images a second"
         results.add(job, line, **{f"tuned_{name}" if tuned else name: value for name, value in facts.items()})
     in_turns(workers, "release", results)
 
@@ -162,16 +177,17 @@ def profile(workers: Sequence[Worker], results: Results) -> None:
         with results.failures_of(worker):
             worker.answer()
     for worker in running(workers):
-        path = results.path.with_name(f"{results.path.stem}-{worker.job.model}-{worker.job.batch}.txt")
+        job = worker.job
+        path = results.path.with_name(f"{results.path.stem}-{job.model}-{job.batch}-{job.side.replace(' ', '-')}.txt")
         with results.failures_of(worker):
             kernels = worker.call("profile")
             with path.open("x") as file:
                 file.write(kernels)
-            results.add(worker.job, f"profile in {path.name}", profile=path.name)
+            results.add(job, f"profile in {path.name}", profile=path.name)
 
 
 def measure(jobs: Sequence[Job], options: argparse.Namespace, results: Results) -> None:
-    workers = [Worker(job) for job in jobs]
+    workers = started(jobs)
     try:
         build(workers, options.build_limit, results)
         cases = [list(sides) for _, sides in itertools.groupby(workers, lambda w: (w.job.model, w.job.batch))]
@@ -183,7 +199,7 @@ def measure(jobs: Sequence[Job], options: argparse.Namespace, results: Results) 
             tune(sides, results)
             time_in_turns(sides, results, tuned=True)
         if options.profile:
-            profile([worker for worker in workers if worker.job.side == OURS], results)
+            profile([worker for worker in workers if worker.job.side != PEER], results)
     finally:
         stop(workers)
 
@@ -198,18 +214,16 @@ def main() -> None:
         sys.exit(f"The benchmark cannot run: {error}")
     machine |= {"torch": torch.__version__, "triton": triton.__version__, "peer_mode": options.peer_mode}
     jobs = [] if options.agreement else list(jobs_for(options))
-    if not (jobs or options.agreement):
-        sys.exit(f"The int8 sides need {INT8_MODEL} among the networks.")
     output = saving.new_file(options.output, "networks-")
     print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
 
     results = Results(output, machine | {"size": options.size}, jobs)
     if options.agreement:
-        found = agreement(options.weights, options.photographs, options.device)
+        found = agreement(options.agreement, options.weights, options.calibration, options.photographs, options.device)
         results.add("agreement", f"{found['agreeing']} of {found['crops']} crops keep their top class", **found)
     else:
         measure(jobs, options, results)
-        print(f"\n{table(list(results.rows.values()))}\n")
+        print(f"\n{tables(list(results.rows.values()))}\n")
     print(f"Saved to {output}")
     sys.exit(int(results.has_failures))
 

@@ -1,4 +1,4 @@
-"""How often pretrained ResNet-18 in int8x32 gives the float model's top class, on photographs it has not seen."""
+"""How often a pretrained network in int8x32 gives the float model's top class, on photographs it has not seen."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,6 +11,10 @@ from safetensors.torch import load_file
 import tridnn.frontend as fe
 from tridnn.frontend import int8
 
+from .catalog import network
+from .sides import relative_error
+
+PRETRAINED = ("resnet50", "resnet18")
 CROPS, _CALIBRATION_CROPS, _BATCH = 200, 64, 8
 SUFFIXES = (".jpg", ".jpeg", ".png")
 
@@ -20,31 +24,38 @@ def photographs_in(folder: Path) -> list[Path]:
 
 
 def crops(paths: Sequence[Path], count: int) -> torch.Tensor:
-    """Random ones of a quarter of the area or more, from each photograph in turn."""
+    """Random ones of a quarter of the area or more, from each photograph in turn. They are the same at every call."""
     from PIL import Image
     from torchvision import transforms
 
+    torch.manual_seed(0)
     normalize = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     crop = transforms.Compose([transforms.RandomResizedCrop(224, scale=(0.25, 1)), transforms.ToTensor(), normalize])
     images = itertools.cycle(Image.open(path).convert("RGB") for path in paths)
     return torch.stack([crop(image) for image in itertools.islice(images, count)])
 
 
-def agreement(weights: Path, folder: Path, device: str) -> dict[str, Any]:
-    """Every second photograph serves to calibrate, and the others to compare."""
-    import torchvision
-
-    torch.manual_seed(0)
-    model, paths = torchvision.models.resnet18().eval(), photographs_in(folder)
+def agreement(
+    name: str, weights: Path, calibration: Sequence[Path], compared: Sequence[Path], device: str
+) -> dict[str, Any]:
+    """The float model runs in float32, whatever the type of the weights in the file."""
+    model = network(name).make().eval()
     model.load_state_dict(load_file(weights))
-    calibration, unseen = crops(paths[::2], _CALIBRATION_CROPS), crops(paths[1::2], CROPS).to(device).split(_BATCH)
+    samples, batches = (
+        crops(calibration, _CALIBRATION_CROPS).to(device),
+        crops(compared, CROPS).to(device).split(_BATCH),
+    )
+    packed = int8.quantize(model.to(device), samples.split(_BATCH))
+    found = torch.cat([packed(batch) for batch in batches])
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        packed = int8.quantize(model.to(device), calibration.split(_BATCH))
-        agreeing = sum(int((packed(batch).argmax(1) == model(batch).argmax(1)).sum()) for batch in unseen)
+        exact = torch.cat([model(batch) for batch in batches])
     return {
-        "agreeing": agreeing,
+        "model": name,
+        "agreeing": int((found.argmax(1) == exact.argmax(1)).sum()),
         "crops": CROPS,
+        "error": relative_error(found, exact),
+        "report_error": packed.report().error,
         "ran_on": fe.Handle(device).describe(),
-        "calibrated_on": [path.name for path in paths[::2]],
-        "compared_on": [path.name for path in paths[1::2]],
+        "calibrated_on": [path.name for path in calibration],
+        "compared_on": [path.name for path in compared],
     }

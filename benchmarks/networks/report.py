@@ -1,20 +1,21 @@
-"""The networks' saved results as a Markdown table: `python -m benchmarks.networks.report FILE...`."""
+"""The networks' saved results as Markdown tables: `python -m benchmarks.networks.report FILE...`."""
 
 import argparse
 import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ..report import Row, table_line
 from .catalog import network
-from .sides import OURS, PEER
+from .sides import INT8_SIDES, OURS, PEER
 
 _TIMES = {"called": "called_us", "replayed": "us"}
+_LAYOUTS = {"NHWC": "int8 nhwc", "x32": "int8 x32"}
 
 
 def _ratio(ours: Row, peer: Row, key: str) -> float | None:
-    """The peer's time over tridnn's. A wrong result of tridnn's has none."""
+    """The other side's time over tridnn's. A wrong result of tridnn's has none."""
     return peer[key] / ours[key] if key in ours and key in peer and ours["is_right"] else None
 
 
@@ -29,12 +30,18 @@ def _left_to_torch(row: Row) -> str:
     return ", ".join(dict.fromkeys("attention" if "scaled_dot_product" in name else name for name in operators))
 
 
-def table(rows: Sequence[Row]) -> str:
-    """The fp16 sides, in microseconds. Of two rows for one network, batch and side, the later counts."""
+def _cases(rows: Sequence[Row], sides: Collection[str]) -> dict[tuple[str, int], dict[str, Row]]:
+    """These sides' rows, by network and batch. Of two rows for one network, batch and side, the later counts."""
     cases: dict[tuple[str, int], dict[str, Row]] = {}
     for row in rows:
-        if row["side"] in (OURS, PEER):
+        if row["side"] in sides:
             cases.setdefault((row["model"], row["batch"]), {})[row["side"]] = row
+    return cases
+
+
+def table(rows: Sequence[Row]) -> str:
+    """The fp16 sides, in microseconds."""
+    cases = _cases(rows, (OURS, PEER))
     figures = [title for way in _TIMES for title in (f"tridnn {way}", f"Inductor {way}", f"Ratio {way}")]
     lines = [table_line(["Network", "Batch", "Plans", "Left to torch", *figures])]
     lines.append("|---|--:|--:|---|" + "--:|" * len(figures))
@@ -56,10 +63,42 @@ def table(rows: Sequence[Row]) -> str:
     return "\n".join(lines)
 
 
+def _dense_convolutions(rows: Sequence[Row]) -> str:
+    """How many are in int8, in the layout that has fewer."""
+    counts = [
+        (row["dense_convolutions_in_int8"], row["dense_convolutions"]) for row in rows if "dense_convolutions" in row
+    ]
+    return "{} of {}".format(*min(counts)) if counts else ""
+
+
+def int8_table(rows: Sequence[Row]) -> str:
+    """The int8 sides beside tridnn's fp16, replayed, in microseconds."""
+    ratio_titles = [f"Ratio {layout}" for layout in _LAYOUTS]
+    figures = ["Batch", "fp16", *_LAYOUTS, *ratio_titles, "Images a second", "Dense convolutions in int8"]
+    lines = [table_line(["Network", *figures]), "|---|" + "--:|" * len(figures)]
+    in_fp16 = _cases(rows, [OURS])
+    for (model, batch), sides in _cases(rows, INT8_SIDES).items():
+        fp16 = in_fp16.get((model, batch), {}).get(OURS, {})
+        layouts = [sides.get(side, {}) for side in _LAYOUTS.values()]
+        ratios = [_ratio(row, fp16, "us") for row in layouts]
+        rates = [batch * 1e6 / row["us"] for row in layouts if "us" in row and row["is_right"]]
+        cells = [network(model).title, batch, *(_time(row, "us") for row in (fp16, *layouts))]
+        cells += [f"{ratio:.2f}" if ratio else "" for ratio in ratios]
+        cells += [f"{max(rates):,.0f}" if rates else "", _dense_convolutions(layouts)]
+        lines.append(table_line(cells))
+    return "\n".join(lines)
+
+
+def tables(rows: Sequence[Row]) -> str:
+    """Those of the two that have rows."""
+    kinds = ((table, (OURS, PEER)), (int8_table, tuple(INT8_SIDES)))
+    return "\n\n".join(make(rows) for make, sides in kinds if _cases(rows, sides))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.networks.report", description=__doc__)
     parser.add_argument("files", type=Path, nargs="+", help="a later file's rows replace an earlier one's")
-    print(table([row for path in parser.parse_args().files for row in json.loads(path.read_text())["rows"]]))
+    print(tables([row for path in parser.parse_args().files for row in json.loads(path.read_text())["rows"]]))
 
 
 if __name__ == "__main__":

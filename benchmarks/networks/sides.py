@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._dynamo.utils import counters
 
 import tridnn.frontend as fe
@@ -24,7 +24,7 @@ from .catalog import network
 
 OURS, PEER = "tridnn", "inductor"
 INT8_SIDES = {"int8 x32": "x32", "int8 nhwc": "nhwc"}
-_CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d)
 _SAMPLES = 5
 _WARM_CALLS, _FEWEST_CALLS, _CALLED_MICROSECONDS = 3, 20, 100_000
 _CALIBRATION_IMAGES, _EVALUATED_IMAGES = 16, 2
@@ -66,6 +66,9 @@ class Side:
             self._exact, self._yardstick = thread.submit(torch.no_grad()(self._eager_results)).result()
         self.release()
         self._run = self._built(tune=False)
+        if isinstance(self._run, int8.Int8Model):
+            self.release()
+            self._yardstick = copy.deepcopy(self._run).cpu()(self._x[:_EVALUATED_IMAGES].cpu()).to(job.device)
         if job.side == PEER:
             _compile_without_running(self._run, self._x)
         else:
@@ -142,7 +145,7 @@ class Side:
 
     def _plans(self) -> list[fe.ExecutionPlan]:
         if isinstance(self._run, int8.Int8Model):
-            return [self._run.plan(self._x)]
+            return self._run.plans(self._x)
         return pytorch.report(self._run, self._x).plans
 
     def _checked(self) -> dict[str, Any]:
@@ -151,11 +154,7 @@ class Side:
         For fp16 that is eager torch in fp16. For int8 it is the same packed model on the CPU's evaluator.
         """
         facts: dict[str, Any] = {}
-        if isinstance(self._run, int8.Int8Model):
-            yardstick = copy.deepcopy(self._run).cpu()(self._x[:_EVALUATED_IMAGES].cpu()).to(self._x.device)
-        else:
-            yardstick = self._yardstick
-        found = self._run(self._x)
+        found, yardstick = self._run(self._x), self._yardstick
         error, allowed = relative_error(found, self._exact), relative_error(yardstick, self._exact[: len(yardstick)])
         slack = 3 if self._job.side == PEER else 1.5
         facts |= {"is_right": error <= slack * allowed, "error": error, "yardstick_error": allowed}
@@ -169,7 +168,23 @@ class Side:
             facts["convolutions"] = sum(isinstance(module, _CONVOLUTIONS) for module in self._model.modules())
             facts["convolutions_on_tridnn"] = sum(placement.operator == "convolution" for placement in report.taken)
             facts["left_to_torch"] = [f"{placement.operator} in {placement.layer}" for placement in report.left]
+        if isinstance(self._run, int8.Int8Model):
+            facts |= int8_facts(self._model, self._run)
         return facts
+
+
+def int8_facts(model: nn.Module, packed: int8.Int8Model) -> dict[str, Any]:
+    """Dense convolutions have one group. They are counted in the float model, so that the report cannot omit one."""
+    report = packed.report()
+    dense = [name for name, module in model.named_modules() if isinstance(module, _CONVOLUTIONS) and module.groups == 1]
+    in_int8 = {layer.name for layer in report.layers if layer.type == "int8"}
+    in_float = [layer for layer in report.layers if layer.type != "int8"]
+    return {
+        "dense_convolutions": len(dense),
+        "dense_convolutions_in_int8": len(in_int8.intersection(dense)),
+        "left_in_float": [f"{layer.operator} in {layer.name}: {layer.reason}" for layer in in_float],
+        "report_error": report.error,
+    }
 
 
 def _compile_without_running(compiled: Callable[[Tensor], Tensor], x: Tensor) -> None:

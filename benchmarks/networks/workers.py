@@ -21,9 +21,9 @@ class WorkerError(Exception):
     pass
 
 
-def _serve(job: Job, pipe: Connection) -> None:
+def _serve(job: Job, threads: int, pipe: Connection) -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", _PEER_COMPILE_THREADS)
-    torch.set_num_threads(2)
+    torch.set_num_threads(threads)
     try:
         with torch.no_grad():
             start = time.monotonic()
@@ -38,10 +38,10 @@ def _serve(job: Job, pipe: Connection) -> None:
 
 
 class Worker:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, threads: int) -> None:
         context = multiprocessing.get_context("spawn")
         self.job, (self.pipe, theirs) = job, context.Pipe()
-        self.process = context.Process(target=_serve, args=(job, theirs))
+        self.process = context.Process(target=_serve, args=(job, threads, theirs))
         self.process.start()
         self.is_stopped = False
         theirs.close()
@@ -61,6 +61,11 @@ class Worker:
         if isinstance(answer, WorkerError):
             raise answer
         return answer
+
+
+def started(jobs: Sequence[Job]) -> list[Worker]:
+    """They share out torch's threads, which wait for each other by spinning and so must not outnumber the cores."""
+    return [Worker(job, threads=max(1, torch.get_num_threads() // len(jobs))) for job in jobs]
 
 
 def stop(workers: Sequence[Worker]) -> None:
