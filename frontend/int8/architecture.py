@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...layouts.errors import BadParamError, Error, NotSupportedError
-from ...ops.runtime.torch_private import cudnn_flags_left_alone
+from ...ops.runtime.torch_private import cudnn_flags_left_alone, fake_tensors_quiet
 from .calls import CPU, Binder, Call, CallSpec, Spec
 from .copies import copied, named_tensors
 from .exporting import exported
@@ -121,18 +121,21 @@ class Architecture:
         return key._replace(specs=tuple(specs))
 
     def _stored_program(self, key: CallSpec) -> Program:
-        if _outline(key) == _outline(self.known_example()):
+        example, shapes = self.known_example(), [spec.shape for spec in key.specs]
+        if _outline(key) == _outline(example):
+            traced = map(Spec.resized, example.specs, shapes)
+            has_its_layout = [spec.stride for spec in traced] == [spec.stride for spec in key.specs]
             for program in self.stored:
-                if program.conditions.hold_for([spec.shape for spec in key.specs]):
+                if program.conditions.hold_for(shapes) and (has_its_layout or not program.reads_memory):
                     return program
         raise NotSupportedError(
-            f"the model was saved from a call with {self.example}, and what was traced then does not cover {key}; "
+            f"the model was saved from a call with {example}, and what was traced then does not cover {key}; "
             "if the float model takes this call, pass it to int8.load"
         )
 
-    def _exported(self, key: CallSpec, free_axes: Container[int] = ()) -> Program:
+    def _exported(self, key: CallSpec) -> Program:
         try:
-            return exported(self._stand_in(key.device), self.binder, key, self.rewrite, free_axes)
+            return exported(self._stand_in(key.device), self.binder, key, self.rewrite)
         except Error:
             raise
         except Exception as error:  # it runs the model's own code
@@ -141,19 +144,19 @@ class Architecture:
     def _most_general(self, key: CallSpec) -> Program:
         """A program for this call that leaves all sizes free, or else the batch size, or else none."""
         for free_axes in (range(max(len(spec.shape) for spec in key.specs)), [0]):
-            with contextlib.suppress(Error):
-                return self._exported(key, free_axes)
+            with contextlib.suppress(Exception):  # from any code that needs a plain number
+                return exported(self._stand_in(key.device), self.binder, key, self.rewrite, free_axes)
         return self._exported(key)
 
     def _stand_in(self, device: torch.device) -> nn.Module:
-        """The model on a device, with uninitialised weights. Its other tensors follow if they lay beside the weights."""
+        """The model on a device, with uninitialised weights. Other tensors follow if they lay beside the weights."""
         assert self.model is not None
-        home = next((spec.device for spec in self.specs.values()), CPU)
+        home = next((spec.device for spec in self.specs.values() if spec.device.type != "meta"), CPU)
 
         def convert(name: str | None, tensor: Tensor) -> Tensor:
             if name:
                 return self.specs[name].empty(device)
-            return tensor.to(device if tensor.device == home and not tensor.is_meta else tensor.device, copy=True)
+            return tensor.to(device if tensor.device == home else tensor.device, copy=True)
 
         return copied(self.model, convert)
 
@@ -167,7 +170,7 @@ class Architecture:
     def _eager_error(self, key: CallSpec) -> Exception | None:
         model, call = self._stand_in(key.device), key.stand_in()
         for tensor in (*named_tensors(model).values(), *call.tensors):
-            tensor.untyped_storage().fill_(0)
+            tensor.zero_()
         bound = self.binder.arguments(key, call.tensors)
         try:
             model(*bound.args, **bound.kwargs)
@@ -179,9 +182,16 @@ class Architecture:
 @contextlib.contextmanager
 def _plain_torch(device: torch.device) -> Iterator[None]:
     """Trace alone, and alike whatever modes the caller has set."""
-    with _tracing, torch.inference_mode(False), torch.no_grad(), cudnn_flags_left_alone():
-        with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
-            yield
+    with (
+        _tracing,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, enabled=False),
+        cudnn_flags_left_alone(),
+        fake_tensors_quiet(),
+    ):
+        yield
 
 
 def _outline(key: CallSpec) -> object:

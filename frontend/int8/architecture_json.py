@@ -14,7 +14,10 @@ from .calls import Binder, CallSpec
 from .nests import Container
 from .values_json import read_nest, read_specs, read_value, slot_count, written_nest, written_spec, written_value
 
-_KINDS = {kind.name: kind for kind in type(inspect.Parameter.KEYWORD_ONLY)}
+_KINDS = {
+    name: getattr(inspect.Parameter, name)
+    for name in ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL", "KEYWORD_ONLY", "VAR_KEYWORD")
+}
 
 
 def written(architecture: Architecture) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Container, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +21,8 @@ from .graph_reader import ROOT, GraphReader, Rewrite
 from .nests import flatten
 from .program import Program
 
+_LONGEST_SIZE = 150  # characters of its formula
+
 
 def exported(
     model: nn.Module, binder: Binder, key: CallSpec, rewrite: Rewrite | None, free_axes: Container[int] = ()
@@ -27,7 +30,8 @@ def exported(
     """The program for a call. It takes other sizes along `free_axes` too, as far as its conditions say."""
     flat, tensors = _Flat(model, binder, key), key.stand_in().tensors
     free = [{axis: Dim.AUTO for axis, size in enumerate(x.shape) if axis in free_axes and size > 1} for x in tensors]
-    with _symbolic_len(model) if free_axes else contextlib.nullcontext():
+    with warnings.catch_warnings(), _symbolic_len(model) if free_axes else contextlib.nullcontext():
+        warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")  # of every recurrent layer
         found = torch.export.export(flat, (tensors,), dynamic_shapes=(free,) if any(free) else None, strict=False)
     reader = GraphReader(found, model, key.device, rewrite)
     outputs = reader.read(found.graph_module, reader.inputs, None)
@@ -48,10 +52,12 @@ class _Flat(nn.Module):
         self.seen.sizes = SymbolicSizes(tensors)
         model, bound = getattr(self, ROOT), self.arguments(tensors)
         buffers = dict(model.named_buffers(remove_duplicate=False))
-        with _ForAnyStrides():
+        with _ForAnyStrides(), _WithShortSizes():
             if isinstance(model, GraphModule) and not bound.kwargs:
+                interpreter = Interpreter(model)
+                interpreter.extra_traceback = False  # it would be added to each error's message
                 with preserve_node_meta():  # its nodes know the layers that they came from
-                    result = Interpreter(model).run(*bound.args)
+                    result = interpreter.run(*bound.args)
             else:
                 result = model(*bound.args, **bound.kwargs)
         leaves: list[tuple[str, Any]] = []
@@ -83,6 +89,16 @@ class _ForAnyStrides(TorchFunctionMode):
         elif func is Tensor.view and not kwargs and not isinstance(args[-1], torch.dtype):
             func = Tensor.reshape
         return func(*args, **kwargs)
+
+
+class _WithShortSizes(TorchFunctionMode):
+    """Gives up on symbolic sizes that grow with each layer, as under TensorFlow's padding. sympy would take minutes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and any(len(str(size)) > _LONGEST_SIZE for size in result.shape):
+            raise NotSupportedError("the model's sizes are too intricate to be left free")
+        return result
 
 
 @contextlib.contextmanager

@@ -5,8 +5,9 @@ from torch import nn
 
 from ...layouts.errors import BadParamError, Error
 from ..core.handle import Handle
-from . import file, version2
-from .architecture import eval_copy
+from ..pytorch.quantized import fake_quantize
+from . import file, version1, version2
+from .architecture import Architecture, eval_copy
 from .copies import named_tensors
 from .matching import with_code_of
 from .model import Int8Model
@@ -20,7 +21,8 @@ def load(
 
     The file has the model's operators for calls like those of its calibration, of any sizes that the model treats
     alike. Given the float `model`, it takes whatever that takes. That model's weights are not read, and may be on the
-    meta device. The default device is the model's, or else CUDA where there is one.
+    meta device. The default device is the model's, or else CUDA where there is one. A file of version 1 needs `model`.
+    One that was saved from such a file, or from `convert`, takes only the device from it.
     """
     model = None if model is None else eval_copy(model)
     device = Handle(device or _device_of(model)).device
@@ -41,9 +43,14 @@ def _contents(stored: file.Stored, model: nn.Module | None, device: torch.device
     if stored.version == 1:
         if model is None:
             raise BadParamError("it has format version 1, which needs the float model; call int8.load(path, model)")
-        from . import version1
-
         architecture, tensors, layout = version1.migrated(stored.model, stored.tensors, model)
         return version2.Contents(architecture, tensors, Recipe({}, {}), layout, None)
     found = version2.read(stored.model, stored.tensors)
-    return found if model is None else found._replace(architecture=with_code_of(model, found.architecture, device))
+    if model is None or _rounds_by_itself(found.architecture):
+        return found
+    return found._replace(architecture=with_code_of(model, found.architecture, device))
+
+
+def _rounds_by_itself(architecture: Architecture) -> bool:
+    """Whether its quantisers are among its operators, so that no float model's code can stand for them."""
+    return any(step.operator is fake_quantize for step in architecture.programs[0].steps)

@@ -26,6 +26,20 @@ from .runners import Empty, Planned, runner
 _MOST_SHAPES = 16
 
 
+class _WithOriginalSignature:
+    """A method for which `inspect.signature` gives that of the float model's `forward`, as some libraries ask."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, model: "Int8Model | None", owner: object = None) -> Callable[..., Any]:
+        if model is None:
+            return self._method
+        bound: Any = functools.partial(self._method, model)
+        bound.__signature__ = model._architecture.binder.signature
+        return bound
+
+
 class Int8Model(torch.nn.Module):
     """A quantised model. It takes and returns what its original does, and is planned once for each input shape."""
 
@@ -55,6 +69,7 @@ class Int8Model(torch.nn.Module):
     def device(self) -> torch.device:
         return self._device
 
+    @_WithOriginalSignature
     @torch.compiler.disable
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self._architecture.call(args, kwargs)

@@ -73,7 +73,7 @@ def filled(nest: Nest, leaves: Iterator[Any]) -> Any:
         return getattr(kind, "_make", kind)(items)
     entries = dict(zip(nest.keys, items, strict=True))
     if issubclass(kind, Mapping):
-        return kind(**entries) if dataclasses.is_dataclass(kind) else kind(entries)
+        return nest.kind(**entries) if dataclasses.is_dataclass(kind) else kind(entries)
     record = object.__new__(kind)  # a dataclass, whose `__post_init__` has already had its say
     for key, item in entries.items():
         object.__setattr__(record, key, item)

@@ -81,3 +81,8 @@ class Program:
     result: Nest
     """How `forward` nests the outputs."""
     conditions: Conditions
+
+    @property
+    def reads_memory(self) -> bool:
+        """Whether its results depend on its inputs' strides."""
+        return any(str(step.operator).startswith("aten.as_strided") for step in self.steps)

@@ -4,6 +4,7 @@ Those that only save time have a public stand-in. The others are looked up when 
 """
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -141,3 +142,14 @@ def cudnn_flags_left_alone() -> Iterator[None]:
         yield
     finally:
         cudnn.set_flags = original
+
+
+@contextlib.contextmanager
+def fake_tensors_quiet() -> Iterator[None]:
+    """They log the traceback of each error that they raise, even if the caller has another way to go."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled

@@ -9,14 +9,17 @@ import torch
 import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import save_file
-from small_models import Function, head, on_evaluator, settled, unit
+from small_models import Function, head, settled, unit
 from torch import nn
 
 import tridnn.frontend as fe
 from tridnn.frontend import int8
-from tridnn.frontend.int8 import file
+from tridnn.frontend.int8 import exporting, file
 
-pytestmark = on_evaluator(lambda: None).pytestmark
+pytestmark = [
+    pytest.mark.usefixtures("any_handle"),
+    pytest.mark.parametrize("any_handle", ["evaluator"], indirect=True, ids=[""]),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -105,7 +108,8 @@ def test_samples_of_one_image_serve_larger_batches(tmp_path):
         (lambda y: -y if y.shape[-1] % 2 else y, images(2, 10), images(2, 9)),
         (lambda y: y / int(y.shape[-1]), images(7), images(4, 10)),
         (lambda y: torch.stack([image * index for index, image in enumerate(y)]), images(4, 10), images(3)),
-        (lambda y: y * isinstance(y.shape[-1], int) if y.shape[-1] == 2 else y, images(2, 5), images(2, 4)),
+        (lambda y: -y if y.shape[-1] == 1 else y, images(2, 4), images(2, 3)),
+        (lambda y: y.as_strided(y.shape, y.stride()), images(2), images(2).to(memory_format=torch.channels_last)),
     ],
 )
 def test_a_call_that_was_not_traced_needs_the_model(function, covered, other, tmp_path):
@@ -115,6 +119,15 @@ def test_a_call_that_was_not_traced_needs_the_model(function, covered, other, tm
     with pytest.raises(fe.NotSupportedError, match=r"does not cover .* pass it to int8\.load"):
         loaded(other)
     assert_equal(int8.load(tmp_path / "model", model)(other), packed(other))
+
+
+def test_sizes_with_long_formulas_are_fixed_but_for_the_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "_LONGEST_SIZE", 5)
+    packed = int8.quantize(then(lambda y: F.avg_pool2d(y, 2)), images())
+    loaded = reloaded(packed, tmp_path)
+    assert_equal(loaded(x := images(7)), packed(x))
+    with pytest.raises(fe.NotSupportedError, match="does not cover"):
+        loaded(images(4, 10))
 
 
 @dataclasses.dataclass

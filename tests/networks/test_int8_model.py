@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from small_models import Function, head, on_evaluator, relative_error, settled, unit
+from small_models import Function, head, relative_error, settled, unit
 from torch import nn
 
 import tridnn.frontend as fe
@@ -21,7 +21,10 @@ from tridnn.frontend.int8.architecture import Architecture, eval_copy
 from tridnn.frontend.int8.recipe import Recipe
 from tridnn.frontend.pytorch.nodes import layer_name
 
-pytestmark = on_evaluator(lambda: None).pytestmark
+pytestmark = [
+    pytest.mark.usefixtures("any_handle"),
+    pytest.mark.parametrize("any_handle", ["evaluator"], indirect=True, ids=[""]),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -255,7 +258,7 @@ def test_threads_call_it_with_new_and_known_shapes():
 
 def test_it_works_inside_a_compiled_module():
     packed, x = int8.quantize(then(torch.relu), images()), images(3)
-    outer = nn.Sequential(nn.Tanh(), packed, nn.Flatten())
+    outer = nn.Sequential(nn.Conv2d(3, 3, 1), packed, nn.Flatten())
     assert torch.equal(torch.compile(outer, backend="eager")(x), outer(x))
     assert torch.equal(torch.compile(packed, backend="eager")(x), packed(x))
     with pytest.raises(fe.NotSupportedError, match="nor can it be quantised again"):
