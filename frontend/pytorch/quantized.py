@@ -34,9 +34,9 @@ def affine(x: Tensor, scale: Tensor | float | None, shift: Tensor | float | None
     """x * scale + shift, in float32 or wider."""
     y = x.to(torch.promote_types(x.dtype, torch.float32))
     if scale is not None:
-        y = y * scale
+        y = y * (scale.to(y) if isinstance(scale, Tensor) else scale)
     if shift is not None:
-        y = y + shift
+        y = y + (shift.to(y) if isinstance(shift, Tensor) else shift)
     return y.to(dtype)
 
 
