@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ...layouts.errors import NotSupportedError
 from ..symbolic.symbol import Symbol
 from .fusion import each_axis
 
@@ -139,27 +138,16 @@ def _adaptive(pool: Callable[..., Symbol], reduce: Callable[..., Symbol]) -> Cal
 
 def _family(name: str, function: Callable[..., Symbol], counts: Sequence[int] = (1, 2, 3)) -> Table:
     """The operators for these numbers of spatial axes."""
-
-    def over(count: int) -> Callable[..., Symbol]:
-        return lambda x, *arguments, **options: function(_batched(x, count), *arguments, **options)
-
-    return {getattr(aten, f"{name}{count}d").default: over(count) for count in counts}
-
-
-def _batched(x: Symbol, spatial_axes: int) -> Symbol:
-    if len(x.shape) != spatial_axes + 2:
-        raise NotSupportedError("its input has no batch axis")
-    return x
+    return {getattr(aten, f"{name}{count}d").default: function for count in counts}
 
 
 def adaptive_max_pool(x: Symbol, sizes: Sequence[int]) -> Symbol:
-    return _adaptive(Symbol.adaptive_max_pool, Symbol.max)(_batched(x, len(sizes)), sizes)
+    return _adaptive(Symbol.adaptive_max_pool, Symbol.max)(x, sizes)
 
 
 _adaptive_avg_pool = _adaptive(Symbol.adaptive_avg_pool, Symbol.mean)
-MAX_POOLS = _family("max_pool", _max_pool)
 WINDOWED: Table = {
-    **MAX_POOLS,
+    **_family("max_pool", _max_pool),
     **_family("avg_pool", _avg_pool),
     **_family("adaptive_avg_pool", _adaptive_avg_pool),
     **_family("_adaptive_avg_pool", _adaptive_avg_pool, counts=(2, 3)),

@@ -1,4 +1,4 @@
-"""Simplify a concrete graph, and the arithmetic of batch-norm folding."""
+"""Simplify a concrete graph."""
 
 import operator
 from collections.abc import Callable
@@ -100,21 +100,3 @@ def _starts_at_zero(node: Node) -> bool:
 
 def _attends_to(user: Node, operand: Node) -> bool:
     return operator_name(user).startswith("_scaled_dot_product") and operand not in user.args[3:]
-
-
-def norm_scale(gain: Tensor | None, variance: Tensor, eps: float) -> Tensor:
-    """What a batch norm multiplies each channel by, in float32 or wider."""
-    scale = (variance.to(torch.promote_types(variance.dtype, torch.float32)) + eps).rsqrt()
-    return scale if gain is None else scale * gain
-
-
-def shift(scale: Tensor, bias: Tensor | None, mean: Tensor, earlier_bias: Tensor | None) -> Tensor:
-    """What it then adds, with the bias of the layer before it."""
-    centre = mean.to(scale.dtype) - (0 if earlier_bias is None else earlier_bias)
-    return (0 if bias is None else bias) - centre * scale
-
-
-def scaled_filter(w: Tensor, scale: Tensor, is_transposed: bool = False, groups: int = 1) -> Tensor:
-    """With each output channel scaled. A transposed filter has those of one group along axis 1."""
-    shape = (groups, 1, -1) if is_transposed else (groups, -1, 1)
-    return (w.unflatten(0, (groups, -1)) * scale.view(*shape, *[1] * (w.ndim - 2))).flatten(0, 1).to(w.dtype)
