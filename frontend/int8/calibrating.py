@@ -11,7 +11,7 @@ from torch.fx import Node
 from ...layouts.errors import BadParamError
 from ..pytorch.importer import simplified
 from . import scales
-from .architecture import Trace
+from .trace import Trace
 from .editing import Editor, example, is_float
 from .filters import quantized_layer
 from .histogram import Histogram

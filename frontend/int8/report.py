@@ -14,7 +14,7 @@ from ..pytorch.importer import simplified
 from ..pytorch.nodes import is_operator, layer_name, operator_name
 from ..pytorch.rules import ELEMENTWISE, FREE, MOVING
 from ..storage import document
-from .architecture import Trace
+from .trace import Trace
 from .editing import Editor
 from .lowering import to_integers
 from .products import PRODUCTS, Product, named_products

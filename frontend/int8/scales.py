@@ -40,6 +40,7 @@ class _Need(NamedTuple):
 def quantizers(editor: Editor, limits: Mapping[Activation, Tensor]) -> list[Quantizer]:
     """A grid for each activation, from its `Histogram.limits`."""
     needs = {activation: _need(editor, activation, own) for activation, own in limits.items()}
+    finest = {activation: _grid(activation, need, need.ranges) for activation, need in needs.items()}
     stored = {activation.node: activation for activation in needs}
     ties, found = _ties(editor, stored), []
     for activation, need in needs.items():
@@ -50,7 +51,9 @@ def quantizers(editor: Editor, limits: Mapping[Activation, Tensor]) -> list[Quan
         choices = [tied, need.ranges] if are_free else [torch.ones_like(tied), tied, need.ranges]
         grids = [_grid(activation, need, factors) for factors in choices]
         noises = [float((grid.scale * need.weights).norm()) for grid in grids]
-        best = next(grid for grid, noise in zip(grids, noises, strict=True) if noise <= _MOST_LOSS * noises[-1])
+        # Along a residual path the errors add up, so there is no use in being finer than the coarsest.
+        least = max(float((finest[other].scale * need.weights).norm()) for other in partners)
+        best = next(grid for grid, noise in zip(grids, noises, strict=True) if noise <= _MOST_LOSS * least)
         found.append(Quantizer(*(activation.shaped(values.float()) for values in best)))
     return found
 
@@ -90,7 +93,7 @@ def _grid(activation: Activation, need: _Need, factors: Tensor) -> Quantizer:
     """The finest grid that holds every channel, with scales in proportion to `factors`, and one zero point."""
     # The fewer pixels a sample has, the less of the tail was seen. An input image's own range is bounded.
     pixels = _pixels(activation)
-    headroom = 1 if activation.node.op == "placeholder" and pixels > 1 else 1 + 2 * pixels**-0.25
+    headroom = 1 if activation.node.op == "placeholder" and pixels > 1 else 1 + pixels**-0.25
     below, above = (float((limit / factors).max()) * headroom for limit in (need.below, need.above))
     if activation.is_symmetric:
         step, zero_point = max(below, above) / HIGHEST, 0
