@@ -13,6 +13,7 @@ from ..pytorch.quantized import affine
 
 aten = torch.ops.aten
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split.Tensor)
+_TOLERANCE = 1e-6  # scales are kept in float32, so those that should cancel leave a few of its roundings
 
 
 def example(node: Node) -> Tensor:
@@ -29,10 +30,19 @@ def is_float(node: object) -> bool:
     return isinstance(node, Node) and is_tensor(node) and example(node).is_floating_point()
 
 
+def arguments(node: Node) -> tuple[Any, ...]:
+    """A call's positional arguments, whose types its operator fixes."""
+    return node.args
+
+
+def argument(node: Node, position: int, default: Any = None) -> Any:
+    """A call's positional argument, which tracing leaves out if it and all that follow are the defaults."""
+    return node.args[position] if position < len(node.args) else default
+
+
 def source(node: Node) -> Node:
     """The node that is a call's first argument."""
-    assert isinstance(node.args[0], Node)
-    return node.args[0]
+    return argument(node, 0)
 
 
 class Editor:
@@ -83,7 +93,7 @@ class Editor:
     def reshape(self, node: Node, shape: Sequence[int], order: Sequence[int] | None = None) -> None:
         """Say that a node's result has another shape, or another order of axes in memory."""
         own = example(node)
-        order = order or sorted(range(own.ndim), key=lambda axis: -own.stride(axis))
+        order = list(order or sorted(range(own.ndim), key=lambda axis: -own.stride()[axis]))
         node.meta["example"] = node.meta["val"] = torch.empty_permuted(shape, order, dtype=own.dtype, device="meta")
 
     def replace(self, node: Node, other: Node) -> None:
@@ -128,14 +138,6 @@ class Editor:
                     sizes = [part.shape[axis] for part in whole.meta["example"][: index + 1]]
                     node.target, node.args = aten.slice.Tensor, (whole.args[0], axis, sum(sizes[:-1]), sum(sizes))
                 self.discard(whole)
-
-
-def argument(node: Node, position: int, default: Any = None) -> Any:
-    """A call's positional argument, which tracing leaves out if it and all that follow are the defaults."""
-    return node.args[position] if position < len(node.args) else default
-
-
-_TOLERANCE = 1e-6  # scales are kept in float32, so those that should cancel leave a few of its roundings
 
 
 def compact(values: Tensor | float, rank: int) -> Tensor:

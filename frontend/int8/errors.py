@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from ..pytorch.importer import simplified
 from ..pytorch.quantized import fake_quantize
-from .calibrating import FloatGraph
+from .calibration import FloatGraph
 from .editing import Editor
 from .lowering import to_integers
 from .products import Product

@@ -10,7 +10,7 @@ import torch
 
 from ...layouts.errors import BadParamError, Error
 from .architecture import Architecture, eval_copy
-from .calibrating import FloatGraph
+from .calibration import FloatGraph
 from .calls import Call, CallSpec
 from .errors import Batch
 from .samples import Reservoir, each_batch
@@ -71,7 +71,8 @@ class Feeder(contextlib.ExitStack):
 
     def _converted(self, call: Call, dtype: torch.dtype | None = None) -> Call:
         """With copies of its tensors on the model's device, since the caller may fill one buffer again and again."""
-        tensors = [x.detach().to(self.device, dtype if x.is_floating_point() else None, copy=True) for x in call.tensors]
+        tensors = [x.detach().to(self.device, copy=True) for x in call.tensors]
+        tensors = [x.to(dtype) if dtype and x.is_floating_point() else x for x in tensors]
         bound = self.architecture.binder.arguments(call.key, tensors)
         return self.architecture.call(bound.args, bound.kwargs)
 

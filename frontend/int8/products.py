@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from ..pytorch.nodes import ancestors, layer_name
-from .editing import Editor, example, is_float
+from .editing import Editor, arguments, example, is_float
 
 aten = torch.ops.aten
 PRODUCTS = (aten.convolution.default, aten.mm.default, aten.addmm.default)
@@ -29,22 +29,22 @@ class Product:
 
     @property
     def x(self) -> Node:
-        return self._arguments[self.node.target is aten.addmm.default]
+        return arguments(self.node)[self.node.target is aten.addmm.default]
 
     @property
     def w(self) -> Node:
-        return self._arguments[1 + (self.node.target is aten.addmm.default)]
+        return arguments(self.node)[1 + (self.node.target is aten.addmm.default)]
 
     @property
     def bias(self) -> Node | None:
         if self.is_convolution:
-            return self._arguments[2]
-        return self._arguments[0] if self.node.target is aten.addmm.default else None
+            return arguments(self.node)[2]
+        return arguments(self.node)[0] if self.node.target is aten.addmm.default else None
 
     @property
     def geometry(self) -> tuple[Any, ...]:
         """A convolution's stride, padding, dilation, transposed, output padding and groups."""
-        return self._arguments[3:] if self.is_convolution else ()
+        return arguments(self.node)[3:] if self.is_convolution else ()
 
     @property
     def groups(self) -> int:
@@ -56,7 +56,7 @@ class Product:
 
     @property
     def has_channels_first(self) -> bool:
-        """Whether w has the channels on axis 0, and a group's filters on axis 1. It is otherwise the other way round."""
+        """Whether w has the channels on axis 0, and a group's filters on axis 1. Otherwise they are swapped."""
         return self.is_transposed or not self.is_convolution
 
     @property
@@ -97,10 +97,6 @@ class Product:
     def apply(self, x: Tensor, w: Tensor) -> Tensor:
         """The product of other operands, without the bias."""
         return aten.convolution(x, w, None, *self.geometry) if self.is_convolution else x @ w
-
-    @property
-    def _arguments(self) -> tuple[Any, ...]:
-        return self.node.args
 
 
 def refusal(product: Product, editor: Editor) -> str | None:

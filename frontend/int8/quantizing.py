@@ -17,7 +17,7 @@ from ...layouts.errors import BadParamError
 from ..pytorch.importer import simplified
 from ..pytorch.nodes import ancestors, layer_name
 from . import recipe as recipes
-from .calibrating import Calibration, FloatGraph, Observer
+from .calibration import Calibration, FloatGraph, Observer
 from .editing import Editor
 from .errors import Errors
 from .feeding import Feeder

@@ -71,7 +71,7 @@ class Recipe:
         found = [self.tensors[key] for field in Quantizer._fields if (key := f"{name}:{field}") in self.tensors]
         shape = example(node).shape
         for values in found:
-            if values.ndim != len(shape) or any(n not in (1, size) for n, size in zip(values.shape, shape, strict=True)):
+            if values.ndim != len(shape) or any(n not in (1, shape[axis]) for axis, n in enumerate(values.shape)):
                 return None
         return Quantizer(*found) if len(found) == len(Quantizer._fields) else None
 

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from .editing import example, is_float
 
 aten = torch.ops.aten
-_VIEWS = (aten.view.default, aten._unsafe_view.default)  # a real result may not have the strides that it was traced with
+_VIEWS = (aten.view.default, aten._unsafe_view.default)  # a real result may lack the strides of its trace
 Watcher = Callable[[Node, Any, dict[Node, Any]], None]
 """It is given each node, its result, and its operands' values."""
 

@@ -11,7 +11,6 @@ from torch.fx import Node
 from ...layouts.errors import BadParamError
 from ..pytorch.importer import simplified
 from . import scales
-from .trace import Trace
 from .editing import Editor, example, is_float
 from .filters import quantized_layer
 from .histogram import Histogram
@@ -19,6 +18,7 @@ from .placement import Activation, Flow, activation_names
 from .products import Product, named_products
 from .recipe import Layer, Quantizer
 from .simulation import simulate
+from .trace import Trace
 
 
 class Observer(Protocol):
@@ -49,7 +49,7 @@ class _Mean(NamedTuple):
     """The sums of a product's input channels, and the number of terms in each."""
 
     sums: Tensor
-    count: int
+    terms: int
 
 
 class Calibration:
@@ -74,7 +74,7 @@ class Calibration:
     def add(self, graph: FloatGraph, inputs: Sequence[Tensor], what: str) -> None:
         watched: dict[Node, list[str]] = {}
         for name, activation in self._activations.items():
-            if is_float(node := graph.nodes.get(name)) and _has_channels_of(node, activation):
+            if (node := graph.nodes.get(name)) and is_float(node) and _has_channels_of(node, activation):
                 watched.setdefault(node, []).append(name)
         layers = {product.node: name for name, product in graph.products.items() if name in self._products}
 
