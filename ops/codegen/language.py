@@ -78,9 +78,15 @@ libdevice = _interpreted_libdevice if INTERPRETING else cuda.libdevice
 
 
 @tl.core.builtin
-def has_fp8_instructions(_semantic: Any = None) -> tl.constexpr:
-    """Whether the GPU being compiled for converts FP8. Triton's own test asks about the one that is present."""
-    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")) >= 89)
+def capability(_semantic: Any = None) -> tl.constexpr:
+    """That of the GPU being compiled for, such as 90. Triton's own test asks about the one that is present."""
+    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")))
+
+
+@tl.core.builtin
+def is_in_pairs(x: tl.tensor, _semantic: Any = None) -> tl.constexpr:
+    """Whether a tile has the layout of wgmma's accumulator, in which a thread holds neighbours two at a time."""
+    return tl.constexpr(hasattr(getattr(x.type, "layout", None), "instr_shape"))
 
 
 @triton.jit

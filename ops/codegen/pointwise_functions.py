@@ -6,7 +6,7 @@ Operands are float32, float64, int32 or int64. Attributes arrive as compile-time
 import triton
 import triton.language as tl
 
-from .language import INTERPRETED, cast, has_fp8_instructions, libdevice
+from .language import INTERPRETED, capability, cast, is_in_pairs, libdevice
 
 INFINITY = tl.constexpr(float("inf"))
 
@@ -19,6 +19,29 @@ _PACK_INT8 = tl.constexpr("""{
     cvt.u16.u32 $0, pair;
 }""")
 
+
+# A dot product picks each byte and adds it to the bits of 1.5 * 2^23. That spares the integer and conversion units.
+_WIDEN_FOUR_BYTES = tl.constexpr("""{
+    dp4a.s32.s32 $0, $4, 0x00000001, 0x4B400000;
+    dp4a.s32.s32 $1, $4, 0x00000100, 0x4B400000;
+    dp4a.s32.s32 $2, $4, 0x00010000, 0x4B400000;
+    dp4a.s32.s32 $3, $4, 0x01000000, 0x4B400000;
+}""")
+_WIDEN_TWO_BYTES = tl.constexpr("""{
+    .reg .b32 pair;
+    cvt.u32.u16 pair, $2;
+    dp4a.s32.s32 $0, pair, 0x0001, 0x4B400000;
+    dp4a.s32.s32 $1, pair, 0x0100, 0x4B400000;
+}""")
+
+# 1 / (1 + 2^(-x log2 e)). Triton's own exp and division spend seven more instructions on results below 2^-126.
+_SIGMOID = tl.constexpr("""{
+    .reg .f32 t;
+    mul.f32 t, $1, 0fBFB8AA3B;
+    ex2.approx.ftz.f32 t, t;
+    add.f32 t, t, 0f3F800000;
+    rcp.approx.ftz.f32 $0, t;
+}""")
 
 _ROUND_TRIP = "{{ .reg .b16 a, b; .reg .b32 pair; {} }}"
 _THROUGH_FP8 = (
@@ -63,13 +86,23 @@ def either(x: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def widened_bytes(x: tl.tensor) -> tl.tensor:
+    """An int8 tile in float32. Its bytes are taken as they lie in the registers, or they would be packed anew."""
+    if is_in_pairs(x):
+        bits = tl.inline_asm_elementwise(_WIDEN_TWO_BYTES, "=r,=r,h", [x], tl.int32, is_pure=True, pack=2)
+    else:
+        bits = tl.inline_asm_elementwise(_WIDEN_FOUR_BYTES, "=&r,=&r,=&r,=&r,r", [x], tl.int32, is_pure=True, pack=4)
+    return bits.to(tl.float32, bitcast=True) - 12582912.0
+
+
+@triton.jit
 def convert(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The device's side of `layouts.dtypes.convert`."""
-    BYTE: tl.constexpr = x.dtype == tl.int8
-    if x.dtype.primitive_bitwidth < 32:
+    WIDENS_BYTES: tl.constexpr = not INTERPRETED and x.dtype == tl.int8 and dtype == tl.float32 and x.numel > 1
+    if x.dtype.primitive_bitwidth < 32 and not WIDENS_BYTES:
         x = cast(x, tl.float32 if x.dtype.is_floating() else tl.int32)
-    if BYTE and dtype == tl.float32:  # added to the bits of 1.5 * 2^23, which avoids the slow conversion unit
-        result = (x + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+    if WIDENS_BYTES:
+        result = widened_bytes(x)
     elif dtype == tl.int1:
         result = truth(x)
     elif dtype.is_floating():
@@ -94,7 +127,7 @@ def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         result = tl.inline_asm_elementwise(_THROUGH_BFLOAT16, "=f,f", [x], tl.float32, is_pure=True, pack=1)
     elif dtype == tl.float8e4nv:
         result = tl.inline_asm_elementwise(_THROUGH_E4M3, "=f,f", [x], tl.float32, is_pure=True, pack=1)
-    elif has_fp8_instructions():
+    elif capability() >= 89:
         result = tl.inline_asm_elementwise(_THROUGH_E5M2, "=f,f", [x], tl.float32, is_pure=True, pack=1)
     else:
         result = cast(cast(x, dtype), tl.float32)
@@ -188,7 +221,11 @@ def relu_backward(
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp(-x))
+    if not INTERPRETED and x.dtype == tl.float32:
+        result = tl.inline_asm_elementwise(_SIGMOID, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        result = 1 / (1 + tl.exp(-x))
+    return result
 
 
 @triton.jit

@@ -31,6 +31,7 @@ from ..program.launch import Hook, Launch
 _LARGEST_TILE = 16384  # values of 4 bytes, which 16 warps hold in registers
 _LOOPING_TILE = 4096
 _PIPELINED_BYTES = 16384  # of one tile's loads
+_WARP_ROWS = 256
 _FEW_RESULTS = 1024
 _PASS_MICROSECONDS = 0.4  # the latency of one tile's loads
 
@@ -173,7 +174,17 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
         least_rows = min(triton.next_power_of_2(rows), max(1, line_bytes // group.narrowest_element))
         config = _fit(rows, columns, least_rows, live, device)
         found[config] = Candidate(config, _microseconds(group, config, len(phases), device))
+    if _suits_single_warps(group, len(phases)):
+        config = Config(_WARP_ROWS, 4 if columns <= 64 else 8, warps=1)
+        found = {config: Candidate(config, LAUNCH_MICROSECONDS + memory_microseconds(group.traffic, device))} | found
     return sorted(found.values(), key=lambda candidate: candidate.microseconds)
+
+
+def _suits_single_warps(group: Group, phases: int) -> bool:
+    """Whether there are many short rows side by side, as in pooling a small image. Each thread then sums its own."""
+    rows, columns = space_of(group).extents
+    is_one_pass = phases == 1 and len(group.reductions) == 1 and not _stores_along_columns(group)
+    return is_one_pass and rows_are_adjacent(group) and columns <= _WARP_ROWS and rows >= 64 * _WARP_ROWS
 
 
 def _fit(rows: int, columns: int, least_rows: int, live: int, device: Device) -> Config:

@@ -35,6 +35,8 @@ class ConvAxis(NamedTuple):
     """For a kernel that tiles the outputs in boxes, those in one. They are `input_dilation` apart, to share taps."""
     tiles: int = 1
     """For such a kernel, the boxes along this axis."""
+    skips_padding: bool = True
+    """Whether it leaves out the taps that lie in the padding for a whole box."""
 
     @classmethod
     def identity(cls, extent: int) -> "ConvAxis":

@@ -8,14 +8,12 @@ import triton.language as tl
 WARPGROUP = 4
 """Warps. A role of fewer still takes the registers of a whole warpgroup."""
 
-LAUNCH_REGISTERS = {3: 168, 4: 128}
+LAUNCH_REGISTERS = {3: 168, 4: 128, 5: 96}
 """Per thread at the start, by the most warpgroups that the kernel has."""
 TMA_PRODUCER_REGISTERS = tl.constexpr(40)
 PROLOGUE_PRODUCER_REGISTERS = tl.constexpr(72)
-CONSUMER_REGISTERS = tl.constexpr(232)
-"""For each of two consumer warpgroups, beside a TMA producer."""
-CONSUMER_REGISTERS_WITH_PROLOGUE = tl.constexpr(200)
-"""For each of two consumer warpgroups, beside both producers."""
+CONSUMER_REGISTERS = {3: 232, 4: 200, 5: 144}
+"""For each of two consumer warpgroups, by the kernel's warpgroups. Those past the third run a prologue."""
 MAX_ACCUMULATOR_REGISTERS = 128
 
 RESERVED_SHARED_BYTES = 1024

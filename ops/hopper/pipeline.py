@@ -70,10 +70,19 @@ def producer_acquire(pipeline: Pipeline, state: PipelineState) -> None:
 
 
 @gluon.jit
+def full_barrier(pipeline: Pipeline, state: PipelineState) -> gl.shared_memory_descriptor:
+    """The barrier that a stage's TMA loads must signal."""
+    return pipeline.full_barriers.index(state.stage)
+
+
+@gluon.jit
 def producer_commit(pipeline: Pipeline, state: PipelineState, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Say how many bytes will fill a stage. Gives the barrier that its TMA loads must signal."""
-    full = pipeline.full_barriers.index(state.stage)
-    mbarrier.expect(full, BYTES)
+    """Say how many bytes will fill a stage. Gives its `full_barrier`."""
+    full = full_barrier(pipeline, state)
+    if BYTES > 0:
+        mbarrier.expect(full, BYTES)
+    else:
+        mbarrier.arrive(full)
     return full
 
 

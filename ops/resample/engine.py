@@ -21,9 +21,9 @@ from ..passes.group import Group
 from ..program.device import Device
 from ..program.launch import Launch
 from .axis import ResampleAxis, axes_of
-from .descriptor import PaddingMode
+from .descriptor import PaddingMode, ResampleMode
 from .kernel import Constants, resample_kernel
-from .operations import Resample
+from .operations import Resample, ResampleForward
 
 
 class Config(NamedTuple):
@@ -34,12 +34,19 @@ class Config(NamedTuple):
     warps: int
 
 
-def _unrolled_visits(d: ResampleAxis, h: ResampleAxis, w: ResampleAxis) -> int:
-    """The visits to unroll: a whole small window, or else one short row of it."""
+def _unrolled_visits(d: ResampleAxis, h: ResampleAxis, w: ResampleAxis, picks_bytes: bool) -> int:
+    """The visits to unroll: a whole small window, or else one short row of it. A loop would unpack its bytes."""
     visits = d.visits * h.visits * w.visits
-    if visits < 10:
+    if visits < (50 if picks_bytes else 10):
         return visits
     return w.visits if w.visits < 5 else 1
+
+
+def _picks_bytes(op: Resample) -> bool:
+    """Whether it only chooses among int8 values, and gives them as they are."""
+    picks = isinstance(op, ResampleForward) and (op.desc.mode.is_nearest or op.desc.mode is ResampleMode.MAXPOOL)
+    are_bytes = op.source.data_type is op.output_tensor.data_type is DataType.INT8
+    return picks and are_bytes and (op.idx, op.alpha, op.beta) == (None, 1, 0)
 
 
 def candidates(group: Group, device: Device) -> list[Candidate]:
@@ -49,7 +56,8 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     pixels = triton.next_power_of_2(math.prod(group.domain) // source.shape[1])
     block_channels = min(channels, 128 // source.data_type.size if source.layout.run(1) > 1 else 8)
     microseconds = LAUNCH_MICROSECONDS + memory_microseconds(group.traffic, device)
-    configs = [Config(min(pixels, elements // block_channels), block_channels, 4) for elements in (1024, 2048)]
+    tiles = (2048, 4096, 1024) if source.data_type.size == 1 else (1024, 2048)  # the first has 16 bytes per thread
+    configs = [Config(min(pixels, elements // block_channels), block_channels, 4) for elements in tiles]
     return [Candidate(config, microseconds) for config in dict.fromkeys(configs)]
 
 
@@ -74,12 +82,14 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         pads_with_zeros=op.desc.padding_mode is PaddingMode.ZERO_PAD and op.desc.has_window,
         propagates_nan=op.desc.nan_propagation is NanPropagation.PROPAGATE_NAN,
         has_index=op.idx is not None,
+        picks_bytes=_picks_bytes(op),
         index_type=tl.int64 if largest >= INT32_LIMIT else tl.int32,
-        unrolled=_unrolled_visits(d, h, w),
+        unrolled=_unrolled_visits(d, h, w, _picks_bytes(op)),
     )
     spatial: list[list[int]] = [[] for _ in range(5 - rank)] + [[axis] for axis in range(2, rank)]
     sources = Space(op.source.shape, dict(zip("ndhwc", [[0], *spatial, [1]], strict=True)))
-    load = load_hook("load", arguments, sources, op.source, op.working_type, group.prologue_of(op.source))
+    blend = Pointwise.blend(DataType.INT8, op.output_tensor) if geometry.picks_bytes else op.blend
+    load = load_hook("load", arguments, sources, op.source, blend.x.data_type, group.prologue_of(op.source))
     load_index, given = None, []
     if op.idx and w.backward:
         load_index = load_hook("load_index", arguments, sources, op.idx, DataType.INT32, group.prologue_of(op.idx))
@@ -88,7 +98,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         group = replace(group, epilogue=(Pointwise.copy(given[0], op.idx), *group.epilogue))
     space = Space(group.domain, dict(zip(("pixel", "c"), op.bands, strict=True)))
     bands = [Band(["pixel"], 0, triton.cdiv(pixels, config.block_pixels)), Band("c", 1, geometry.channel_tiles)]
-    epilogue = lower_epilogue(group, arguments, space, bands, device, scratch, op.blend, given)
+    epilogue = lower_epilogue(group, arguments, space, bands, device, scratch, blend, given)
     constants = {
         "G": geometry,
         "WORKING": TRITON_TYPES[op.working_type],

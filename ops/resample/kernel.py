@@ -10,9 +10,20 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..codegen.language import pdl_wait
+from ..codegen.language import INTERPRETED, capability, pdl_wait
 from ..codegen.pointwise_functions import divide
 from .axis import MAXPOOL, ResampleAxis, divisor, tap_of, visit
+
+# The odd bytes lead their 16-bit halves as they are, and the even ones after a shift.
+_LARGER_BYTES = tl.constexpr("""{
+    .reg .b32 a, b, even, odd;
+    or.b32 b, $2, $3;
+    max.s16x2 odd, $1, b;
+    shl.b32 a, $1, 8;
+    shl.b32 b, b, 8;
+    max.s16x2 even, a, b;
+    prmt.b32 $0, even, odd, 0x7351;
+}""")
 
 
 class Constants(NamedTuple):
@@ -29,9 +40,22 @@ class Constants(NamedTuple):
     pads_with_zeros: bool
     propagates_nan: bool
     has_index: bool
+    picks_bytes: bool
+    """Whether each result is one of its int8 sources, which are then never widened."""
     index_type: tl.dtype
     unrolled: int
     """The visits in one iteration of the loop."""
+
+
+@triton.jit
+def larger_bytes(a: tl.tensor, b: tl.tensor, counts: tl.tensor) -> tl.tensor:
+    """The maximum of two int8 tiles, or a where b does not count and is 0. Hopper takes four at a time."""
+    lowest = tl.broadcast(tl.where(counts, 0, -128).to(tl.int8), b)[0]  # Triton miscompiles a load's `other=-128`
+    result = tl.maximum(a, b | lowest).to(tl.int8)
+    if not INTERPRETED:
+        if capability() >= 90:
+            result = tl.inline_asm_elementwise(_LARGER_BYTES, "=r,r,r,r", [a, b, lowest], tl.int8, is_pure=True, pack=4)
+    return result
 
 
 @triton.jit
@@ -57,7 +81,10 @@ def resample_kernel(
     SEEKS_MAXIMUM: tl.constexpr = G.w.mode == MAXPOOL and not G.w.backward
 
     pdl_wait(USE_PDL)
-    acc = tl.full((G.block_pixels, G.block_channels), float("-inf") if SEEKS_MAXIMUM else 0, WORKING)
+    if G.picks_bytes:
+        acc = tl.full((G.block_pixels, G.block_channels), -128, tl.int8)
+    else:
+        acc = tl.full((G.block_pixels, G.block_channels), float("-inf") if SEEKS_MAXIMUM else 0, WORKING)
     chosen = tl.full((G.block_pixels, G.block_channels), -1, tl.int32)
     VISITS: tl.constexpr = G.d.visits * G.h.visits * G.w.visits
     for number in tl.range(VISITS, loop_unroll_factor=G.unrolled):
@@ -66,10 +93,12 @@ def resample_kernel(
         q, q_ok, q_weight = visit(w, number, G.w, WORKING)
         coords, masks = (n, o, p, q, c), (pixel_ok, o_ok, p_ok, q_ok, c_ok)
         value = LOAD(args, coords, masks)
-        if SEEKS_MAXIMUM:
+        counts = (o_ok & p_ok & q_ok) | G.pads_with_zeros
+        if G.picks_bytes:
+            acc = larger_bytes(acc, value, counts) if SEEKS_MAXIMUM else value
+        elif SEEKS_MAXIMUM:
             if not G.propagates_nan:
                 value = tl.where(value == value, value, float("-inf"))
-            counts = (o_ok & p_ok & q_ok) | G.pads_with_zeros
             if G.has_index:
                 better = counts & ((chosen < 0) | (~(value <= acc) & (acc == acc)))
                 acc = tl.where(better, value, acc)

@@ -7,6 +7,8 @@ from support.directions import convolution
 from support.geometries import GEOMETRIES
 from support.graphs import assert_matches, engine_of, plan_of, run, short_graph, with_knobs
 
+import tridnn.frontend as fe
+from tridnn.layouts import to_vect_c
 from tridnn.ops.engine.protocol import Declined
 from tridnn.ops.hopper.support import require_hopper
 
@@ -189,3 +191,42 @@ def test_interleaved_maps(handle, dtype, halo):
     shapes = [21, 96, 29, 31], [96, 96, 3, 3], {"pre": [1, 1]}
     problem = convolution(handle, "y", shapes, dtype, "x32", alpha=2**-12, beta=1.0)
     check_knobs(*problem, UPRIGHT | {"halo": halo, "width": 4, "repack": 0})
+
+
+@pytest.mark.parametrize("shape", [TRANSPOSED, UPRIGHT, UPRIGHT | {"consumers": 1, "warps": 8}], ids=["1", "2", "3"])
+@pytest.mark.parametrize(("dtype", "layout"), [(torch.float16, "nhwc"), (torch.int8, "x32")], ids=str)
+@pytest.mark.parametrize(
+    ("wanted", "filters", "geometry", "halo"),
+    [
+        ("y", [160, 64, 1, 1], {}, 0),
+        ("y", [96, 32, 3, 3], {"pre": [1, 1]}, 0),
+        ("y", [64, 32, 3, 2], {"pre": [1, 1], "stride": [2, 1], "flip": True}, 1),
+        ("x", [32, 64, 3, 3], {"pre": [1, 1]}, 1),
+    ],
+)
+def test_a_resident_filter(handle, wanted, filters, geometry, halo, dtype, layout, shape):
+    shapes = [40, filters[1], 64, 61], filters, geometry
+    graph, values, expected = convolution(handle, wanted, shapes, dtype, layout, alpha=2**-10, beta=1.0)
+    knobs = shape | {"halo": halo, "repack": 0}
+    assert plan_with(graph, "hopper_conv", knobs).launches[-1].constants["G"].pipeline.resident_steps
+    check_knobs(graph, values, expected, knobs)
+
+
+@pytest.mark.parametrize("knobs", [UPRIGHT, TRANSPOSED, UPRIGHT | {"consumers": 1, "warps": 8}], ids=["1", "2", "3"])
+@pytest.mark.parametrize(("channels", "groups"), [(32, 1), (352, 1), (256, 2)])
+@pytest.mark.parametrize("lanes", [1, 32])
+def test_an_int8_prologue_with_vectors_fetched_ahead(handle, lanes, channels, groups, knobs):
+    shapes = [37, channels, 29, 31], [128, channels // groups, 1, 1]
+    x, w = (torch.randint(-128, 128, s, dtype=torch.int8).contiguous(memory_format=torch.channels_last) for s in shapes)
+    scale, shift = (torch.randint(-8, 9, [1, channels, 1, 1]) / 4 for _ in range(2))
+
+    exact = F.conv2d((x * scale + shift).round().clamp(-128, 127).double(), w.double(), groups=groups)
+    g = fe.GraphBuilder(handle)
+    x = to_vect_c(x, lanes) if lanes > 1 else x
+    symbols = [g.input_like(x, vectorized=lanes > 1), *map(g.input_like, (w, scale, shift))]
+    sums = (symbols[0] * symbols[2] + symbols[3]).to(torch.int8).conv(symbols[1])
+    y = sums.output(lanes=1, stride=[128 * 29 * 31, 1, 128 * 31, 128])
+    plan = plan_with(g.build(), "hopper_conv", knobs | {"block_m": 128, "repack": 0})
+    assert len(plan.launches) == 1
+    data = {symbol: t.to(handle.device) for symbol, t in zip(symbols, (x, w, scale, shift), strict=True)}
+    assert torch.equal(plan(data)[y].cpu().double(), exact)

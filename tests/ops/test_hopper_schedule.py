@@ -4,7 +4,9 @@ import math
 import random
 
 import pytest
+import torch
 
+import tridnn.frontend as fe
 from tridnn.ops.convolution.descriptor import Window
 from tridnn.ops.gemm.hopper import tiling
 
@@ -55,6 +57,19 @@ def test_boxes_fit_the_copy_engine_and_the_schedule_holds_each_tile_once(exact, 
         assert all((axis.box - 1) * axis.stride < 256 and axis.box * axis.tiles >= axis.outputs for axis in axes)
         taps = tiling.tile_taps(axes, 2)
         assert sorted(tile for row in tiling.balance_tiles(taps, 132) for tile in row) == list(range(len(taps)))
+
+
+@pytest.mark.parametrize("filters", [64, 256, 640, 1024])
+def test_each_program_keeps_to_the_filters_that_it_has_resident(filters):
+    g = fe.GraphBuilder(fe.Handle.for_target("h100"))
+    x, w = (torch.empty(s, dtype=torch.int8, device="meta") for s in ([64, 56, 56, 64], [filters, 3, 3, 64]))
+    g.input_like(x.permute(0, 3, 1, 2)).conv(g.input_like(w.permute(0, 3, 1, 2)), padding=1).output(torch.int8)
+    (launch,) = g.build().config().program.launches
+    constants, table = launch.constants["G"], launch.arguments[-1].values
+    assert constants.pipeline.resident_steps == 9
+    for start in range(0, len(table), constants.schedule_row_length):
+        tiles = table[start + 1 : start + 1 + table[start]]
+        assert len({tile % constants.filter_tiles for tile in tiles}) == 1
 
 
 def test_a_column_s_loads_hold_the_rows_that_each_of_its_taps_reads():

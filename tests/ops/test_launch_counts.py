@@ -93,3 +93,16 @@ def test_a_spelled_softmax_after_a_matmul_stays_whole(handle):
     exact = (a.double() @ b.double()).softmax(-1)
     plan = check_short(handle, lambda a, b: [spelled_softmax(a @ b).output()], (a, b), [exact])[0]
     assert kernels(plan) == ["product", "rows_kernel"]
+
+
+def test_an_int8_residual_is_stored_once_and_as_bytes(handle):
+    x, w = whole([2, 16, 5, 4], torch.int8), whole([16, 16, 1, 1], torch.int8)
+    first = F.conv2d(x.double(), w.double()).clamp(-128, 127)
+    exact = F.conv2d(first, w.double()) + first * 0.5 + 3
+
+    def layers(x, w):
+        q = x.conv(w).to(torch.int8)
+        return [(q.conv(w) + (q * 0.5 + 3)).output()]
+
+    producer, _ = check_short(handle, layers, (x, w), [exact])[0].engine_config.groups
+    assert [tensor.data_type.dtype for tensor in producer.stored] == [torch.int8]

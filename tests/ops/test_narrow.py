@@ -21,6 +21,7 @@ DEPTHWISE = {
 FOLDED = {
     "stem": ([2, 3, 13, 12], [16, 3, 7, 7], {"stride": [2, 2], "pre": [3, 3]}),
     "unreached rows, flipped": ([1, 2, 12, 7], [9, 2, 4, 3], {"stride": [3, 1], "post": [0, 2], "flip": True}),
+    "a row of taps that is padded": ([2, 3, 9, 10], [16, 3, 3, 3], {"pre": [1, 1], "flip": True}),
     "patches": ([2, 3, 8, 12], [24, 3, 4, 4], {"stride": [4, 4]}),
 }
 MERGED = {
@@ -86,6 +87,14 @@ def test_depthwise_with_a_prologue_and_a_reduction(handle, dtype):
     results = plan_of(engine_of(graph, "depthwise").engine_configs[0])(data)
     assert_matches(results[y].cpu(), exact)
     assert_matches(results[total].cpu(), exact.sum((0, 2, 3), keepdim=True))
+
+
+def test_the_largest_int8_depthwise_sums_are_exact(handle):
+    x, w = (torch.full(shape, -128, dtype=torch.int8) for shape in ([1, 2, 9, 10], [2, 1, 9, 9]))
+    w[1], x[0, :, 0, 0] = 127, 1
+    graph, data, y = short_graph(handle, lambda x, w: x.conv(w).output(), x, w)
+    found = plan_of(engine_of(graph, "depthwise").engine_configs[0])(data)[y]
+    assert torch.equal(found.cpu().double(), F.conv2d(x.double(), w.double(), groups=2))
 
 
 @pytest.mark.parametrize("beside", [1, 4])

@@ -94,3 +94,10 @@ def test_softmax_through_the_builders_in_place(any_handle):
 def test_a_mean_whose_sum_would_overflow(any_handle, shape, axis, dtype):
     x = torch.full(shape, 2.0**126, dtype=dtype)
     check_short(any_handle, lambda x: [x.mean(axis).output()], [x], [x.double().mean(axis, keepdim=True)])
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16], ids=str)
+def test_many_small_images_are_pooled_by_single_warps(handle, dtype):
+    x = random([17, 1000, 3, 3], dtype).contiguous(memory_format=torch.channels_last)
+    plans = check_short(handle, lambda x: [x.mean([2, 3]).output()], [x], [x.double().mean((2, 3))])
+    assert any("warps=1" in plan.engine_config.describe() for plan in plans)

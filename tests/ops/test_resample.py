@@ -116,6 +116,20 @@ def test_int8_averages_round_ties_to_even(any_handle):
     check_short(any_handle, lambda x: [x.avg_pool([2, 3]).output(torch.int8)], [x], [exact])
 
 
+@pytest.mark.parametrize("channels", [3, 64])
+def test_int8_is_picked_as_it_is(any_handle, channels):
+    """The first image is all negative, so padding that counted as anything but the lowest value would show."""
+    x = torch.randint(-128, 128, [2, channels, 7, 6], dtype=torch.int8).contiguous(memory_format=torch.channels_last)
+    x[0] = -1 - x[0].abs().clamp(min=0)
+
+    def layers(x):
+        return [y.output() for y in (x.max_pool(3, 2, 1), x.max_pool(5, 1, 2), x.interpolate([14, 9]))]
+
+    wide = x.double()
+    exact = [F.max_pool2d(wide, 3, 2, 1), F.max_pool2d(wide, 5, 1, 2), F.interpolate(wide, (14, 9))]
+    check_short(any_handle, layers, [x], exact)
+
+
 def test_cudnns_fractions_for_doubling(any_handle):
     half = Fraction(1, 2)
     desc = described(

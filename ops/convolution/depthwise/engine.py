@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import triton
 
+from ....layouts import DataType
 from ...codegen.hooks import INT32_LIMIT, Arguments, load_hook
 from ...codegen.language import TRITON_TYPES
 from ...codegen.names import kernel_name
@@ -30,6 +31,7 @@ _MOST_REGISTERS = 220
 _LATENCY = 1300  # cycles
 _FIRST_VISIT = 6  # cycles to fetch an instruction
 _UNROLLINGS = ((1, 1), (2, 1), (4, 1), (2, 2), (2, 4))  # rows ahead, and columns beside
+_WIDE_BYTES = 1.15
 _KEPT = 12
 
 
@@ -138,12 +140,15 @@ def _candidate(group: Group, config: Config, device: Device, adjacent: bool) -> 
     elements = config.block_columns * config.block_channels
     loads = G.phases * len(G.offsets) + G.beside
     run = size * (config.block_channels if adjacent else min(config.block_columns, G.w.outputs))
-    instructions = elements * (G.beside * G.h.taps * G.w.taps + loads) + 32 * config.warps * (6 * loads + 10)
+    widening = 3 if size == 1 else 1  # instructions for each element that is loaded
+    instructions = elements * (G.beside * G.h.taps * G.w.taps + loads * widening) + 32 * config.warps * (6 * loads + 10)
     step = max(instructions / 110, loads * elements * size / min(run, 96))
     cycles = steps * max(
         step * triton.cdiv(programs, device.multiprocessors), _LATENCY / G.ahead * triton.cdiv(programs, resident)
     )
     cycles += _FIRST_VISIT * G.ahead * instructions / (32 * config.warps)
+    if size == 1 and config.block_channels > 64:  # its warps then lie across the channels, and share no lines
+        cycles *= _WIDE_BYTES
     busy = cycles / device.cycles_per_microsecond
     moving = memory_microseconds(group.traffic, device) * (1 + 4 / max(run, 32))
     microseconds = LAUNCH_MICROSECONDS + extra + max(busy, moving) + min(busy, moving) / 4
@@ -203,11 +208,11 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         Band("k", 1, G.channel_tiles),
     ]
     epilogue = lower_epilogue(group, arguments, problem.space(group.domain), bands, device, scratch, conv.blend)
+    # float32 multiplies twice as fast as int32, and holds any sum of this few int8 products exactly.
+    accumulator = DataType.FLOAT if operands is DataType.INT8 else operands.register_type
     constants |= {
-        "ACCUMULATOR": TRITON_TYPES[operands.register_type],
-        "LOAD_W": load_hook(
-            "load_w", arguments, filter_space(conv.problem), weights, (operands, operands.register_type)
-        ),
+        "ACCUMULATOR": TRITON_TYPES[accumulator],
+        "LOAD_W": load_hook("load_w", arguments, filter_space(conv.problem), weights, (operands, accumulator)),
         "EPILOGUE": epilogue.hook,
     }
     programs = triton.cdiv(G.h.outputs, G.block_rows) * G.column_tiles * G.channel_tiles

@@ -143,6 +143,12 @@ def slide(sums: tl.tuple, inputs: tl.tuple, weights: tl.tuple, G: tl.constexpr) 
 
 
 @triton.jit
+def as_integer(x: tl.tensor) -> tl.tensor:
+    """A whole float32 below 2^22 as an int32. It is read from the bits of a sum, to spare the conversion unit."""
+    return (x + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+
+
+@triton.jit
 def depthwise_kernel(
     args: tl.tuple,
     G: tl.constexpr,
@@ -183,7 +189,10 @@ def depthwise_kernel(
                 for b in tl.static_range(G.beside):
                     slots = ((column_tile * G.h.outputs + p) * G.beside + b, channel_tile)
                     masks = (n_ok, n_ok, p < end, has_output(tile, b, G), c_ok)
-                    EPILOGUE(args, (sums[b][G.depth - 1],), (n, 0, p, q + b, c), masks, slots)
+                    total = sums[b][G.depth - 1]
+                    if coming[i][0].dtype == tl.int8:
+                        total = as_integer(total)
+                    EPILOGUE(args, (total,), (n, 0, p, q + b, c), masks, slots)
         coming = later
 
 

@@ -19,10 +19,11 @@ from ...program.device import Device
 from ...program.launch import Launch
 from ...shape.rearrange import Source, fill, rearrange
 from ..descriptor import ConvDesc, ConvolutionMode, Window
-from ..operations import Convolution, ConvolutionBackwardData
+from ..operations import Convolution, ConvolutionBackwardData, ConvolutionForward
 from .rewrite import Rewritten, bare, channels_last_scratch
 
 _MOST_CHANNELS, _MOST_DEPTH = 8, 4096
+_LINE_BYTES = 128
 _COORDINATES: dict[str, Sequence[int]] = {"n": [0], "h": [2], "w": [3], "c": [1]}
 
 
@@ -75,8 +76,8 @@ def _filter_axis(window: Window) -> ConvAxis:
     return ConvAxis(window.taps, patches, taps=window.stride, stride=window.stride)
 
 
-def _image_axis(window: Window) -> ConvAxis:
-    patches = window.outputs + _filter_axis(window).outputs - 1
+def _image_axis(window: Window, filter_axis: ConvAxis) -> ConvAxis:
+    patches = window.outputs + filter_axis.outputs - 1
     return ConvAxis(window.size, patches, taps=window.stride, stride=window.stride, padding=window.pre_padding)
 
 
@@ -96,7 +97,10 @@ def space_to_depth(group: Group, conv: Convolution, device: Device, scratch: Scr
         raise Declined("it takes no dilation, and no stride that is longer than the filter")
     depth += -depth % (VECTOR_BYTES // conv.operand_type.size)
     r, s = map(_filter_axis, windows)
-    h, w = map(_image_axis, windows)
+    row_bytes = s.outputs * depth * conv.operand_type.size
+    if isinstance(conv, ConvolutionForward) and depth.bit_count() == 1 and row_bytes < _LINE_BYTES:
+        s = s._replace(outputs=triton.next_power_of_2(s.outputs))  # TMA is slow on rows that end inside its box
+    h, w = map(_image_axis, windows, (r, s))
 
     before: list[Launch] = []
     after: list[Launch] = []

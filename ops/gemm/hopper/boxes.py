@@ -82,13 +82,17 @@ def typed_stage_rows(
     FIRST: gl.constexpr,
     ROWS: gl.constexpr,
     DTYPE: gl.constexpr,
-    P: gl.constexpr,
+    G: gl.constexpr,
 ) -> gl.shared_memory_descriptor:
     """Some rows of a stage of x, in any type. The stage holds more rows of a narrower type than of its own."""
+    P: gl.constexpr = G.pipeline
     GROWTH: gl.constexpr = stages.dtype.primitive_bitwidth // DTYPE.primitive_bitwidth
     COLUMNS: gl.constexpr = stages.shape[2]
     start = stage_rows(stages, stage, FIRST // GROWTH, ROWS // GROWTH, P)
-    if P.column_taps > 1:
+    if G.x_vectors.lanes:
+        whole = reinterpret(start, DTYPE, start.shape, start.layout)
+        rows = whole.slice(FIRST, ROWS) if P.x_rows > ROWS else whole
+    elif P.column_taps > 1:
         rows = reinterpret(start, DTYPE, [ROWS, COLUMNS], swizzled(DTYPE, COLUMNS))
     else:
         chunks = reinterpret(start, DTYPE, [GROWTH * P.x_rows // ROWS, ROWS, COLUMNS], swizzled(DTYPE, COLUMNS))

@@ -26,6 +26,11 @@ class Config(NamedTuple):
     """Whether x is copied to channels-last even though it could be read in place. The copy runs its prologue."""
     tf32: int = 0
 
+    @property
+    def accumulator_registers(self) -> int:
+        """Of each thread of a consumer."""
+        return self.block_m * self.block_n // (32 * self.warps)
+
 
 KNOBS = {
     "block_m": (64, 128, 256),
@@ -70,5 +75,5 @@ def check_registers(config: Config) -> None:
         raise Declined("two consumers have 4 warps each")
     if (config.block_n if config.transposed else config.block_m) < 16 * config.warps:
         raise Declined(f"{config.warps} warps multiply at least {16 * config.warps} rows")
-    if config.block_m * config.block_n > MAX_ACCUMULATOR_REGISTERS * 32 * config.warps:
+    if config.accumulator_registers > MAX_ACCUMULATOR_REGISTERS:
         raise Declined(f"its sums would take more than {MAX_ACCUMULATOR_REGISTERS} registers of each thread")

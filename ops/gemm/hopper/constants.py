@@ -32,6 +32,8 @@ class PipelineShape(NamedTuple):
     column_taps: int
     panels: int = 1
     """The vectors of NCHW_VECT_C in a stage with a halo. Each is multiplied by itself, since they lie too far apart."""
+    resident_steps: int = 0
+    """If w stays in shared memory, the steps of a tile, each with a place of its own. x's ring is then the only one."""
 
 
 class OutputBuffers(NamedTuple):
@@ -71,6 +73,8 @@ class Constants(NamedTuple):
     """1, or 2 that take tiles in turn, so that one's epilogue runs under the other's wgmmas."""
     warps: int
     """Per consumer."""
+    consumer_registers: int
+    prologue_warps: int
     transposed: bool
     """Whether a tile is filters x pixels."""
     filters_last: bool

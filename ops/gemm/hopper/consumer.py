@@ -58,29 +58,54 @@ def wgmma_operands(
 
 
 @gluon.jit
+def multiply_step(
+    operands: Operands,
+    stages: gl.tuple,
+    running: gl.base_value,
+    LOAD: gl.constexpr,
+    TAP: gl.constexpr,
+    G: gl.constexpr,
+) -> gl.base_value:
+    """Issue the wgmmas for one of the taps that a load of x serves. `stages` has x's stage and w's."""
+    for panel in gl.static_range(G.pipeline.panels):
+        pixels = stage_rows(operands.x_stages, stages[0], panel * LOAD.pixels + LOAD.shifts[TAP], G.block_m, G.pipeline)
+        a, b = wgmma_operands(pixels, operands.w_stages.index(stages[1]), panel, G)
+        running = hopper.warpgroup_mma(a, b, running, is_async=True)
+    return running
+
+
+@gluon.jit
+def stages_before(step: gl.tensor, P: gl.constexpr) -> gl.tensor:
+    """How many stages of the pipeline this many steps take."""
+    return step // P.column_taps * len(P.loads) if P.resident_steps else step
+
+
+@gluon.jit
 def main_loop(operands: Operands, first: gl.tensor, end: gl.tensor, acc: gl.tensor, G: gl.constexpr) -> gl.base_value:
     """Issue the wgmmas of these steps. The last step's are left running, and its stage is not yet released."""
     P: gl.constexpr = G.pipeline
     running = hopper.warpgroup_mma_init(acc)
-    state = state_after(first, P.stages)
+    state = state_after(stages_before(first, P), P.stages)
     x_state = state_after(first // P.column_taps * len(P.loads), P.x_stages)
     previous = 0  # not `state.stage`: Triton would see the same value assigned in the loop, and never carry it
     for step in range(first, end, P.column_taps):
+        place = step - first
         for i in gl.static_range(len(P.loads)):
             for j in gl.static_range(len(P.loads[i].taps)):
-                consumer_wait(operands.pipeline, state)
+                if j == 0 or not P.resident_steps:
+                    consumer_wait(operands.pipeline, state)
                 if len(G.prologue_chunks) > 0 and j == 0:
                     mbarrier.wait(operands.prologue.computed.index(x_state.stage), x_state.phase)
-                for panel in gl.static_range(P.panels):
-                    pixels = stage_rows(
-                        operands.x_stages, x_state.stage, panel * P.loads[i].pixels + P.loads[i].shifts[j], G.block_m, P
+                w_stage = place if P.resident_steps else state.stage
+                running = multiply_step(operands, (x_state.stage, w_stage), running, P.loads[i], j, G)
+                place += 1
+                if j == len(P.loads[i].taps) - 1 or not P.resident_steps:
+                    running = hopper.warpgroup_mma_init(
+                        hopper.warpgroup_mma_wait(P.panels * (j + 1 if P.resident_steps else 1), deps=(running,))
                     )
-                    a, b = wgmma_operands(pixels, operands.w_stages.index(state.stage), panel, G)
-                    running = hopper.warpgroup_mma(a, b, running, is_async=True)
-                running = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(P.panels, deps=(running,)))
-                consumer_release(operands.pipeline, previous, step + i + j > first)
-                previous = state.stage
-                state = advance(state, P.stages)
+                    consumer_release(operands.pipeline, previous, step + i + (0 if P.resident_steps else j) > first)
+                    previous = state.stage
+                    state = advance(state, P.stages)
             x_state = advance(x_state, P.x_stages)
     return running
 
@@ -132,7 +157,8 @@ def consumer(
             if G.consumers == 2:
                 pass_turn(order_barriers, PIPELINE_TURN, CONSUMER)
             acc = hopper.warpgroup_mma_wait(0, deps=(running,))
-            consumer_release(operands.pipeline, (end + G.pipeline.stages - 1) % G.pipeline.stages, end > first)
+            last = (stages_before(end, G.pipeline) + G.pipeline.stages - 1) % G.pipeline.stages
+            consumer_release(operands.pipeline, last, end > first)
 
             scheduling_fence(order_barriers)  # or ptxas may round the sums before the wait for them
             given = (acc,) + fetched

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import triton
 
 from ...engine.cost import memory_microseconds
+from ...hopper.budgets import CONSUMER_REGISTERS, MIN_STAGES
 from ...ir.operation import Operation
 from ...ir.pointwise import Pointwise
 from ...ir.pointwise_modes import Kind, PointwiseMode
@@ -15,8 +16,10 @@ from ...program.device import Device
 from ..copies import repack_microseconds
 from ..problem import ConvAxis
 from .plan import KernelPlan
-from .tiling import balance_tiles, live_taps, tile_taps
+from .tiling import balance_tiles, mean_taps, tile_taps
 
+_OTHER_REGISTERS = 36  # of a consumer, beside its sums and vectors
+_LONE_VECTOR = 1.15
 _FEW_WAVES = 6  # up to which the schedule is worked out, since its unevenness then counts
 
 
@@ -30,13 +33,19 @@ class Rates(NamedTuple):
     box_bytes: float = 200
     """Bytes per cycle that TMA loads."""
     box_row: float = 1.7
-    """Cycles per row of a box of x, however short, so NCHW_VECT_C's vectors are dear unless they are interleaved."""
+    """Cycles per row of a box of x, or per line of memory in an interleaved one."""
+    vector_row: float = 1.0
+    """Cycles per vector of NCHW_VECT_C, where they are not interleaved."""
     filter_row: float = 1.6
     """Cycles per row of a box of w."""
     ragged_row: float = 4.1
     """Further cycles for a row that the tensor ends in the middle of."""
     step: float = 18
     """Cycles that any step of the main loop takes."""
+    thin_step: float = 45
+    """Further cycles for a step of a single wgmma per 32 bytes of depth, which hides less of that."""
+    shallow: float = 1.15
+    """How much longer a step takes in a pipeline of the fewest stages."""
     epilogue: float = 1000
     """Cycles that any tile's epilogue takes."""
     per_sum: float = 3.2
@@ -47,14 +56,22 @@ class Rates(NamedTuple):
     """Cycles per accumulator element, for each full-size tensor that goes through pointers."""
     per_scattered_byte: float = 3.4
     """Cycles per accumulator element, for each 8-bit tensor that a transposed tile stages."""
+    per_spilled_register: float = 0.3
+    """Cycles per accumulator element, for each register that the sums and the per-channel vectors need and lack."""
     per_plane_vector: float = 30
     """Cycles for each vector of a plane that a thread moves."""
     per_plane_row: float = 500
     """Cycles for each row of a plane's box, shared among that row's pixels."""
+    prologue_step: float = 280
+    """Cycles for the prologue's barriers and fence, at each step."""
     per_element: float = 10
     """Cycles for each element that one prologue thread computes."""
     per_prologue_operation: float = 3.5
     """Further cycles per such element, for each operation of the prologue."""
+    byte_share: float = 0.55
+    """Of that time, what an int8 element takes."""
+    second_warpgroup: float = 0.85
+    """And what is left of it with twice the warps. Shared memory's bandwidth keeps it from halving."""
     launch_microseconds: float = 0.9
     overlap: float = 0.38
     """The share of the shorter of computing and moving that the longer does not hide."""
@@ -81,7 +98,7 @@ def with_memory(cycles: float, traffic: int, device: Device) -> float:
 def microseconds(plan: KernelPlan) -> float:
     """The estimate for the kernel and the copies before it. Of two consumers, one's epilogue hides under the other."""
     device, problem = plan.device, plan.problem
-    waves, taps = _busiest_program(plan.tile.walked_axes, plan.tile.filter_tiles, device.multiprocessors)
+    waves, taps = _busiest_program(plan.tile.walked_axes, plan.tile.filter_tiles, plan.programs)
     main, epilogue = (
         taps * plan.shared.pipeline.column_taps * plan.tile.channel_steps * _step_cycles(plan),
         _epilogue_cycles(plan),
@@ -92,7 +109,19 @@ def microseconds(plan: KernelPlan) -> float:
     copies = repack_microseconds(plan.x_source, plan.paths.x.tensor, device)
     if not problem.w_is_weights:
         copies += repack_microseconds(problem.w, plan.paths.w.tensor, device)
-    return copies + with_memory(cycles, plan.group.traffic, device)
+    return copies + with_memory(cycles, _traffic(plan), device)
+
+
+def _traffic(plan: KernelPlan) -> int:
+    """The group's bytes, less those of x that a stride steps over. Memory moves NCHW_VECT_C's vectors in pairs."""
+    *outer, columns = plan.tile.axes
+    read = math.prod(min(1, axis.taps / axis.stride) for axis in (outer if plan.paths.x.lanes else (*outer, columns)))
+    x = plan.paths.x.tensor
+    if plan.paths.copies_x:
+        return plan.group.traffic
+    if x.vector_count > 1 and columns.box == 1:  # and a box of one column uses half of each pair
+        read *= _LONE_VECTOR
+    return plan.group.traffic - int((1 - read) * x.packed_element_count * x.data_type.size)
 
 
 def _longer(a: float, b: float) -> float:
@@ -106,20 +135,25 @@ def _step_cycles(plan: KernelPlan) -> float:
     pixels = sum(load.pixels for load in plan.tile.loads) / plan.shared.pipeline.column_taps
     step_bytes, x_bytes = plan.tile.block_c * size, pixels * plan.tile.block_c * plan.paths.x.tensor.data_type.size
     shape = (config.block_n, config.block_m) if config.transposed else (config.block_m, config.block_n)
-    multiplying = instruction_cycles(*shape, step_bytes, size, x_bytes + config.block_n * step_bytes)
+    filters = 0 if plan.shared.pipeline.resident_steps else config.block_n  # that a step loads
+    multiplying = instruction_cycles(*shape, step_bytes, size, x_bytes + filters * step_bytes)
     rows = pixels * plan.tile.block_c / (plan.paths.x.lanes or plan.tile.block_c)
     if plan.x_vectors.units:
         rows = _lines(plan) * x_bytes / plan.tile.axes[-1].box / (plan.paths.x.lanes * size)
-    loading = rows * RATES.box_row + x_bytes / RATES.box_bytes + config.block_n * RATES.filter_row
+    per_row = RATES.vector_row if plan.paths.x.lanes and not plan.x_vectors.units else RATES.box_row
+    loading = rows * per_row + x_bytes / RATES.box_bytes + filters * RATES.filter_row
     if plan.problem.group_channels % plan.tile.block_c:
-        loading += (rows * (not plan.paths.x.lanes) + config.block_n) * RATES.ragged_row / plan.tile.channel_steps
+        loading += (rows * (not plan.paths.x.lanes) + filters) * RATES.ragged_row / plan.tile.channel_steps
     if plan.paths.computes_x:
         prologue = plan.group.prologue_of(plan.problem.x)  # whose ReLU is folded into its last rounding
         operations = _operations(op for op in prologue if op.desc.mode is not PointwiseMode.RELU_FWD)
-        loading = max(
-            loading, rows * plan.tile.block_c / 128 * (RATES.per_element + operations * RATES.per_prologue_operation)
-        )
-    return RATES.step + _longer(multiplying, loading)
+        elements = pixels * plan.tile.block_c / 128 * (RATES.second_warpgroup if plan.warpgroups == 5 else 1)
+        computing = elements * (RATES.per_element + operations * RATES.per_prologue_operation)
+        loading = max(loading, RATES.prologue_step + computing * (RATES.byte_share if size == 1 else 1))
+    cycles = RATES.step + _longer(multiplying, loading)
+    if plan.shared.pipeline.resident_steps and shape[0] == 16 * config.warps:
+        cycles += RATES.thin_step
+    return cycles * RATES.shallow if size == 1 and plan.shared.pipeline.stages == MIN_STAGES else cycles
 
 
 def _lines(plan: KernelPlan) -> float:
@@ -142,11 +176,21 @@ def _epilogue_cycles(plan: KernelPlan) -> float:
     )
     per_sum = RATES.per_sum + operations * RATES.per_operation
     per_sum += paths.through_pointers * RATES.per_unstaged_tensor + scattered * RATES.per_scattered_byte
+    per_sum += _spilled_registers(plan) * RATES.per_spilled_register
     if plan.plane_vector:  # a short row of a box uses little of each line of memory that it touches
         per_sum += (1 + bool(paths.input_plane)) * (
             RATES.per_plane_vector / plan.plane_vector + RATES.per_plane_row / plan.tile.axes[-1].box
         )
-    return RATES.epilogue + config.block_m * config.block_n / (32 * config.warps) * per_sum
+    return RATES.epilogue + config.accumulator_registers * per_sum
+
+
+def _spilled_registers(plan: KernelPlan) -> int:
+    """A thread holds a quarter of each per-channel vector, or in a transposed tile only a few of its values."""
+    config = plan.config
+    if config.transposed:
+        return 0
+    vectors = plan.paths.epilogue.vector_bytes * config.block_n // 16
+    return max(0, config.accumulator_registers + vectors + _OTHER_REGISTERS - CONSUMER_REGISTERS[plan.warpgroups])
 
 
 @functools.lru_cache(maxsize=256)
@@ -154,10 +198,6 @@ def _busiest_program(axes: tuple[ConvAxis, ...], filter_tiles: int, programs: in
     """The tiles of the program with the most work, and the sum of their taps."""
     waves = triton.cdiv(filter_tiles * math.prod(axis.tiles for axis in axes), programs)
     if waves > _FEW_WAVES:
-        return waves, waves * math.prod(map(_mean_taps, axes))
+        return waves, waves * math.prod(map(mean_taps, axes))
     taps = tile_taps(axes, filter_tiles)
     return waves, max(sum(taps[tile] for tile in row) for row in balance_tiles(taps, programs))
-
-
-def _mean_taps(axis: ConvAxis) -> float:
-    return sum(map(len, live_taps(axis))) / axis.tiles if axis.tiles <= 64 else axis.taps / axis.input_dilation

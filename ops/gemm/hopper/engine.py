@@ -48,12 +48,12 @@ def _configs(group: Group, problem: ImplicitGemmProblem) -> Iterator[Config]:
     with contextlib.suppress(Declined):
         paths = operand_paths(group, problem, TILES[0])
         if paths.x.lanes:
-            variants = [(halo, *rest) for halo in (0, 1) for rest in ((1, 0), (4, 0), (8, 0), (1, 1))]
+            variants = [(halo, *rest) for halo in (0, 1) for rest in ((1, 0), (2, 0), (4, 0), (8, 0), (1, 1))]
         elif any(has_pixels_adjacent(tensor, problem) for tensor in full_size(group.stored, group)):
             tiles, variants = PLANE_TILES, [(halo, width, 0) for halo in (0, 1) for width in (16, 32)]
-        elif problem.group_channels <= channels_per_step(problem, TILES[0], paths.x):
+        elif problem.group_channels <= channels_per_step(problem, TILES[0], paths):
             variants += [(1, 8, 0)]  # a pixel is one line of memory or less, so neighbours are worth having
-        if paths.computes_x:
+        if paths.computes_x and not paths.x.lanes:
             variants += [(halo, width, 1) for halo, width, _ in variants]
     tf32 = int(problem.operand_type is DataType.FLOAT)
     for tile in tiles:

@@ -4,8 +4,8 @@ M is a box of output pixels (rows x images x depth x columns), N is filters, and
 channels. TMA reads zeros outside a tensor, so shifting the box by a tap supplies the padding, and taps that lie wholly
 in the padding are skipped.
 
-The kernel is persistent and warp-specialised. One producer warp keeps a pipeline of shared-memory stages full, and a
-warpgroup runs the prologue if there is one (`producers.py`). One or two consumers issue the wgmmas and run the epilogue
+The kernel is persistent and warp-specialised. One producer warp keeps a pipeline of shared-memory stages full, and one
+or two warpgroups run the prologue, if any (`producers.py`). One or two consumers issue the wgmmas and run the epilogue
 (`consumer.py`), whose full-size tensors pass through shared memory (`staging.py`).
 """
 
@@ -14,12 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ...codegen.language import pdl_wait
-from ...hopper.budgets import (
-    CONSUMER_REGISTERS,
-    CONSUMER_REGISTERS_WITH_PROLOGUE,
-    PROLOGUE_PRODUCER_REGISTERS,
-    TMA_PRODUCER_REGISTERS,
-)
+from ...hopper.budgets import PROLOGUE_PRODUCER_REGISTERS, TMA_PRODUCER_REGISTERS
 from ...hopper.pipeline import make_order_barriers
 from ...hopper.tile_queue import read_queue
 from .consumer import TURNS, EpilogueTensors, consumer
@@ -62,8 +57,8 @@ def hopper_conv_kernel(
                 (prologue_producer, ((x[0], args), queue, operands, G, PROLOGUE_FETCH, PROLOGUE)),
                 (tma_producer, ((x, w), queue, operands, G)),
             ],
-            [G.warps, 4, 1],
-            [CONSUMER_REGISTERS_WITH_PROLOGUE, PROLOGUE_PRODUCER_REGISTERS, TMA_PRODUCER_REGISTERS],
+            [G.warps, G.prologue_warps, 1],
+            [G.consumer_registers, PROLOGUE_PRODUCER_REGISTERS, TMA_PRODUCER_REGISTERS],
         )
     elif G.consumers == 2:
         gl.warp_specialize(
@@ -73,7 +68,7 @@ def hopper_conv_kernel(
                 (tma_producer, ((x, w), queue, operands, G)),
             ],
             [G.warps, 1],
-            [CONSUMER_REGISTERS, TMA_PRODUCER_REGISTERS],
+            [G.consumer_registers, TMA_PRODUCER_REGISTERS],
         )
     elif PROLOGUE is not None:
         gl.warp_specialize(
@@ -82,7 +77,7 @@ def hopper_conv_kernel(
                 (prologue_producer, ((x[0], args), queue, operands, G, PROLOGUE_FETCH, PROLOGUE)),
                 (tma_producer, ((x, w), queue, operands, G)),
             ],
-            [4, 1],
+            [G.prologue_warps, 1],
             [PROLOGUE_PRODUCER_REGISTERS, TMA_PRODUCER_REGISTERS],
         )
     else:

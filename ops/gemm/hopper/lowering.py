@@ -9,7 +9,7 @@ from ...codegen.language import TRITON_TYPES
 from ...codegen.names import kernel_name
 from ...fusion.epilogue import Band, lower_epilogue
 from ...fusion.pointwise import repack
-from ...hopper.budgets import LAUNCH_REGISTERS, WARPGROUP
+from ...hopper.budgets import CONSUMER_REGISTERS, LAUNCH_REGISTERS, WARPGROUP
 from ...hopper.scheduler import Schedule
 from ...hopper.tma import TmaView
 from ...ir.tensor import Scratch, Tensor
@@ -29,7 +29,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     plan = plan_kernel(group, config, device, (scratch.new_id(), scratch.new_id()))
     paths, tile = plan.paths, plan.tile
     copies = copy_operands(group, (plan.problem.w, plan.x_source), (paths.w, paths.x), device, scratch)
-    schedule = Schedule.of(balance_tiles(tile_taps(tile.walked_axes, tile.filter_tiles), device.multiprocessors))
+    schedule = Schedule.of(balance_tiles(tile_taps(tile.walked_axes, tile.filter_tiles), plan.programs))
 
     args = Arguments()
     fetch = fetch_hook(args, paths.space, paths.epilogue.fetched)
@@ -52,8 +52,8 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         (x, w, args.collected(), inputs, outputs, schedule.table),
         constants,
         config.warps,
-        registers=LAUNCH_REGISTERS[4 if paths.computes_x else 3],
-        extra_warps=WARPGROUP * (config.consumers + paths.computes_x),
+        registers=LAUNCH_REGISTERS[plan.warpgroups],
+        extra_warps=WARPGROUP * config.consumers + plan.prologue_warps,
         name=kernel_name("hopper", group, (config.block_m, config.block_n, tile.block_c), bool(config.tf32)),
     )
     return [*copies, main, *epilogue.finishing]
@@ -93,6 +93,8 @@ def _constants(plan: KernelPlan, schedule: Schedule) -> Constants:
         channel_steps=tile.channel_steps,
         consumers=config.consumers,
         warps=config.warps,
+        consumer_registers=CONSUMER_REGISTERS[plan.warpgroups],
+        prologue_warps=plan.prologue_warps,
         transposed=bool(config.transposed),
         filters_last=plan.paths.filters_last,
         schedule_row_length=schedule.row_length,

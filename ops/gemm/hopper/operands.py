@@ -25,6 +25,7 @@ class Operands(NamedTuple):
 
     The pipeline follows w. A stage of x is filled with the first stage of w that goes with it, and has been released
     by the time that its next use is acquired, since there are as many stages of x as can be in use at once.
+    With a resident filter it follows x, and w arrives with the stages of the program's first tile.
     """
 
     x_stages: gl.shared_memory_descriptor
@@ -38,7 +39,8 @@ class Operands(NamedTuple):
 def allocate_operands(w: tma.tensor_descriptor, G: gl.constexpr) -> Operands:
     PANEL_COLUMNS: gl.constexpr = G.x_vectors.lanes if G.x_vectors.lanes else G.block_c
     x_stages = allocate_x_stages(w.dtype, G.pipeline, G.block_c // G.pipeline.panels, PANEL_COLUMNS)
-    w_stages = untracked(gl.allocate_shared_memory(w.dtype, [G.pipeline.stages] + w.block_type.shape, w.layout))
+    W_STAGES: gl.constexpr = G.pipeline.resident_steps if G.pipeline.resident_steps else G.pipeline.stages
+    w_stages = untracked(gl.allocate_shared_memory(w.dtype, [W_STAGES] + w.block_type.shape, w.layout))
     pipeline = make_pipeline(G.pipeline.stages)
     if len(G.prologue_chunks) > 0:
         prologue = PrologueBarriers(make_barriers(G.pipeline.x_stages), make_barriers(G.pipeline.x_stages))

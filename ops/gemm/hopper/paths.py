@@ -39,6 +39,8 @@ class EpiloguePaths:
     """If there is one, no output is staged by TMA."""
     through_pointers: int
     """How many full-size tensors take none of these paths."""
+    vector_bytes: int
+    """Of one channel, in all the inputs that do not vary with the pixel."""
 
     @property
     def given(self) -> list[Tensor]:
@@ -138,6 +140,11 @@ def _prologue_input(group: Group, problem: ImplicitGemmProblem, config: Config) 
     return source if fits else None
 
 
+def _computes_in_vectors(source: TmaView, problem: ImplicitGemmProblem, config: Config) -> bool:
+    """Whether a prologue can work on a stage of NCHW_VECT_C, where each result must take its own input's place."""
+    return source.tensor.data_type.size == problem.operand_type.size and not config.halo
+
+
 def _x_path(group: Group, problem: ImplicitGemmProblem, config: Config, copy_id: int) -> tuple[AxisMerge, TmaView]:
     """The best merge of axes that x and the epilogue's full-size tensors allow, and the view of x under it."""
     merges = axis_merges(problem)
@@ -148,7 +155,7 @@ def _x_path(group: Group, problem: ImplicitGemmProblem, config: Config, copy_id:
     x_is_ready = is_ready(problem.x, group, problem)
     source = problem.x if x_is_ready else _prologue_input(group, problem, config)
     in_place = view_under(merges[-1], source) if source and not config.repack else None
-    if in_place and (x_is_ready or not in_place.lanes):
+    if in_place and (x_is_ready or not in_place.lanes or _computes_in_vectors(in_place, problem, config)):
         x = in_place.tensor
     else:
         x = channels_last(problem.x, problem.channel_axes, problem.operand_type, copy_id)
@@ -182,7 +189,8 @@ def _epilogue_paths(group: Group, problem: ImplicitGemmProblem, config: Config, 
     loaded = _epilogue_inputs(group, problem)
     inputs, outputs = full_size(loaded, group), full_size(group.stored, group)
     most_fetched = _MAX_FETCHED if config.transposed else min(_MAX_FETCHED, _FETCHED_VALUES // config.block_n)
-    fetched = [t for t in loaded if t.shape != group.domain and _is_per_channel(t, problem)][:most_fetched]
+    vectors = [t for t in loaded if t.shape != group.domain and _is_per_channel(t, problem)]
+    fetched, vector_bytes = vectors[:most_fetched], sum(t.data_type.size for t in vectors)
     staged_inputs = staged(inputs, written=False)
 
     planes = [t for t in outputs if has_pixels_adjacent(t, problem) and t.data_type.size <= 4]
@@ -190,11 +198,11 @@ def _epilogue_paths(group: Group, problem: ImplicitGemmProblem, config: Config, 
     if not (config.transposed and planes):
         staged_outputs = staged(outputs, written=True)
         unstaged = len(inputs) + len(outputs) - len(staged_inputs) - len(staged_outputs)
-        return EpiloguePaths(fetched, staged_inputs, staged_outputs, None, None, unstaged)
+        return EpiloguePaths(fetched, staged_inputs, staged_outputs, None, None, unstaged, vector_bytes)
 
     left = [t for t in inputs if all(t != view.tensor for view in staged_inputs)]
     input_plane = next(
         (t for t in left if has_pixels_adjacent(t, problem) and t.data_type is planes[0].data_type), None
     )
     unstaged = len(left) - bool(input_plane) + len(outputs) - 1
-    return EpiloguePaths(fetched, staged_inputs, [], input_plane, planes[0], unstaged)
+    return EpiloguePaths(fetched, staged_inputs, [], input_plane, planes[0], unstaged, vector_bytes)

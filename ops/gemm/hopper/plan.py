@@ -1,12 +1,13 @@
 """How the Hopper kernel is set up for one group and one config: its paths, its tile and its shared memory."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 
 import triton
 
 from ...engine.protocol import Declined
-from ...hopper.budgets import MAX_STAGES, MIN_STAGES, RESERVED_SHARED_BYTES
+from ...hopper.budgets import MAX_ACCUMULATOR_REGISTERS, MAX_STAGES, MIN_STAGES, RESERVED_SHARED_BYTES, WARPGROUP
 from ...hopper.tma import SWIZZLE_BYTES, TmaView, Vectors
 from ...ir.tensor import Tensor
 from ...passes.group import Group
@@ -15,11 +16,14 @@ from ..problem import ConvAxis, ImplicitGemmProblem
 from .config import Config
 from .constants import Load, OutputBuffers, PipelineShape
 from .paths import ESTIMATING_IDS, OperandPaths, operand_paths
-from .tiling import choose_box, loads_in_use, loads_of
+from .tiling import choose_box, loads_in_use, loads_of, mean_taps
 from .views import merged_conv_axes
 
 _LONG_SUM = 12  # steps, under which a consumer's epilogue ends before the other's begins
-_PROLOGUE_CHUNK_BYTES = 8192  # of a stage, which the prologue's 128 threads hold at once
+_FEWEST_REUSES = 2  # tiles of a program, for its filters to stay in shared memory
+_MOST_IDLE = 0.05  # the share of the SMs, or of the wgmmas, that may go to waste for that
+_FEWEST_BYTES_AHEAD = 64 * 1024  # in x's ring, to hide the latency of memory
+_PROLOGUE_CHUNK_BYTES = 2048  # of a stage, which each of the prologue's warps holds at once
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,15 @@ class TileShape:
     """The channels of one step."""
     channel_steps: int
     filter_tiles: int
+
+    @property
+    def count(self) -> int:
+        return self.filter_tiles * math.prod(axis.tiles for axis in self.axes)
+
+    @property
+    def steps(self) -> int:
+        """Of a tile that skips no taps."""
+        return self.channel_steps * math.prod(axis.taps for axis in self.axes)
 
 
 @dataclass(frozen=True)
@@ -65,6 +78,21 @@ class KernelPlan:
         return self.problem.x if self.paths.copies_x else self.paths.x.tensor
 
     @property
+    def prologue_warps(self) -> int:
+        return prologue_warps(self.config) if self.paths.computes_x else 0
+
+    @property
+    def warpgroups(self) -> int:
+        """The most that the kernel has, by which its registers are budgeted."""
+        return 3 + self.prologue_warps // WARPGROUP
+
+    @property
+    def programs(self) -> int:
+        """The most that run. Taking every such tile in turn, each must keep to the filters that it has resident."""
+        spare = self.device.multiprocessors % self.tile.filter_tiles if self.shared.pipeline.resident_steps else 0
+        return self.device.multiprocessors - spare
+
+    @property
     def x_vectors(self) -> Vectors:
         columns = self.tile.axes[-1]
         return self.paths.x.vectors(columns.box, columns.stride)
@@ -80,33 +108,58 @@ def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[in
     """Raises Declined where the group and the config do not fit."""
     problem = ImplicitGemmProblem.of(group)
     paths = operand_paths(group, problem, config, copy_ids)
-    tile = tile_shape(problem, config, paths)
-    shared = shared_memory_plan(group, problem, config, paths, tile, device)
-    return KernelPlan(group, problem, config, device, paths, tile, shared)
+
+    def planned(is_resident: bool) -> KernelPlan:
+        tile = tile_shape(problem, config, paths, skips_padding=not is_resident)
+        shared = shared_memory_plan(group, problem, config, paths, tile, device, is_resident)
+        return KernelPlan(group, problem, config, device, paths, tile, shared)
+
+    streamed = planned(is_resident=False)
+    if _gains_by_resident_filter(streamed):
+        with contextlib.suppress(Declined):
+            return planned(is_resident=True)
+    return streamed
 
 
-def channels_per_step(problem: ImplicitGemmProblem, config: Config, x: TmaView) -> int:
+def _gains_by_resident_filter(streamed: KernelPlan) -> bool:
+    """Whether each program would load the same filters several times, and skips few of their taps."""
+    tile, programs = streamed.tile, streamed.device.multiprocessors
+    if streamed.paths.computes_x:  # the prologue sets the pace
+        return False
+    if any(axis.input_dilation > 1 for axis in tile.axes) or programs % tile.filter_tiles > _MOST_IDLE * programs:
+        return False
+    visited = math.prod(mean_taps(axis) / axis.taps for axis in tile.walked_axes)
+    return tile.count >= _FEWEST_REUSES * programs and visited > 1 - _MOST_IDLE
+
+
+def prologue_warps(config: Config) -> int:
+    """Two warpgroups hide each other's waits, where a tile is tall enough and the consumers leave the registers."""
+    has_room = config.accumulator_registers <= MAX_ACCUMULATOR_REGISTERS // 2
+    return 2 * WARPGROUP if has_room and config.block_m > 64 else WARPGROUP
+
+
+def channels_per_step(problem: ImplicitGemmProblem, config: Config, paths: OperandPaths) -> int:
     """The widest panel that wastes little. With groups it must not reach into the next one."""
-    size, channels = problem.operand_type.size, problem.group_channels
+    x, size, channels = paths.x, problem.operand_type.size, problem.group_channels
     least = max(x.lanes, SWIZZLE_BYTES[0] // x.tensor.data_type.size)
     widths = [panel // size for panel in SWIZZLE_BYTES if panel // size >= least]
     if problem.groups > 1:
         widths = [width for width in widths if channels % width == 0]
         if not widths or problem.group_filters % config.block_n:
             raise Declined(f"its tiles do not divide groups of {channels} channels and {problem.group_filters} filters")
-    step_cost = 16 // size  # as if each step had this many more channels
+    step_cost = (48 if paths.computes_x else 16) // size  # as if each step had this many more channels
     return min(widths, key=lambda width: triton.cdiv(channels, width) * (width + step_cost))
 
 
-def tile_shape(problem: ImplicitGemmProblem, config: Config, paths: OperandPaths) -> TileShape:
+def tile_shape(problem: ImplicitGemmProblem, config: Config, paths: OperandPaths, skips_padding: bool) -> TileShape:
     if config.halo and paths.x.lanes and paths.filters_last:
         raise Declined("a halo needs x or the filter to be channels-last")
     # One copy lays a box's vectors one after another, so they line up with the panels only if the box is full.
     views = (paths.x, *paths.epilogue.staged_inputs, *paths.epilogue.staged_outputs)
     must_be_full = any(view.lanes for view in views)
-    conv_axes = merged_conv_axes(problem, paths.merge)
+    conv_axes = tuple(axis._replace(skips_padding=skips_padding) for axis in merged_conv_axes(problem, paths.merge))
     n, d, h, w = axes = choose_box(conv_axes, config.block_m, must_be_full, config.width, bool(config.halo))
-    block_c = channels_per_step(problem, config, paths.x)
+    block_c = channels_per_step(problem, config, paths)
     return TileShape(
         axes=axes,
         walked_axes=(n, d, h._replace(taps=1) if config.halo else h, w),
@@ -118,7 +171,13 @@ def tile_shape(problem: ImplicitGemmProblem, config: Config, paths: OperandPaths
 
 
 def shared_memory_plan(
-    group: Group, problem: ImplicitGemmProblem, config: Config, paths: OperandPaths, tile: TileShape, device: Device
+    group: Group,
+    problem: ImplicitGemmProblem,
+    config: Config,
+    paths: OperandPaths,
+    tile: TileShape,
+    device: Device,
+    is_resident: bool,
 ) -> SharedMemoryPlan:
     """The deepest pipeline that fits. A stage of x is loaded with the first step that reads it."""
     buffers = _output_buffers(config, paths, tile)
@@ -130,10 +189,17 @@ def shared_memory_plan(
     x_rows = config.block_m + tile.loads[0].shifts[-1]
     chunks: tuple[int, ...] = ()
     if paths.computes_x:
-        chunks = _prologue_chunks(tile.loads[0].pixels, min(config.block_m, _PROLOGUE_CHUNK_BYTES // row_bytes))
+        chunk_rows = min(config.block_m, _PROLOGUE_CHUNK_BYTES * prologue_warps(config) // row_bytes)
+        chunks = _prologue_chunks(tile.loads[0].pixels, chunk_rows)
         x_rows = 16 * triton.cdiv(max(x_rows, sum(chunks)), 16)  # a narrower input lands halfway, at a whole swizzle
     panels = tile.block_c // paths.x.lanes if config.halo and paths.x.lanes else 1
     column_taps = sum(len(load.taps) for load in tile.loads)
+    if is_resident:
+        stages = min(MAX_STAGES, (room // row_bytes - tile.steps * config.block_n) // x_rows)
+        if stages < MIN_STAGES or (stages < MAX_STAGES and stages * x_rows * row_bytes < _FEWEST_BYTES_AHEAD):
+            raise Declined("the filter leaves too little shared memory for x")
+        pipeline = PipelineShape(stages, stages, x_rows, tile.loads, column_taps, panels, tile.steps)
+        return SharedMemoryPlan(pipeline, buffers, chunks)
     for stages in range(MAX_STAGES, MIN_STAGES - 1, -1):
         x_stages = loads_in_use(tile.loads, stages)
         if (x_stages * x_rows + stages * config.block_n) * row_bytes <= room:

@@ -1,4 +1,4 @@
-"""The Hopper kernel's producers: the warp that issues TMA loads, and the warpgroup that runs a prologue on them.
+"""The Hopper kernel's producers: the warp that issues TMA loads, and the warps that run a prologue on them.
 
 Both walk the same steps. A prologue works in place: its input lands at the end of a stage, where a wider result that
 is written from the start reaches it only after it has been read.
@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ...hopper.compat import fence_untracked, thread_barrier, tma_load
-from ...hopper.pipeline import PipelineState, advance, first_state, producer_acquire, producer_commit
+from ...hopper.pipeline import PipelineState, advance, first_state, full_barrier, producer_acquire, producer_commit
 from ...hopper.tile_queue import TileQueue, tile_at
 from ...hopper.wgmma import as_block, indices_along
 from .boxes import box_pixels, input_origin, map_coordinates, stage_rows, typed_stage_rows
@@ -46,43 +46,71 @@ def landing_rows(
 ) -> gl.shared_memory_descriptor:
     """Some rows of the place, at the end of a stage, where a prologue's input lands."""
     GROWTH: gl.constexpr = stages.dtype.primitive_bitwidth // x.dtype.primitive_bitwidth
-    return typed_stage_rows(stages, stage, (GROWTH - 1) * G.pipeline.x_rows + FIRST, ROWS, x.dtype, G.pipeline)
+    return typed_stage_rows(stages, stage, (GROWTH - 1) * G.pipeline.x_rows + FIRST, ROWS, x.dtype, G)
+
+
+@gluon.jit
+def load_x(
+    x: tma.tensor_descriptor,
+    operands: Operands,
+    states: gl.tuple,
+    corner: gl.tuple,
+    LOAD: gl.constexpr,
+    W_BYTES: gl.constexpr,
+    G: gl.constexpr,
+) -> None:
+    """Commit a stage of the pipeline to a box of x and this many bytes of w, and start loading the box."""
+    state, x_state = states
+    X_BYTES: gl.constexpr = LOAD.pixels * G.block_c * x.dtype.primitive_bitwidth // 8
+    at = map_coordinates(rows_below(corner, LOAD.start), G.x_vectors)
+    if len(G.prologue_chunks) > 0:
+        producer_commit(operands.pipeline, state, W_BYTES)
+        landed = operands.prologue.landed.index(x_state.stage)
+        mbarrier.expect(landed, X_BYTES)
+        tma_load(x, at, landed, as_block(landing_rows(x, operands.x_stages, x_state.stage, 0, G.block_m, G), x))
+    else:
+        full = producer_commit(operands.pipeline, state, W_BYTES + X_BYTES)
+        rows = stage_rows(operands.x_stages, x_state.stage, 0, G.pipeline.panels * G.block_m, G.pipeline)
+        tma_load(x, at, full, as_block(rows, x))
 
 
 @gluon.jit
 def load_column(
     maps: gl.tuple, operands: Operands, states: gl.tuple, corner: gl.tuple, first: gl.tuple, G: gl.constexpr
 ) -> gl.tuple:
-    """Load x and w for one column of taps, and give the next states of w's ring and of x's.
+    """Load x and w for one column of taps, and give the next states of the pipeline and of x's ring.
 
-    `corner` is where x's first box starts, and `first` has the column's first tap, filter and channel.
+    `corner` is where x's first box starts. `first` has the column's first tap, filter and channel, and the number of
+    its first step among all the program's.
     """
     x, w = maps
     state, x_state = states
-    first_tap, k, c = first
+    first_tap, k, c, step = first
+    P: gl.constexpr = G.pipeline
     W_BYTES: gl.constexpr = G.block_n * G.block_c * w.dtype.primitive_bitwidth // 8
-    PIXEL_BYTES: gl.constexpr = G.block_c * x[0].dtype.primitive_bitwidth // 8
-    LOADS: gl.constexpr = G.pipeline.loads
-    for i in gl.static_range(len(LOADS)):
-        at = map_coordinates(rows_below(corner, LOADS[i].start), G.x_vectors)
-        for j in gl.static_range(len(LOADS[i].taps)):
+    for i in gl.static_range(len(P.loads)):
+        if P.resident_steps:
             producer_acquire(operands.pipeline, state)
-            if j > 0:
-                full = producer_commit(operands.pipeline, state, W_BYTES)
-            elif len(G.prologue_chunks) > 0:
-                full = producer_commit(operands.pipeline, state, W_BYTES)
-                landed = operands.prologue.landed.index(x_state.stage)
-                mbarrier.expect(landed, LOADS[i].pixels * PIXEL_BYTES)
-                pixels = as_block(landing_rows(x[i], operands.x_stages, x_state.stage, 0, G.block_m, G), x[i])
-                tma_load(x[i], at, landed, pixels)
+            if step < P.resident_steps:
+                load_x(x[i], operands, (state, x_state), corner, P.loads[i], W_BYTES * len(P.loads[i].taps), G)
+                for j in gl.static_range(len(P.loads[i].taps)):
+                    at = filter_coordinates(first_tap + P.loads[i].taps[j] * G.w.taps, k, c, G)
+                    tma_load(w, at, full_barrier(operands.pipeline, state), operands.w_stages.index(step + j))
             else:
-                full = producer_commit(operands.pipeline, state, W_BYTES + LOADS[i].pixels * PIXEL_BYTES)
-                rows = stage_rows(operands.x_stages, x_state.stage, 0, G.pipeline.panels * G.block_m, G.pipeline)
-                tma_load(x[i], at, full, as_block(rows, x[i]))
-            tap = first_tap + LOADS[i].taps[j] * G.w.taps
-            tma_load(w, filter_coordinates(tap, k, c, G), full, operands.w_stages.index(state.stage))
-            state = advance(state, G.pipeline.stages)
-        x_state = advance(x_state, G.pipeline.x_stages)
+                load_x(x[i], operands, (state, x_state), corner, P.loads[i], 0, G)
+            step += len(P.loads[i].taps)
+            state = advance(state, P.stages)
+        else:
+            for j in gl.static_range(len(P.loads[i].taps)):
+                producer_acquire(operands.pipeline, state)
+                if j == 0:
+                    load_x(x[i], operands, (state, x_state), corner, P.loads[i], W_BYTES, G)
+                else:
+                    producer_commit(operands.pipeline, state, W_BYTES)
+                at = filter_coordinates(first_tap + P.loads[i].taps[j] * G.w.taps, k, c, G)
+                tma_load(w, at, full_barrier(operands.pipeline, state), operands.w_stages.index(state.stage))
+                state = advance(state, P.stages)
+        x_state = advance(x_state, P.x_stages)
     return state, x_state
 
 
@@ -113,14 +141,28 @@ def zero_outside(values: gl.tensor, masks: gl.tuple, G: gl.constexpr) -> gl.tens
     return gl.inline_asm_elementwise("and.b32 $0, $1, $2;", "=r,r,r", [values, ones], values.dtype, True, 32 // BITS)
 
 
+@gluon.constexpr_function
+def prologue_layout(block_c: int, lanes: int, warps: int) -> gl.BlockedLayout:
+    """The layout of a chunk of x, in which each thread keeps to eight channels, and each warp to one panel."""
+    panel = lanes or block_c
+    return gl.BlockedLayout([1, 8], [256 // panel, panel // 8], [warps * panel // block_c, block_c // panel], [1, 0])
+
+
+@gluon.jit
+def fetch_vectors(args: gl.tuple, channel: gl.tensor, G: gl.constexpr, FETCH: gl.constexpr) -> gl.tuple:
+    """The prologue's per-channel inputs, for the step that starts at this channel."""
+    LAYOUT: gl.constexpr = prologue_layout(G.block_c, G.x_vectors.lanes, G.prologue_warps)
+    return FETCH(args, *chunk_coordinates((0, 0, 0, 0, channel), 0, G.prologue_chunks[0], G, LAYOUT))
+
+
 @gluon.jit
 def compute_column(
     tensors: gl.tuple,
     operands: Operands,
     x_state: PipelineState,
     corner: gl.tuple,
+    fetched: gl.tuple,
     G: gl.constexpr,
-    FETCH: gl.constexpr,
     PROLOGUE: gl.constexpr,
 ) -> PipelineState:
     """Run the prologue on the stages of x of one column of taps, and give the next state of x's ring."""
@@ -128,10 +170,7 @@ def compute_column(
     stages = operands.x_stages
     CHUNKS: gl.constexpr = G.prologue_chunks
     LOADS: gl.constexpr = G.pipeline.loads
-    VECTOR: gl.constexpr = 128 // x.dtype.primitive_bitwidth
-    ACROSS: gl.constexpr = G.block_c // VECTOR
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, VECTOR], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
-    fetched = FETCH(args, *chunk_coordinates(corner, 0, CHUNKS[0], G, LAYOUT))
+    LAYOUT: gl.constexpr = prologue_layout(G.block_c, G.x_vectors.lanes, G.prologue_warps)
     for i in gl.static_range(len(LOADS)):
         stage = x_state.stage
         mbarrier.wait(operands.prologue.landed.index(stage), x_state.phase)
@@ -144,7 +183,7 @@ def compute_column(
             coords, masks = chunk_coordinates(at, chunk * CHUNKS[0], CHUNKS[chunk], G, LAYOUT)
             result = zero_outside(gl.broadcast(PROLOGUE(args, (given,) + fetched, coords, masks), given)[0], masks, G)
             thread_barrier()
-            typed_stage_rows(stages, stage, chunk * CHUNKS[0], CHUNKS[chunk], stages.dtype, G.pipeline).store(result)
+            typed_stage_rows(stages, stage, chunk * CHUNKS[0], CHUNKS[chunk], stages.dtype, G).store(result)
         hopper.fence_async_shared()
         thread_barrier()
         mbarrier.arrive(operands.prologue.computed.index(stage))
@@ -165,11 +204,15 @@ def walk_steps(
     fence_untracked()
     tile = queue.first
     state, x_state = first_state(), first_state()
+    step = 0
+    fetched = () if PROLOGUE is None else fetch_vectors(tensors[1], 0, G, FETCH)
     for position in range(queue.length):
         # A prologue may use the tile only for the bounds of the loops below, and Triton would then not carry it.
         n, o, p, q, k = tile_origin(tile if PROLOGUE is None else tile_at(queue, position), G)
         tile = tile_at(queue, position + 1)
         first_channel = k // G.group_filters * G.group_channels
+        if PROLOGUE is not None and G.group_channels < G.C:
+            fetched = fetch_vectors(tensors[1], first_channel, G, FETCH)
         d_first, d_end = live_taps(o, G.d)
         h_first, h_end = live_taps(p, G.h)
         w_first, w_end = live_taps(q, G.w)
@@ -181,9 +224,14 @@ def walk_steps(
                     for c in range(0, G.group_channels, G.block_c):
                         corner = pixel + (first_channel + c,)
                         if PROLOGUE is None:
-                            state, x_state = load_column(tensors, operands, (state, x_state), corner, (tap, k, c), G)
+                            first = (tap, k, c, step)
+                            state, x_state = load_column(tensors, operands, (state, x_state), corner, first, G)
+                            step += G.pipeline.column_taps
                         else:
-                            x_state = compute_column(tensors, operands, x_state, corner, G, FETCH, PROLOGUE)
+                            following = gl.where(c + G.block_c < G.group_channels, c + G.block_c, 0)
+                            coming = fetch_vectors(tensors[1], first_channel + following, G, FETCH)
+                            x_state = compute_column(tensors, operands, x_state, corner, fetched, G, PROLOGUE)
+                            fetched = coming
 
 
 @gluon.jit
@@ -201,5 +249,5 @@ def prologue_producer(
     FETCH: gl.constexpr,
     PROLOGUE: gl.constexpr,
 ) -> None:
-    """The role of the warpgroup that computes x. `tensors` has a tensor map of its input, and the hooks' arguments."""
+    """The role of the warps that compute x. `tensors` has a tensor map of its input, and the hooks' arguments."""
     walk_steps(tensors, queue, operands, G, FETCH, PROLOGUE)

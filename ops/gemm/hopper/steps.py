@@ -17,8 +17,8 @@ def tile_origin(tile: gl.tensor, G: gl.constexpr) -> gl.tuple:
 def live_taps(origin: gl.tensor, A: gl.constexpr) -> gl.tuple:
     """The first and the end of the taps, `A.input_dilation` apart, that reach x from a box (see `tiling`)."""
     first = 0
-    end = 1
-    if A.taps * A.input_dilation > 1:
+    end = A.taps
+    if A.taps * A.input_dilation > 1 and A.skips_padding:
         last = gl.minimum(origin + (A.box - 1) * A.input_dilation, A.outputs - 1)
         first = gl.cdiv(gl.maximum(A.padding - last * A.stride, 0), A.dilation)
         first += (

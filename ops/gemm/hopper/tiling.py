@@ -36,8 +36,8 @@ def origins(axis: ConvAxis) -> list[int]:
 
 def live_taps(axis: ConvAxis) -> list[range]:
     """For each box along an axis, the taps that the kernel visits."""
-    if axis.taps == axis.input_dilation == 1:
-        return [range(1)] * axis.tiles
+    if axis.taps == axis.input_dilation == 1 or not axis.skips_padding:
+        return [range(axis.taps)] * axis.tiles
     found = []
     for origin in origins(axis):
         last = min(origin + (axis.box - 1) * axis.input_dilation, axis.outputs - 1)
@@ -46,6 +46,11 @@ def live_taps(axis: ConvAxis) -> list[range]:
         reach = (axis.size - 1) * axis.input_dilation + 1 + axis.padding - origin * axis.stride
         found.append(range(first, min(triton.cdiv(max(reach, 0), axis.dilation), axis.taps), axis.input_dilation))
     return found
+
+
+def mean_taps(axis: ConvAxis) -> float:
+    """The taps that a box visits along an axis. Among many boxes, the few that skip some are not counted."""
+    return sum(map(len, live_taps(axis))) / axis.tiles if axis.tiles <= 64 else axis.taps / axis.input_dilation
 
 
 def column_loads(rows: ConvAxis, height: int, slab: int = 1) -> tuple[Load, ...]:
