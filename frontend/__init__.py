@@ -39,6 +39,7 @@ from .execution.engine_config import EngineConfig
 from .execution.plan import ExecutionPlan, ExecutionPlanBuilder
 from .execution.reorder import reorder_filter_and_bias_int8x32
 from .execution.variant_pack import VariantPack, VariantPackBuilder
+from .execution.weight_pool import WeightPool
 from .planning.find import EngineConfigGenerator, get_heuristics_list, time_sorted_plan
 from .planning.graph import OperationGraph, OperationGraphBuilder
 from .planning.heuristics import (
@@ -163,6 +164,7 @@ __all__ = [
     "VariantPack",
     "VariantPackBuilder",
     "VariantPack_v8",
+    "WeightPool",
     "Workspace",
     "classic",
     "default_handle",

@@ -6,12 +6,12 @@ from torch import nn
 from ...layouts.errors import BadParamError, Error
 from ..core.handle import Handle
 from ..pytorch.quantized import fake_quantize
-from . import file, version1, version2
-from .architecture import Architecture, eval_copy
-from .copies import named_tensors
-from .matching import with_code_of
+from .files import file, version1, version2
+from .files.matching import with_code_of
 from .model import Int8Model
-from .recipe import Recipe
+from .passes.recipe import Recipe
+from .tracing.architecture import Architecture, eval_copy
+from .tracing.copies import named_tensors
 
 
 def load(

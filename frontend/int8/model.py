@@ -15,13 +15,13 @@ from ..execution.plan import ExecutionPlan
 from ..execution.weight_pool import WeightPool
 from ..pytorch import reports
 from ..pytorch.weights import is_capturing
-from . import architecture_json, file, version2
-from .architecture import Architecture
-from .calls import CPU, Call, CallSpec
-from .lowering import check_layout, int8_policy
-from .recipe import Recipe
+from .files import architecture_json, file, version2
+from .passes.lowering import check_layout, int8_policy
+from .passes.recipe import Recipe
 from .report import Report, describe
 from .runners import Empty, Planned, runner
+from .tracing.architecture import Architecture
+from .tracing.calls import CPU, Call, CallSpec
 
 _MOST_SHAPES = 16
 

@@ -16,15 +16,15 @@ from ...layouts import fields
 from ...layouts.errors import BadParamError
 from ..pytorch.importer import simplified
 from ..pytorch.nodes import ancestors, layer_name
-from . import recipe as recipes
-from .calibration import Calibration, FloatGraph, Observer
-from .editing import Editor
-from .errors import Errors
-from .feeding import Feeder
-from .lowering import check_layout
+from .calibration.errors import Errors
+from .calibration.feeding import Feeder
+from .calibration.watching import Calibration, FloatGraph, Observer
 from .model import Int8Model
-from .products import origin, refusal, weight_names
-from .recipe import Recipe
+from .passes import recipe as recipes
+from .passes.editing import Editor
+from .passes.lowering import check_layout
+from .passes.products import origin, refusal, weight_names
+from .passes.recipe import Recipe
 from .report import Report, describe
 
 _WARNING_ERROR = 0.2

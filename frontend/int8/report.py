@@ -14,11 +14,11 @@ from ..pytorch.importer import simplified
 from ..pytorch.nodes import is_operator, layer_name, operator_name
 from ..pytorch.rules import ELEMENTWISE, FREE, MOVING
 from ..storage import document
-from .editing import Editor
-from .lowering import to_integers
-from .products import PRODUCTS, Product, named_products
-from .recipe import Recipe
-from .trace import Trace
+from .passes.editing import Editor
+from .passes.lowering import to_integers
+from .passes.products import PRODUCTS, Product, named_products
+from .passes.recipe import Recipe
+from .tracing.trace import Trace
 
 _INT8_PRODUCTS = (quantized.int8_convolution, quantized.int8_mm)
 _INT8_RESAMPLING = {on_int8: original for original, on_int8 in (quantized.PICKING | quantized.AVERAGING).items()}

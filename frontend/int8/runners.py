@@ -10,10 +10,10 @@ from torch.fx import Node
 from ...layouts.errors import Error
 from ..pytorch.importer import Imported, Policy
 from ..pytorch.weights import refuse_to_plan_in_capture
-from .architecture import Architecture
-from .calls import Call, CallSpec, Spec
-from .nests import Nest, filled
-from .trace import Trace
+from .tracing.architecture import Architecture
+from .tracing.calls import Call, CallSpec, Spec
+from .tracing.nests import Nest, filled
+from .tracing.trace import Trace
 
 
 class Planned(NamedTuple):

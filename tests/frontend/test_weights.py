@@ -51,3 +51,14 @@ def test_a_weight_is_an_input():
         tensor("w", [4], weight=True, virtual=True)
     with pytest.raises(fe.BadParamError, match="which is a weight"):
         pointwise("NEG", tensor("y", [4], weight=True), tensor("x", [4]))
+
+
+def test_plans_that_are_prepared_with_one_pool_share_equal_weights(handle):
+    pool, (plan, inputs, weights, y, exact) = fe.WeightPool(), chain(handle)
+    first, second = (plan.prepare(weights, pool) for _ in range(2))
+    other = plan.prepare({symbol: values + 1 for symbol, values in weights.items()}, pool)
+    memory = [{held.data_ptr() for held in each.executor.held.values()} for each in (first, second, other)]
+    assert memory[0] == memory[1]
+    assert memory[0].isdisjoint(memory[2])
+    del first
+    assert_matches(second(inputs)[y].cpu(), exact)

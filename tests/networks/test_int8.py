@@ -26,7 +26,8 @@ from torch import nn
 import tridnn.frontend as fe
 from tridnn import layouts
 from tridnn.frontend import int8
-from tridnn.frontend.int8 import equalizing, file
+from tridnn.frontend.int8 import equalizing
+from tridnn.frontend.int8.files import file
 
 
 def images(count=4, size=8):

@@ -14,7 +14,8 @@ from torch import nn
 
 import tridnn.frontend as fe
 from tridnn.frontend import int8
-from tridnn.frontend.int8 import exporting, file
+from tridnn.frontend.int8.files import file
+from tridnn.frontend.int8.tracing import exporting
 
 pytestmark = [
     pytest.mark.usefixtures("any_handle"),

@@ -17,8 +17,8 @@ from torch import nn
 import tridnn.frontend as fe
 from tridnn.frontend import int8
 from tridnn.frontend.int8 import model as model_module
-from tridnn.frontend.int8.architecture import Architecture, eval_copy
-from tridnn.frontend.int8.recipe import Recipe
+from tridnn.frontend.int8.passes.recipe import Recipe
+from tridnn.frontend.int8.tracing.architecture import Architecture, eval_copy
 from tridnn.frontend.pytorch.nodes import layer_name
 
 pytestmark = [

@@ -12,7 +12,7 @@ from version1_models import MODELS, Blocks, Nested, WholeImage
 
 import tridnn.frontend as fe
 from tridnn.frontend import int8
-from tridnn.frontend.int8 import file, version1
+from tridnn.frontend.int8.files import file, version1
 
 FILES = Path(__file__).parents[1] / "golden" / "released"
 EXPECTED = torch.load(FILES / "int8-expected.pt")

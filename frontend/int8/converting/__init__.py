@@ -7,11 +7,11 @@ from torch.fx import GraphModule
 
 from ....layouts.errors import BadParamError
 from ...pytorch.quantized import fake_quantize
-from ..architecture import Architecture, eval_copy
-from ..lowering import check_layout
+from ..calibration.samples import arguments_of
 from ..model import Int8Model
-from ..recipe import Recipe
-from ..samples import arguments_of
+from ..passes.lowering import check_layout
+from ..passes.recipe import Recipe
+from ..tracing.architecture import Architecture, eval_copy
 from .exported_models import example_of, make_ready_for_inference
 from .operators import is_quantizer, respell_quantizers
 from .quantizers import freeze_quantizers, refuse_packed_weights

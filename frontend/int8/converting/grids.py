@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...pytorch.quantized import fake_quantize
-from ..recipe import HIGHEST, LOWEST
+from ..passes.recipe import HIGHEST, LOWEST
 
 
 class Grid(NamedTuple):

@@ -1,0 +1,1 @@
+"""From samples to a recipe, and the error that it gives."""

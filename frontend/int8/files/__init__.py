@@ -1,0 +1,1 @@
+"""The packed model's file, in each of its versions."""

@@ -1,0 +1,1 @@
+"""The edits that turn a float model's graph into one that computes on int8."""
