@@ -65,10 +65,10 @@ def test_one_loud_channel():
 
 
 def test_one_outlier_is_clipped_with_a_warning_and_spares_the_other_samples():
-    model, x = two_layers(), images()
+    model, x = two_layers(), images(256)
     x[-1, 0, 5, 5] = 1000
     with pytest.warns(UserWarning, match=r"relative error .* is \d+%. The worst layers are \d \(\d+"):
-        packed = int8.quantize(model, x)
+        packed = int8.quantize(model, x.split(16))
     assert packed.report().error > 0.2
     assert relative_error(packed(x[:-1]), model(x[:-1])) < 0.03
 
@@ -133,7 +133,7 @@ def test_only_a_terminal_shows_the_progress(monkeypatch, is_terminal):
         (torch.zeros(0, 3, 8, 8), "the calibration set is empty"),
         (None, "the calibration set is a NoneType"),
         ([torch.ones(1, 3, 4, 4), torch.full((1, 3, 4, 4), torch.nan)], "batch 1 .*NaN or infinity"),
-        ([torch.full((1, 3, 4, 4), 3e38)], "batch 0 .*NaN or infinity"),
+        ([torch.full((1, 3, 4, 4), 3e38)], "gives NaN or infinity .* batch 0"),
         ([torch.ones(1, 3, 4, 4), torch.ones(1, 5, 4, 4)], r"batch 1: .*\[1, 5, 4, 4\].* 3 channels"),
         ([torch.zeros(1, 3, 4, 4, dtype=torch.uint8)], "batch 0 is .*uint8.* which the model does not take"),
         ([torch.zeros(1, 3, 4, 4)], "holds only zeros"),
@@ -153,30 +153,30 @@ def test_a_bad_calibration_set_is_refused(batches, message):
 
 
 def cancelling():
-    """The last layer takes the difference of two channels that are nearly alike, which int8 cannot tell apart."""
-    first, last = nn.Conv2d(8, 2, 1, bias=False), nn.Conv2d(2, 1, 1, bias=False)
-    first.weight[1] = first.weight[0] + 1e-3 * torch.randn(8, 1, 1)
-    last.weight.copy_(torch.tensor([1.0, -1.0]).view(1, 2, 1, 1))
-    return settled(unit(3, 8, 3)).extend([first, last])
+    """The first layer takes the differences of channels that are nearly alike, which int8 cannot tell apart."""
+    first = nn.Conv2d(3, 2, 1, bias=False)
+    first.weight.copy_(torch.tensor([[1, -1, 0], [0, 1, -1]]).view(2, 3, 1, 1))
+    return nn.Sequential(first, nn.Conv2d(2, 8, 3, bias=False), nn.Conv2d(8, 4, 1, bias=False))
+
+
+def greyish():
+    return images()[:, :1] + 0.005 * images()
 
 
 def test_the_warning_names_the_worst_layer():
-    with pytest.warns(UserWarning, match="The worst layers are 4 .*keep_float or max_error"):
-        report = int8.quantize(cancelling(), images()).report()
+    with pytest.warns(UserWarning, match="The worst layers are 0 .*keep_float or max_error"):
+        report = int8.quantize(cancelling(), greyish()).report()
     errors = {layer.name: layer.error for layer in report}
-    assert errors["0"] < 0.02 < 0.2 < errors["4"]
-    assert f"3 of 3 layers are in int8.\nThe relative error on the calibration samples is {report.error:.1%}" in str(
-        report
-    )
+    assert errors["2"] < 0.02 < 0.2 < errors["0"]
+    assert str(report).splitlines()[-2:] == [
+        "3 of 3 layers are in int8.",
+        f"The relative error on the calibration samples is {report.error:.1%}.",
+    ]
 
 
 def test_max_error_leaves_just_the_worst_layers_in_float():
-    model, x = cancelling(), images()
-    model.append(nn.Conv2d(1, 4, 1, bias=False))
-    model[0] = nn.Conv2d(3, 8, 3)
-    packed = int8.quantize(model, x, max_error=0.05)
-    assert in_float(packed)["4"] == "max_error keeps it so"
-    assert len(in_float(packed)) < 4
+    packed = int8.quantize(model := cancelling(), x := greyish(), max_error=0.05)
+    assert in_float(packed) == {"0": "max_error keeps it so"}
     assert relative_error(packed(x), model(x)) < 0.05
 
 
