@@ -55,6 +55,18 @@ def _has_channels_adjacent(group: Group) -> bool:
     return conv.x.layout.run(conv.problem.channel_axes[-1]) > 1
 
 
+def _runs_on(group: Group) -> bool:
+    """Whether a tile that does not divide the channels may go on into the next columns.
+
+    A reduction's tile must hold each channel once. In NCHW_VECT_C, Triton would no longer see that lanes are adjacent.
+    """
+    return _has_channels_adjacent(group) and not group.reductions and _lanes(group) == 1
+
+
+def _lanes(group: Group) -> int:
+    return max(tensor.vector_count for tensor in (*group.inputs, *group.stored) if not tensor.is_weight)
+
+
 @functools.lru_cache(maxsize=16)
 def _constants(group: Group, config: Config) -> Constants:
     problem = ImplicitGemmProblem.of(group)
@@ -63,8 +75,7 @@ def _constants(group: Group, config: Config) -> Constants:
     reads = [[b * w.stride + s * w.dilation for s in range(w.taps)] for b in range(config.beside)]
     offsets = sorted(set(itertools.chain(*reads)))
     runs = triton.cdiv(w.outputs, config.beside)
-    runs_on = _has_channels_adjacent(group) and not group.reductions  # a reduction's tile must hold each channel once
-    period = config.block_channels // math.gcd(config.block_channels, channels) if runs_on else 1
+    period = config.block_channels // math.gcd(config.block_channels, channels) if _runs_on(group) else 1
     if isinstance(group.anchor, ConvolutionBackwardFilter) and period * split_bytes(group) > MOST_SPLIT_K_BYTES:
         period = 1  # each column of a period has a partial of its own
     return Constants(
@@ -169,6 +180,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     adjacent = _has_channels_adjacent(group)
     found = {}
     widths = (16, 32, 64) if isinstance(conv, ConvolutionBackwardFilter) else (16, 64, 256)  # wider means more partials
+    widths = (max(widths[0], _lanes(group)), *widths[1:])  # half a vector is half a sector of memory
     for elements in powers_of_two(1, 16 // conv.operand_type.size if adjacent else 2):
         for width, (ahead, beside) in itertools.product(widths if adjacent else (1, 4), _UNROLLINGS):
             channels = min(width, 128 * elements, triton.next_power_of_2(problem.C))
