@@ -45,7 +45,7 @@ class Rates(NamedTuple):
     thin_step: float = 45
     """Further cycles for a step of a single wgmma per 32 bytes of depth, which hides less of that."""
     shallow: float = 1.15
-    """How much longer a step takes in a pipeline of the fewest stages."""
+    """How much longer a step takes in a pipeline of too few stages."""
     epilogue: float = 1000
     """Cycles that any tile's epilogue takes."""
     per_sum: float = 3.2
@@ -62,8 +62,8 @@ class Rates(NamedTuple):
     """Cycles for each vector of a plane that a thread moves."""
     per_plane_row: float = 500
     """Cycles for each row of a plane's box, shared among that row's pixels."""
-    prologue_step: float = 280
-    """Cycles for the prologue's barriers and fence, at each step."""
+    prologue_load: float = 280
+    """Cycles for the prologue's barriers and fence, at each load of x."""
     per_element: float = 10
     """Cycles for each element that one prologue thread computes."""
     per_prologue_operation: float = 3.5
@@ -149,11 +149,20 @@ def _step_cycles(plan: KernelPlan) -> float:
         operations = _operations(op for op in prologue if op.desc.mode is not PointwiseMode.RELU_FWD)
         elements = pixels * plan.tile.block_c / 128 * (RATES.second_warpgroup if plan.warpgroups == 5 else 1)
         computing = elements * (RATES.per_element + operations * RATES.per_prologue_operation)
-        loading = max(loading, RATES.prologue_step + computing * (RATES.byte_share if size == 1 else 1))
+        waiting = RATES.prologue_load * len(plan.tile.loads) / plan.shared.pipeline.column_taps
+        loading = max(loading, waiting + computing * (RATES.byte_share if size == 1 else 1))
     cycles = RATES.step + _longer(multiplying, loading)
     if plan.shared.pipeline.resident_steps and shape[0] == 16 * config.warps:
         cycles += RATES.thin_step
-    return cycles * RATES.shallow if size == 1 and plan.shared.pipeline.stages == MIN_STAGES else cycles
+    return cycles * RATES.shallow if _is_shallow(plan) else cycles
+
+
+def _is_shallow(plan: KernelPlan) -> bool:
+    """Whether the pipeline is too short to hide its loads. With a prologue, three roles each want a stage of x."""
+    pipeline = plan.shared.pipeline
+    if plan.paths.computes_x and pipeline.x_stages < MIN_STAGES:
+        return True
+    return plan.problem.operand_type.size == 1 and pipeline.stages == MIN_STAGES
 
 
 def _lines(plan: KernelPlan) -> float:
