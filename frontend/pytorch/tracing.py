@@ -68,11 +68,11 @@ def _whole_circular_padding(module: GraphModule) -> None:
     module.recompile()
 
 
-def traced(module: GraphModule, example_inputs: Sequence[Any], **compilers: Callable[..., Any]) -> Callable[..., Any]:
-    """What AOTAutograd makes of Dynamo's graph, with these compilers for the ATen graphs."""
+def traced(module: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
+    """What AOTAutograd makes of Dynamo's graph, with these options, which name the compilers for the ATen graphs."""
     _whole_circular_padding(module)
     with traced_as(_substitutes()):
-        return aot_autograd(decomposed=[aten._fused_rms_norm], **compilers)(module, example_inputs)
+        return aot_autograd(decomposed=[aten._fused_rms_norm], **options)(module, example_inputs)
 
 
 def inference_graph(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:

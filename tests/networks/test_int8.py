@@ -96,7 +96,7 @@ def joined(m, x):
 EXACT = {
     "pooling": lambda: nn.Sequential(unit(3, 8, 3), nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 5, 3, padding=1)),
     "residual": lambda: nn.Sequential(unit(3, 8), Residual(unit(8, 8, 3, activation=None)), nn.Conv2d(8, 5, 1)),
-    "depthwise": lambda: nn.Sequential(unit(3, 32), unit(32, 32, 3, groups=32, activation=nn.SiLU), unit(32, 5)),
+    "depthwise": lambda: nn.Sequential(unit(3, 96), unit(96, 96, 3, groups=96, activation=nn.SiLU), unit(96, 5)),
     "norm first": lambda: nn.Sequential(nn.BatchNorm2d(3), nn.ReLU(), nn.Conv2d(3, 8, 3), nn.Conv2d(8, 5, 1)),
     "transposed": lambda: nn.Sequential(unit(3, 8, 1, 2), nn.ConvTranspose2d(8, 5, 4, 2, 1)),
     "linear": lambda: nn.Sequential(nn.Flatten(), nn.Linear(192, 24), nn.LeakyReLU(0.2), nn.Linear(24, 16)),

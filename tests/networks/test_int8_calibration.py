@@ -10,7 +10,7 @@ import weakref
 import pytest
 import torch
 from small_models import Function, relative_error, settled, unit
-from test_int8_model import float64_by_default, ieee_convolutions
+from support.modes import MODES
 from torch import nn
 
 import tridnn.frontend as fe
@@ -255,10 +255,7 @@ def test_a_model_without_usable_weights_is_refused(make, message):
         int8.quantize(make(), images())
 
 
-@pytest.mark.parametrize(
-    "mode",
-    [torch.enable_grad, torch.inference_mode, lambda: torch.autocast("cpu"), float64_by_default, ieee_convolutions],
-)
+@pytest.mark.parametrize("mode", MODES)
 def test_the_callers_modes_change_nothing(mode):
     model, x = settled(nn.Sequential(unit(3, 8, 3), unit(8, 4))), images()
     with mode():

@@ -1,6 +1,5 @@
 """An int8 model stands in for the float one."""
 
-import contextlib
 import copy
 import dataclasses
 import inspect
@@ -12,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from small_models import Function, head, relative_error, settled, unit
+from support.modes import MODES
 from torch import nn
 
 import tridnn.frontend as fe
@@ -168,30 +168,7 @@ def test_the_graph_has_named_weights_and_layers_and_no_bmm():
     assert weights["block.0.bias"] is tensors["block.0.bias"]
 
 
-@contextlib.contextmanager
-def float64_by_default():
-    torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(torch.float32)
-
-
-@contextlib.contextmanager
-def ieee_convolutions():
-    conv = torch.backends.cudnn.conv
-    before, conv.fp32_precision = conv.fp32_precision, "ieee"
-    try:
-        yield
-        assert conv.fp32_precision == "ieee"
-    finally:
-        conv.fp32_precision = before
-
-
-@pytest.mark.parametrize(
-    "mode",
-    [torch.enable_grad, torch.inference_mode, lambda: torch.autocast("cpu"), float64_by_default, ieee_convolutions],
-)
+@pytest.mark.parametrize("mode", MODES)
 def test_the_callers_modes_change_nothing(mode):
     model, x = settled(nn.Sequential(unit(3, 4), head(4))), images().requires_grad_()
     with mode():
