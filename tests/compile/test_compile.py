@@ -476,3 +476,19 @@ def compile_small_kernels(gpu):
 def test_batches_look_ups_and_cubic_interpolation(compiler_process):
     names = compiler_process.submit(compile_small_kernels, device.H100).result()
     assert sorted(names) == ["batch_kernel", "rearrange_kernel", "resample_kernel"]
+
+
+def compile_vectorized_depthwise(channels):
+    g = fe.GraphBuilder(fe.Handle.for_target("h100"))
+    x = g.input_like(torch.empty(64, channels // 32, 56, 56, 32, dtype=torch.int8, device="meta"), vectorized=True)
+    x.conv(g.input([channels, 1, 3, 3], torch.int8), padding=1, groups=channels).output(torch.int8)
+    (group,) = g.build().groups
+    choices = [choice for choice in selection.survey(group, device.H100).choices if choice.engine.name == "depthwise"]
+    choice = next(c for c in choices if c.config.block_channels == 64 and c.config.block_columns >= 8)
+    return checked(selection.program_for([group], [choice], device.H100).launches[-1], device.H100).ptx
+
+
+def test_a_depthwise_tile_that_does_not_divide_the_vectors_still_moves_whole_words(compiler_process):
+    ptx = compiler_process.submit(compile_vectorized_depthwise, 160).result()
+    assert "global.b32" in ptx
+    assert "global.b8" not in ptx
