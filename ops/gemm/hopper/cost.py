@@ -62,8 +62,8 @@ class Rates(NamedTuple):
     """Cycles for each vector of a plane that a thread moves."""
     per_plane_row: float = 500
     """Cycles for each row of a plane's box, shared among that row's pixels."""
-    prologue_load: float = 280
-    """Cycles for the prologue's barriers and fence, at each load of x."""
+    prologue_step: float = 280
+    """Cycles for the prologue's barriers and fence. They are hidden where one load of x serves several steps."""
     per_element: float = 10
     """Cycles for each element that one prologue thread computes."""
     per_prologue_operation: float = 3.5
@@ -149,7 +149,7 @@ def _step_cycles(plan: KernelPlan) -> float:
         operations = _operations(op for op in prologue if op.desc.mode is not PointwiseMode.RELU_FWD)
         elements = pixels * plan.tile.block_c / 128 * (RATES.second_warpgroup if plan.warpgroups == 5 else 1)
         computing = elements * (RATES.per_element + operations * RATES.per_prologue_operation)
-        waiting = RATES.prologue_load * len(plan.tile.loads) / plan.shared.pipeline.column_taps
+        waiting = RATES.prologue_step if plan.shared.pipeline.column_taps == 1 else 0
         loading = max(loading, waiting + computing * (RATES.byte_share if size == 1 else 1))
     cycles = RATES.step + _longer(multiplying, loading)
     if plan.shared.pipeline.resident_steps and shape[0] == 16 * config.warps:
