@@ -59,7 +59,7 @@ def quantize(
         layers, quantizers = calibration.decide()
 
         def recipe_for(names: Collection[str]) -> Recipe:
-            sources = {name: origin(graph.products[name].w) for name in layers if name in names}
+            sources = {name: origin(graph.products[name].w, graph.editor) for name in layers if name in names}
             return Recipe.of(sources, {name: layers[name] for name in sources}, quantizers).to(feeder.device)
 
         errors = Errors(feeder.kept, layers)

@@ -21,7 +21,6 @@ from .passes.recipe import Recipe
 from .tracing.trace import Trace
 
 _INT8_PRODUCTS = (quantized.int8_convolution, quantized.int8_mm)
-_INT8_RESAMPLING = {on_int8: original for original, on_int8 in (quantized.PICKING | quantized.AVERAGING).items()}
 _UNLISTED = {*FREE, *MOVING, *ELEMENTWISE, quantized.affine, quantized.to_int8}
 
 
@@ -112,7 +111,7 @@ def describe(
             name, kind = node.meta["layer"]
             reason = None if node.target in _INT8_PRODUCTS else (reasons or {}).get(name, _float_reason(node))
             layers[name] = LayerReport(name, kind, "float" if reason else "int8", reason, (errors or {}).get(name))
-        elif node.target in _INT8_RESAMPLING:
+        elif node.target in quantized.ON_FLOATS:
             layers[node] = LayerReport(layer_name(node), operator_name(node).removeprefix("int8_"), "int8")
         elif node.target not in _UNLISTED or (node.target is not operator.getitem and lowering.refusal(node)):
             layers[node] = LayerReport(layer_name(node), operator_name(node), "float", _float_reason(node))
@@ -130,6 +129,6 @@ def _float_reason(node: Node) -> str:
         return node.meta["float_reason"]
     if refusal := lowering.refusal(node):
         return f"torch runs it, since {refusal}"
-    if node.target in _INT8_RESAMPLING.values():
+    if node.target in quantized.ON_FLOATS.values():
         return "its input is in float"
     return "it has no int8 form"

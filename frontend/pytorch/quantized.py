@@ -76,3 +76,6 @@ AVERAGING = {
     if op not in PICKING
 }
 """For each operator that takes weighted means, the one from int8 to float32."""
+
+ON_FLOATS = {on_int8: original for original, on_int8 in (PICKING | AVERAGING).items()}
+"""For each resampling of int8, the operator that it stands for."""

@@ -118,5 +118,5 @@ def test_resnet18_recognises_the_cat(tmp_path):
     cat, image = pytest.importorskip("skimage.data").chelsea(), pytest.importorskip("PIL.Image")
     image.fromarray(cat).convert("RGBA").save(photograph := tmp_path / "cat.png")
     output = output_of("resnet18.py", photograph)
-    assert output.startswith("23 fusion groups")
+    assert output.startswith("22 fusion groups")
     assert output.count("ImageNet class 285 ") == 2  # Egyptian cat

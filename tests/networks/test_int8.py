@@ -247,6 +247,63 @@ def test_every_kind_of_product(make, shape):
     assert error_in_signal(packed(x), model(x)) < 0.025
 
 
+RESAMPLINGS = [
+    *(
+        (getattr(nn, f"{kind}Pool{n}d")(2), n)
+        for kind in ("Max", "Avg", "AdaptiveMax", "AdaptiveAvg")
+        for n in (1, 2, 3)
+    ),
+    *((nn.Upsample(scale_factor=2, mode=mode), n) for mode in ("nearest", "nearest-exact") for n in (1, 2, 3)),
+    *((nn.Upsample(scale_factor=2, mode=mode), n) for n, mode in enumerate(("linear", "bilinear", "trilinear"), 1)),
+    (nn.Upsample(scale_factor=2, mode="bicubic"), 2),
+    (nn.MaxPool2d((3, 1), 1, (1, 0)), 1),  # these three slide over the channels
+    (nn.MaxPool3d((3, 1, 1), 1, (1, 0, 0)), 2),
+    (nn.AdaptiveMaxPool3d((4, 2, 2)), 2),
+]
+
+
+@on_evaluator
+@pytest.mark.parametrize(("resampling", "axes"), RESAMPLINGS, ids=str)
+def test_every_resampling_between_padded_channels(resampling, axes):
+    convolution = getattr(nn, f"Conv{axes}d")
+    model, x = nn.Sequential(convolution(8, 4, 1), resampling, convolution(4, 4, 1)), torch.randn(16, 8, *[6] * axes)
+    packed = int8.quantize(model, x)
+    assert {layer.type for layer in packed.report()} == {"int8"}
+    assert relative_error(packed(x), model(x)) == pytest.approx(packed.report().error, rel=0.1)
+    assert packed.report().error < 0.03
+
+
+@on_evaluator
+def test_a_max_pooling_may_be_padded_with_minus_infinity():
+    pooling = nn.Sequential(nn.ConstantPad2d((0, 1, 0, 1), -torch.inf), nn.MaxPool2d(3, 2))
+    model, x = nn.Sequential(nn.Conv2d(3, 8, 1), pooling, nn.Conv2d(8, 4, 1)), images(16)
+    assert error_in_signal(int8.quantize(model, x)(x), model(x)) < 0.025
+
+
+@on_evaluator
+@pytest.mark.parametrize(("calibrated", "called"), [(8, 9), (9, 8)])
+def test_an_operator_that_only_some_sizes_have_moves_no_scales(calibrated, called):
+    def function(m, x):
+        x = x * 1.01 if x.shape[-1] % 2 else x
+        return m.last(m.middle(m.first(x * 255) * 0.01))
+
+    model = Function(function, first=nn.Conv2d(3, 8, 1), middle=nn.Conv2d(8, 8, 1), last=nn.Conv2d(8, 4, 1))
+    packed, x = int8.quantize(model, torch.rand(32, 3, calibrated, calibrated)), torch.rand(4, 3, called, called)
+    assert relative_error(packed(x), model(x)) < 0.025
+
+
+@on_evaluator
+@pytest.mark.parametrize(
+    "scaled", [lambda w, n: w / n, lambda w, n: w * torch.tensor(1 / n), lambda w, n: torch.add(w, w, alpha=n)]
+)
+def test_weights_that_depend_on_a_size_are_refused_at_another(scaled):
+    model = Function(lambda m, x: F.conv2d(x, scaled(m.w, x.shape[-1])), w=nn.Parameter(torch.randn(4, 3, 1, 1)))
+    packed = int8.quantize(model, x := images(16))
+    assert relative_error(packed(x[:3]), model(x[:3])) < 0.025
+    with pytest.raises(fe.NotSupportedError, match=r"uses w in another way .* keep_float"):
+        packed(images(size=12))
+
+
 class TwoHeads(nn.Module):
     def __init__(self):
         super().__init__()

@@ -198,6 +198,12 @@ def test_keep_float_takes_names_modules_and_patterns(keep_float, names):
     assert relative_error(packed(x), model(x)) < 0.02
 
 
+def test_the_error_of_a_complex_output():
+    model, x = Function(lambda m, x: torch.fft.rfft2(m.conv(x)), conv=nn.Conv2d(3, 4, 1)), images()
+    packed = int8.quantize(model, x)
+    assert packed.report().error == pytest.approx(float((packed(x) - model(x)).norm() / model(x).norm()), rel=0.1)
+
+
 def test_a_model_with_nothing_for_int8_says_so():
     with pytest.warns(UserWarning, match="none of the model's layers can be in int8"):
         packed = int8.quantize(model := nn.GroupNorm(1, 3), x := images())

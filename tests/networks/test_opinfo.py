@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from tridnn.frontend.pytorch import region, reports, tracing
 from tridnn.frontend.pytorch.importer import Imported, Policy
-from tridnn.frontend.pytorch.rules import RULES
+from tridnn.frontend.pytorch.rules import INTEGER, RULES
 
 RUNS_ALL = bool(os.environ.get("TRIDNN_TEST_ALL_SAMPLES"))
 FLOATS = (torch.float32, torch.float16)
@@ -208,4 +208,4 @@ def test_every_rule_has_samples_or_is_named_as_having_none():
     sampled = {rule for rules, _ in LISTED.values() for rule in rules}
     excused = {rule for rules in WITHOUT_OPINFO.values() for rule in rules.split()}
     assert not sampled & excused
-    assert sampled | excused == set(map(rule_name, RULES))
+    assert sampled | excused == set(map(rule_name, RULES.keys() - INTEGER.keys()))  # which test_int8.py runs

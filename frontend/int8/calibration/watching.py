@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from ....layouts.errors import BadParamError
 from ...pytorch.importer import simplified
+from ...pytorch.nodes import tensor_name
 from ..passes.editing import Editor, example, is_float
 from ..passes.placement import Activation, Flow, activation_names
 from ..passes.products import Product, named_products
@@ -80,11 +81,13 @@ class Calibration:
 
         def watch(node: Node, value: Any, values: Mapping[Node, Any]) -> None:
             for name in watched.get(node, ()):
-                _require_finite(value, name, inputs, what)
-                self._observe(name, value)
+                kept = value.masked_fill(value.isneginf(), 0)  # it pads a max pooling, and may saturate
+                _require_finite(kept, node, inputs, what)
+                self._observe(name, kept)
             if name := layers.get(node, ""):
                 x, (sums, count) = values[Product(node).x], self._means[name]
                 own = x.sum([0, *range(2, x.ndim)], dtype=torch.float64)
+                _require_finite(own, Product(node).x, inputs, what)
                 self._means[name] = _Mean(sums + own, count + x.numel() // x.shape[1])
 
         simulate(graph.editor.graph, graph.trace.module, inputs, watch)
@@ -130,11 +133,11 @@ def _has_channels_of(node: Node, activation: Activation) -> bool:
     return is_alike and (activation.axis is None or shape[activation.axis] == activation.channels)
 
 
-def _require_finite(value: Tensor, name: str, inputs: Sequence[Tensor], what: str) -> None:
+def _require_finite(value: Tensor, node: Node, inputs: Sequence[Tensor], what: str) -> None:
     if not all(bound.isfinite() for bound in value.aminmax()):
         if not all(x.isfinite().all() for x in inputs):
             raise BadParamError(f"{what} holds NaN or infinity, expected finite values")
-        raise BadParamError(f"{name} gives NaN or infinity on the calibration set, in {what}")
+        raise BadParamError(f"{tensor_name(node)} gives NaN or infinity on the calibration set, in {what}")
 
 
 def _observed(observer: Observer, activation: Activation) -> Quantizer:

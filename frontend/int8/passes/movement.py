@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from ...pytorch import rewrite
 from ...pytorch.nodes import operator_name
-from ...pytorch.quantized import AVERAGING, PICKING
+from ...pytorch.quantized import AVERAGING, ON_FLOATS, PICKING
 from ...pytorch.tracing import pad_circular
 from .editing import argument, compact, example, is_float, source
 
@@ -74,7 +74,7 @@ def carried(node: Node, values_of: Callable[[Node], Tensor]) -> Tensor | None:
     if target in (aten.slice.Tensor, aten.select.int):
         axis = argument(node, 1, 0) % len(before)
         return compact(target(_stretched(values, axis, before[axis]), *node.args[1:]), len(shape))
-    axes = _mixed_axes(node)
+    axes = mixed_axes(node)
     if any(values.shape[axis] > 1 for axis in axes):
         return None
     return values if values.ndim == len(shape) else values.squeeze(axes)
@@ -108,16 +108,16 @@ def _dividing(extents: Sequence[int], count: int) -> int:
     return sum(count % product == 0 for product in itertools.accumulate(extents, int.__mul__))
 
 
-def _mixed_axes(node: Node) -> list[int]:
+def mixed_axes(node: Node) -> list[int]:
     """The operand's axes along which elements change places or are combined."""
-    axes = list(range(example(source(node)).ndim))
-    if node.target in (aten.flip.default, aten.mean.dim):
-        return list(argument(node, 1) or axes)
-    if node.target is aten.roll.default:
-        return list(argument(node, 2) or axes)
-    if node.target in _PADDING:
+    axes, target = list(range(example(source(node)).ndim)), ON_FLOATS.get(node.target, node.target)
+    if target in (aten.flip.default, aten.mean.dim):
+        return [axes[axis] for axis in argument(node, 1) or axes]
+    if target is aten.roll.default:
+        return [axes[axis] for axis in argument(node, 2) or axes]
+    if target in _PADDING:
         return axes[len(axes) - len(argument(node, 1)) // 2 :]
-    if node.target is rewrite.adaptive_max_pool:
+    if target is rewrite.adaptive_max_pool:
         return axes[-len(argument(node, 1)) :]
     spatial = re.search(r"(\d)d$", operator_name(node))
     return axes[-int(spatial[1]) :] if spatial else axes

@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...pytorch.functions import POINTWISE
-from ...pytorch.quantized import AVERAGING, PICKING, affine, int8_convolution, to_int8
+from ...pytorch.quantized import ON_FLOATS, affine, int8_convolution, to_int8
 from .editing import Editor, argument, example, is_tensor, source
+from .movement import mixed_axes
 
 aten = torch.ops.aten
-_PER_CHANNEL = {*POINTWISE, *PICKING.values(), *AVERAGING.values(), affine, to_int8}
+_PER_CHANNEL = {*POINTWISE, affine, to_int8}
 
 
 def pad_channels(editor: Editor, multiple: int) -> None:
@@ -46,12 +47,9 @@ def _keeps_channels(node: Node) -> bool:
     """Whether each channel of its result depends on that channel of its operands, and on no other."""
     if node.target is int8_convolution:
         return 1 < argument(node, 8) == example(node).shape[1] == example(source(node)).shape[1]
-    if node.target is AVERAGING[aten.mean.dim]:
-        rank = example(source(node)).ndim
-        return example(node).ndim == rank and min(axis % rank for axis in argument(node, 1) or [0]) > 1
-    if node.target not in _PER_CHANNEL or not all(map(is_tensor, node.all_input_nodes)):
-        return False
-    return node.target in (*POINTWISE, affine, to_int8) or example(node).ndim > 3
+    if node.target in ON_FLOATS:  # a pooling of an image without a batch axis slides over axis 1
+        return example(node).ndim == example(source(node)).ndim and min(mixed_axes(node)) > 1
+    return node.target in _PER_CHANNEL and all(map(is_tensor, node.all_input_nodes))
 
 
 def _alike_operands(editor: Editor, node: Node) -> list[Node]:

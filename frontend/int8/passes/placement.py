@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...pytorch.functions import POINTWISE
-from ...pytorch.nodes import tensor_name
+from ...pytorch.nodes import operator_name, tensor_name
 from .editing import Editor, argument, example, is_float
 from .movement import RESHAPING, adds_zeros, averages, carried, moves
-from .products import Product, numbered
+from .products import Product, named_products, numbered
 
 aten = torch.ops.aten
 _ELSEWHERE = -1  # in the place of a channel's number, for one that comes from another activation
@@ -48,9 +48,25 @@ def is_pointwise(node: Node) -> bool:
 
 
 def activation_names(editor: Editor) -> dict[Node, str]:
-    """A name for each computed result, which it keeps when the model is traced for other shapes."""
+    """A name for each computed result, from its shortest way to a layer or an output, such as `mul > add.1 > conv`.
+
+    A trace for another shape may have more operators or fewer. A result then keeps its name or gets a new one, where
+    numbering them would give it another's.
+    """
+    layers = {product.node: name for name, product in named_products(editor).items()}
+    ways: dict[Node, tuple[str, ...]] = {}
+
+    def way_through(user: Node, node: Node) -> tuple[str, ...]:
+        if user in layers:
+            return (layers[user],)
+        if moves(user) and user.target is not aten.cat.default:
+            return ways[user]
+        return (f"{operator_name(user)}.{user.all_input_nodes.index(node)}", *ways[user])
+
+    for node in reversed(editor.graph.nodes):
+        ways[node] = min((way_through(user, node) for user in node.users), key=len, default=())
     nodes = [node for node in editor.graph.nodes if node not in editor.constants and not moves(node)]
-    return dict(zip(nodes, numbered(map(tensor_name, nodes)), strict=True))
+    return dict(zip(nodes, numbered(" > ".join((tensor_name(node), *ways[node])) for node in nodes), strict=True))
 
 
 class Flow:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
+from ....ops.runtime import store
 from ...pytorch.nodes import ancestors, layer_name
 from .editing import Editor, arguments, example, is_float
 
@@ -118,15 +119,16 @@ def weight_names(w: Node) -> list[str]:
     return [node.meta["name"] for node in attributes if "name" in node.meta]
 
 
-def origin(w: Node) -> str:
+def origin(w: Node, editor: Editor) -> str:
     """How a constant is computed, in words that are equal for two traces only if its values are."""
     steps = {node: number for number, node in enumerate(ancestors([w], lambda node: True))}
 
     def described(node: Node) -> str:
         if node.op == "get_attr":
-            return node.meta.get("name", "constant")
+            return node.meta.get("name") or store.digest(repr(editor.value(node).tolist()))
+        options = {key: value for key, value in node.kwargs.items() if key != "device"}
         name = getattr(node.target, "__name__", node.target)
-        return f"{name}{map_arg(node.args, lambda operand: f'#{steps[operand]}')}"
+        return f"{name}{map_arg((node.args, options), lambda operand: f'#{steps[operand]}')}"
 
     return "; ".join(map(described, steps))
 

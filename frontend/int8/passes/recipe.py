@@ -79,7 +79,7 @@ class Recipe:
 def apply(recipe: Recipe, editor: Editor) -> None:
     """Round the recipe's activations, and give its products their int8 filters. All of it is still in floats."""
     names, products = activation_names(editor), named_products(editor)
-    chosen = {name: p for name, p in products.items() if recipe.sources.get(name) == origin(p.w)}
+    chosen = {name: p for name, p in products.items() if recipe.sources.get(name) == origin(p.w, editor)}
     readers = Flow(editor, chosen.values()).readers
     for node, name in names.items():
         users = [user for user in node.users if user in readers]
@@ -127,6 +127,6 @@ def _require_weights(editor: Editor) -> None:
     for node in ancestors([editor.graph.output_node()], lambda node: True):
         if node.op == "get_attr" and "name" in node.meta and editor.value(node).is_meta:
             raise NotSupportedError(
-                f"for these inputs the model uses {node.meta['name']} in another way than it did in calibration, "
-                "and only the int8 form was kept; quantise it on such inputs, or name the layer in keep_float"
+                f"for these inputs the model uses {node.meta['name']} in another way than it did for the first "
+                "calibration batch, and only the int8 form was kept; put such a batch first, or name the layer in keep_float"
             )

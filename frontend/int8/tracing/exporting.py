@@ -31,7 +31,7 @@ def exported(
     flat, tensors = _Flat(model, binder, key), key.stand_in().tensors
     free = [{axis: Dim.AUTO for axis, size in enumerate(x.shape) if axis in free_axes and size > 1} for x in tensors]
     with warnings.catch_warnings(), _symbolic_len(model) if free_axes else contextlib.nullcontext():
-        warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")  # of every recurrent layer
+        warnings.filterwarnings("ignore", r"The tensor attributes? \S*weight")  # of recurrent layers and weight norms
         found = torch.export.export(flat, (tensors,), dynamic_shapes=(free,) if any(free) else None, strict=False)
     reader = GraphReader(found, model, key.device, rewrite)
     outputs = reader.read(found.graph_module, reader.inputs, None)
