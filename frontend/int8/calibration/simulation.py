@@ -54,7 +54,7 @@ class Difference:
         if found.shape != exact.shape:
             errors, sizes = torch.ones(1), torch.ones(1)
         elif exact.is_complex():
-            return self.add(torch.view_as_real(found.resolve_conj()), torch.view_as_real(exact.resolve_conj()))
+            errors, sizes = (found - exact).abs(), exact.abs()
         elif exact.is_floating_point():
             is_same = (found == exact) | (found.isnan() & exact.isnan())
             errors, sizes = (found - exact).masked_fill(is_same, 0), exact.nan_to_num(0, 0, 0)

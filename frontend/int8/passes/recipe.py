@@ -128,5 +128,6 @@ def _require_weights(editor: Editor) -> None:
         if node.op == "get_attr" and "name" in node.meta and editor.value(node).is_meta:
             raise NotSupportedError(
                 f"for these inputs the model uses {node.meta['name']} in another way than it did for the first "
-                "calibration batch, and only the int8 form was kept; put such a batch first, or name the layer in keep_float"
+                "calibration batch, and only the int8 form was kept; put such a batch first, or name the layer "
+                "in keep_float"
             )
