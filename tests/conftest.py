@@ -66,6 +66,12 @@ def compiler_process():
 
 
 @pytest.fixture
+def inference():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
 def handle():
     """A handle whose plans run the Triton kernels."""
     kernels = fe.Handle()

@@ -5,6 +5,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+EVALUATED_INFERENCE = [
+    pytest.mark.usefixtures("any_handle", "inference"),
+    pytest.mark.parametrize("any_handle", ["evaluator"], indirect=True, ids=[""]),
+]
+"""The marks for a file whose tests all run without gradients, through the evaluator."""
+
 
 def on_evaluator(test):
     """The test runs once, on CPU tensors through the evaluator."""
@@ -46,6 +52,10 @@ class Function(nn.Module):
 
     def forward(self, x):
         return self.function(self, x)
+
+
+def then(function):
+    return Function(lambda m, x: function(m.conv(x)), conv=nn.Conv2d(3, 8, 3))
 
 
 class Residual(nn.Module):

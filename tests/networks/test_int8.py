@@ -27,12 +27,7 @@ from tridnn.frontend import int8
 
 LAYOUTS = ["x32", "nhwc"]
 PRODUCTS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.Linear)
-
-
-@pytest.fixture(autouse=True)
-def inference():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 def images(count=4, size=8):

@@ -9,7 +9,7 @@ import weakref
 
 import pytest
 import torch
-from small_models import Function, relative_error, settled, unit
+from small_models import EVALUATED_INFERENCE, Function, relative_error, settled, unit
 from support.modes import MODES
 from torch import nn
 
@@ -17,16 +17,7 @@ import tridnn.frontend as fe
 from tridnn.frontend import int8
 from tridnn.frontend.int8.calibration.samples import Reservoir
 
-pytestmark = [
-    pytest.mark.usefixtures("any_handle"),
-    pytest.mark.parametrize("any_handle", ["evaluator"], indirect=True, ids=[""]),
-]
-
-
-@pytest.fixture(autouse=True)
-def inference():
-    with torch.no_grad():
-        yield
+pytestmark = EVALUATED_INFERENCE
 
 
 def images(count=16, size=12):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import save_file
-from small_models import Function, head, settled, unit
+from small_models import EVALUATED_INFERENCE, Function, head, settled, then, unit
 from torch import nn
 
 import tridnn.frontend as fe
@@ -17,24 +17,11 @@ from tridnn.frontend import int8
 from tridnn.frontend.int8.files import file
 from tridnn.frontend.int8.tracing import exporting
 
-pytestmark = [
-    pytest.mark.usefixtures("any_handle"),
-    pytest.mark.parametrize("any_handle", ["evaluator"], indirect=True, ids=[""]),
-]
-
-
-@pytest.fixture(autouse=True)
-def inference():
-    with torch.no_grad():
-        yield
+pytestmark = EVALUATED_INFERENCE
 
 
 def images(count=4, size=8):
     return torch.randn(count, 3, size, size)
-
-
-def then(function):
-    return Function(lambda m, x: function(m.conv(x)), conv=nn.Conv2d(3, 8, 3))
 
 
 def contents(path):

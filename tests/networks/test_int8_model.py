@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from small_models import Function, head, relative_error, settled, unit
+from small_models import EVALUATED_INFERENCE, Function, head, relative_error, settled, then, unit
 from support.modes import MODES
 from torch import nn
 
@@ -21,24 +21,11 @@ from tridnn.frontend.int8.passes.recipe import Recipe
 from tridnn.frontend.int8.tracing.architecture import Architecture, eval_copy
 from tridnn.frontend.pytorch.nodes import layer_name
 
-pytestmark = [
-    pytest.mark.usefixtures("any_handle"),
-    pytest.mark.parametrize("any_handle", ["evaluator"], indirect=True, ids=[""]),
-]
-
-
-@pytest.fixture(autouse=True)
-def inference():
-    with torch.no_grad():
-        yield
+pytestmark = EVALUATED_INFERENCE
 
 
 def images(count=4, size=8):
     return torch.randn(count, 3, size, size)
-
-
-def then(function):
-    return Function(lambda m, x: function(m.conv(x)), conv=nn.Conv2d(3, 8, 3))
 
 
 def in_float(model):
