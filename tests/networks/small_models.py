@@ -55,7 +55,7 @@ class Function(nn.Module):
 
 
 def then(function):
-    return Function(lambda m, x: function(m.conv(x)), conv=nn.Conv2d(3, 8, 3))
+    return Function(lambda m, x: m.after(m.conv(x)), conv=nn.Conv2d(3, 8, 3), after=function)
 
 
 class Residual(nn.Module):
