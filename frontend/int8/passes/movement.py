@@ -110,7 +110,8 @@ def _dividing(extents: Sequence[int], count: int) -> int:
 
 def mixed_axes(node: Node) -> list[int]:
     """The operand's axes along which elements change places or are combined."""
-    axes, target = list(range(example(source(node)).ndim)), ON_FLOATS.get(node.target, node.target)
+    called: Any = node.target
+    axes, target = list(range(example(source(node)).ndim)), ON_FLOATS.get(called, called)
     if target in (aten.flip.default, aten.mean.dim):
         return [axes[axis] for axis in argument(node, 1) or axes]
     if target is aten.roll.default:
