@@ -73,6 +73,8 @@ def int32_bias(operands, qscheme):
 
 
 def x86_quantizer(**options):
+    if torch.__version__ < (2, 13):
+        pytest.skip("torchao's X86InductorQuantizer annotates nothing under torch 2.11")
     return x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config(**options))
 
 
