@@ -37,7 +37,7 @@ class FloatGraph:
         self.trace = trace
         self.editor = Editor(simplified(trace.module, inputs), trace.module)
         self.products = named_products(self.editor)
-        self.names = activation_names(self.editor)
+        self.names = activation_names(self.editor, self.products)
         self.nodes = {name: node for node, name in self.names.items()}
         self.nodes |= {_input_of(name): product.x for name, product in self.products.items()}
 

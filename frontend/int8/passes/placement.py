@@ -14,7 +14,7 @@ from ...pytorch.functions import POINTWISE
 from ...pytorch.nodes import operator_name, tensor_name
 from .editing import Editor, argument, example, is_float
 from .movement import RESHAPING, adds_zeros, averages, carried, moves
-from .products import Product, named_products, numbered
+from .products import Product, numbered
 
 aten = torch.ops.aten
 _ELSEWHERE = -1  # in the place of a channel's number, for one that comes from another activation
@@ -47,13 +47,13 @@ def is_pointwise(node: Node) -> bool:
     return node.target in POINTWISE or node.target is aten._to_copy.default
 
 
-def activation_names(editor: Editor) -> dict[Node, str]:
+def activation_names(editor: Editor, products: Mapping[str, Product]) -> dict[Node, str]:
     """A name for each computed result, from its shortest way to a layer or an output, such as `mul > add.1 > conv`.
 
     A trace for another shape may have more operators or fewer. A result then keeps its name or gets a new one, where
     numbering them would give it another's.
     """
-    layers = {product.node: name for name, product in named_products(editor).items()}
+    layers = {product.node: name for name, product in products.items()}
     ways: dict[Node, tuple[str, ...]] = {}
 
     def way_through(user: Node, node: Node) -> tuple[str, ...]:

@@ -78,7 +78,8 @@ class Recipe:
 
 def apply(recipe: Recipe, editor: Editor) -> None:
     """Round the recipe's activations, and give its products their int8 filters. All of it is still in floats."""
-    names, products = activation_names(editor), named_products(editor)
+    products = named_products(editor)
+    names = activation_names(editor, products)
     chosen = {name: p for name, p in products.items() if recipe.sources.get(name) == origin(p.w, editor)}
     readers = Flow(editor, chosen.values()).readers
     for node, name in names.items():
