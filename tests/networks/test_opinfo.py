@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from tridnn.frontend.pytorch import region, reports, tracing
 from tridnn.frontend.pytorch.importer import Imported, Policy
-from tridnn.frontend.pytorch.rules import INTEGER, RULES
+from tridnn.frontend.pytorch.rules import RULES
 
 RUNS_ALL = bool(os.environ.get("TRIDNN_TEST_ALL_SAMPLES"))
 FLOATS = (torch.float32, torch.float16)
@@ -84,6 +84,13 @@ LISTED = {name: (rules.split(), types) for table, types in TABLES for name, rule
 
 WITHOUT_OPINFO = {
     "tridnn's own": "tridnn.conv.default tridnn.softmax.default tridnn.pad_circular.default",
+    "only the int8 passes make them": """
+        affine int8__adaptive_avg_pool2d int8__adaptive_avg_pool3d int8__upsample_nearest_exact1d
+        int8__upsample_nearest_exact2d int8__upsample_nearest_exact3d int8_adaptive_avg_pool1d
+        int8_adaptive_avg_pool2d int8_adaptive_avg_pool3d int8_adaptive_max_pool int8_avg_pool1d int8_avg_pool2d
+        int8_avg_pool3d int8_convolution int8_max_pool1d int8_max_pool2d int8_max_pool3d int8_mean int8_mm
+        int8_upsample_bicubic2d int8_upsample_bilinear2d int8_upsample_linear1d int8_upsample_nearest1d
+        int8_upsample_nearest2d int8_upsample_nearest3d int8_upsample_trilinear3d to_int8""",
     "the samples have tensors where these have numbers": """
         add.Scalar sub.Scalar rsub.Scalar mul.Scalar div.Scalar eq.Scalar ne.Scalar lt.Scalar le.Scalar gt.Scalar
         ge.Scalar clamp.default clamp_min.default clamp_max.default""",
@@ -208,4 +215,4 @@ def test_every_rule_has_samples_or_is_named_as_having_none():
     sampled = {rule for rules, _ in LISTED.values() for rule in rules}
     excused = {rule for rules in WITHOUT_OPINFO.values() for rule in rules.split()}
     assert not sampled & excused
-    assert sampled | excused == set(map(rule_name, RULES.keys() - INTEGER.keys()))  # which test_int8.py runs
+    assert sampled | excused == set(map(rule_name, RULES))
