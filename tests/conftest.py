@@ -67,6 +67,8 @@ def compiler_process():
 
 @pytest.fixture
 def inference():
+    """The test runs without gradients, and with nothing compiled yet."""
+    torch.compiler.reset()
     with torch.no_grad():
         yield
 

@@ -5,18 +5,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-EVALUATED_INFERENCE = [
-    pytest.mark.usefixtures("any_handle", "inference"),
-    pytest.mark.parametrize("any_handle", ["evaluator"], indirect=True, ids=[""]),
-]
+_EVALUATOR_ONLY = pytest.mark.parametrize("any_handle", ["evaluator"], indirect=True, ids=[""])
+EVALUATED_INFERENCE = [pytest.mark.usefixtures("any_handle", "inference"), _EVALUATOR_ONLY]
 """The marks for a file whose tests all run without gradients, through the evaluator."""
 
 
 def on_evaluator(test):
     """The test runs once, on CPU tensors through the evaluator."""
-    return pytest.mark.usefixtures("any_handle")(
-        pytest.mark.parametrize("any_handle", ["evaluator"], indirect=True, ids=[""])(test)
-    )
+    return pytest.mark.usefixtures("any_handle")(_EVALUATOR_ONLY(test))
 
 
 def settled(model):

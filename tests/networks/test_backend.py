@@ -14,12 +14,7 @@ from torch import nn
 import tridnn.frontend as fe
 from tridnn.frontend import pytorch
 
-
-@pytest.fixture(autouse=True)
-def inference():
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 @on_evaluator

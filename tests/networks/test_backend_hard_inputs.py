@@ -9,12 +9,7 @@ from backend_checks import check, compiled
 from small_models import on_evaluator, relative_error
 from torch import nn
 
-
-@pytest.fixture(autouse=True)
-def inference():
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 @on_evaluator

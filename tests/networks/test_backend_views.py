@@ -11,12 +11,7 @@ from torch import nn
 
 from tridnn.frontend import pytorch
 
-
-@pytest.fixture(autouse=True)
-def inference():
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 def image(*shape):

@@ -6,12 +6,7 @@ from backend_checks import check, compiled
 from small_models import Function, on_evaluator, relative_error, settled, unit
 from torch import nn
 
-
-@pytest.fixture(autouse=True)
-def inference():
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 def layers():
