@@ -36,7 +36,7 @@ from .core.handle import Handle, default_handle, is_available, set_default_handl
 from .core.version import VERSION
 from .core.workspace import Workspace
 from .execution.engine_config import EngineConfig
-from .execution.plan import ExecutionPlan, ExecutionPlanBuilder
+from .execution.plan import BoundPlan, ExecutionPlan, ExecutionPlanBuilder, load_plan
 from .execution.reorder import reorder_filter_and_bias_int8x32
 from .execution.variant_pack import VariantPack, VariantPackBuilder
 from .execution.weight_pool import WeightPool
@@ -85,6 +85,7 @@ __all__ = [
     "BNFinalizeMode",
     "BadParamError",
     "BehaviorNote",
+    "BoundPlan",
     "ConvDesc",
     "ConvDescBuilder",
     "ConvDesc_v8",
@@ -175,6 +176,7 @@ __all__ = [
     "has_numerical_note",
     "is_available",
     "load_errata",
+    "load_plan",
     "reorder_filter_and_bias_int8x32",
     "set_default_handle",
     "time_sorted_plan",

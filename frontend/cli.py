@@ -6,9 +6,17 @@ import sys
 from collections.abc import Sequence
 
 from ..layouts.errors import Error
-from .commands import cache, demo, explain, find, info, tune
+from .commands import cache, compile, demo, explain, find, info, tune
 
-_COMMANDS = {"demo": demo, "find": find, "explain": explain, "tune": tune, "cache": cache, "info": info}
+_COMMANDS = {
+    "demo": demo,
+    "find": find,
+    "explain": explain,
+    "tune": tune,
+    "compile": compile,
+    "cache": cache,
+    "info": info,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

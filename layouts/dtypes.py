@@ -166,6 +166,8 @@ def convert(values: torch.Tensor, to: DataType) -> torch.Tensor:
 
 def scalar(value: object, data_type: DataType, what: str) -> int | float:
     """A host number checked against `data_type`. Floats are left for their reader to round."""
+    if type(value) is float and data_type.is_float:  # the usual case, on the way to every launch
+        return value
     if isinstance(value, torch.Tensor) and value.numel() == 1 and value.is_cpu:
         value = value.item()
     if not isinstance(value, numbers.Real):

@@ -46,7 +46,7 @@ def _evaluator_steps(group: Group, config: _NoKnobs, device: Device, scratch: Sc
     return [Evaluation(group.operations, group.inputs, group.stored)]
 
 
-EVALUATOR = Engine("evaluator", (Operation, types.NoneType), _evaluator_candidates, _evaluator_steps)
+EVALUATOR = Engine("evaluator", (Operation, types.NoneType), _NoKnobs, _evaluator_candidates, _evaluator_steps)
 
 ENGINES = (
     IMPLICIT_GEMM,

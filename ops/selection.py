@@ -1,9 +1,12 @@
 """The choice of an engine and a config for a fusion group, and the steps that follow from it."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import json
+import os
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 from ..layouts import fields
 from ..layouts.errors import BadParamError, NotSupportedError
@@ -11,10 +14,11 @@ from .engine.notes import NumericalNote
 from .engine.protocol import Declined, Engine
 from .fusion.batch import batched
 from .ir.tensor import Scratch
+from .passes.canonical import canonical_form
 from .passes.group import Group
 from .program import tritons
-from .program.device import Device
-from .program.program import Program, Step
+from .program.device import Backend, Device
+from .program.program import Program, Step, steps_at
 from .registry import ENGINES
 from .runtime import store
 
@@ -28,6 +32,18 @@ class Choice:
     notes: frozenset[NumericalNote] = frozenset()
     microseconds: float = field(default=0.0, compare=False)
     unfused: bool = field(default=False, compare=False)
+
+    @classmethod
+    def from_values(cls, index: int, knobs: dict[str, int], notes: list[str], *estimate: Any) -> "Choice":
+        """The choice that has these `values`. No engine is asked whether it suits a group."""
+        engine = ENGINES[index]
+        return cls(engine, engine.config(**knobs), frozenset(NumericalNote[name] for name in notes), *estimate)
+
+    @property
+    def values(self) -> list[Any]:
+        """Its fields as JSON values."""
+        notes = sorted(note.name for note in self.notes)
+        return [ENGINES.index(self.engine), self.config._asdict(), notes, self.microseconds, self.unfused]
 
     @property
     def uses_tf32(self) -> bool:
@@ -48,13 +64,28 @@ class Choice:
         return f"{self.engine.name}({knobs})"
 
 
-class Survey(NamedTuple):
+@dataclass(frozen=True)
+class Survey:
     """The engines' answers for one group on one device."""
 
+    group: Group
+    device: Device
     choices: tuple[Choice, ...]
-    """Fastest first, by estimate."""
-    declined: dict[str, str]
-    """The reason, by engine name."""
+    """Fastest first, by their estimates for the largest batch of the group's bucket."""
+
+    @functools.cached_property
+    def declined(self) -> dict[str, str]:
+        """The reason, by engine name. The engines are asked again, since a reason names the group's own tensors."""
+        serving = {choice.engine for choice in self.choices}
+        return _ask(self.group, self.device, [engine for engine in ENGINES if engine not in serving])[1]
+
+
+@dataclass(frozen=True)
+class _Question:
+    """A group, as equal to all that have its canonical form."""
+
+    form: Hashable
+    group: Group = field(compare=False)
 
 
 def _rank(choice: Choice) -> float:
@@ -65,24 +96,60 @@ def _rank(choice: Choice) -> float:
     return 1.2 * choice.microseconds + 10 if choice.unfused else choice.microseconds
 
 
-@functools.lru_cache(maxsize=256)
 def survey(group: Group, device: Device) -> Survey:
     """Ask every engine that knows this kind of group. Raises NotSupportedError, with their reasons, if all decline."""
+    return Survey(group, device, _ranked_choices(_Question(canonical_form(group), group), device))
+
+
+def estimates_folder() -> Path:
+    return store.cache_directory() / "estimates"
+
+
+def unseen_count(groups: Sequence[Group], device: Device) -> int:
+    """How many unlike groups have no estimates on disk, and so most likely no compiled kernels either."""
+    keys = {_disk_key(form, device) for form in map(canonical_form, groups)}
+    return sum(not os.path.exists(store.entry_path(estimates_folder(), key)) for key in keys)
+
+
+def _disk_key(form: Hashable, device: Device) -> str:
+    return repr((form, device))
+
+
+@functools.lru_cache(maxsize=4096)
+def _ranked_choices(question: _Question, device: Device) -> tuple[Choice, ...]:
+    """For a GPU they are kept on disk too, since a network's take seconds to work out."""
     if warning := tritons.unknown_triton_warning():
         store.warn_once(warning)
-    choices = []
-    declined = {}
-    for engine in ENGINES:
-        if isinstance(group.anchor, engine.anchors):
-            try:
-                found = engine.candidates(group, device)
-                choices += [Choice(engine, c.config, c.notes, c.microseconds, c.unfused) for c in found]
-            except Declined as reason:
-                declined[engine.name] = str(reason)
+    if device.backend is not Backend.CUDA:
+        return _estimated(question.group, device)
+    key = _disk_key(question.form, device)
+    if saved := store.load_entry(estimates_folder(), key):
+        return tuple(Choice.from_values(*values) for values in json.loads(saved))
+    choices = _estimated(question.group, device)
+    store.save_entry(estimates_folder(), key, json.dumps([choice.values for choice in choices]).encode())
+    return choices
+
+
+def _estimated(group: Group, device: Device) -> tuple[Choice, ...]:
+    choices, declined = _ask(group, device, ENGINES)
     if not choices:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
         raise NotSupportedError(f"no engine runs {group.describe()} on {device.name} ({reasons})")
-    return Survey(tuple(sorted(choices, key=_rank)), declined)
+    return tuple(sorted(choices, key=_rank))
+
+
+def _ask(group: Group, device: Device, engines: Sequence[Engine]) -> tuple[list[Choice], dict[str, str]]:
+    """The choices that these engines offer, and by name the reasons of those that decline."""
+    choices, declined = [], {}
+    for engine in engines:
+        if isinstance(group.anchor, engine.anchors):
+            try:
+                for found in engine.candidates(group.for_bucket, device):
+                    config = engine.config._make(map(int, found.config))  # a knob is one number for the whole bucket
+                    choices.append(Choice(engine, config, found.notes, found.microseconds, found.unfused))
+            except Declined as reason:
+                declined[engine.name] = str(reason)
+    return choices, declined
 
 
 def knob_ranges(engine: Engine, group: Group, device: Device) -> dict[str, tuple[int, ...]]:
@@ -123,7 +190,7 @@ def choice_with(engine: Engine, knobs: Mapping[str, int], group: Group, device: 
         choice = replace(nearest, config=nearest.config._replace(**{name: int(v) for name, v in knobs.items()}))
         try:
             if engine.check and choice != nearest:
-                engine.check(group, choice.config, device)
+                engine.check(group.for_bucket, choice.config, device)
             return choice
         except Declined as refusal:
             refusals.append(str(refusal))
@@ -131,11 +198,18 @@ def choice_with(engine: Engine, knobs: Mapping[str, int], group: Group, device: 
     raise NotSupportedError(f"{engine.name} does not run {group.describe()} with {dict(knobs)}: {reason}")
 
 
-def lower(groups: Sequence[Group], choices: Sequence[Choice], device: Device) -> list[Sequence[Step]]:
-    """The steps of each group."""
+def lower_for_buckets(groups: Sequence[Group], choices: Sequence[Choice], device: Device) -> list[Sequence[Step]]:
+    """The steps of each group, with Sizes where it has a batch."""
     tensors = (tensor for group in groups for operation in group.operations for tensor in operation.ports.values())
     scratch = Scratch(min(0, *(min(tensor.id, tensor.storage.id) for tensor in tensors)) - 1)
-    return [choice.engine.lower(g, choice.config, device, scratch) for g, choice in zip(groups, choices, strict=True)]
+    pairs = zip(groups, choices, strict=True)
+    return [choice.engine.lower(group.for_bucket, choice.config, device, scratch) for group, choice in pairs]
+
+
+def lower(groups: Sequence[Group], choices: Sequence[Choice], device: Device) -> list[Sequence[Step]]:
+    """The steps of each group, for the batch size that it has."""
+    stages = zip(groups, lower_for_buckets(groups, choices, device), strict=True)
+    return [steps_at(steps, group.batched.batch) if group.batched else steps for group, steps in stages]
 
 
 def program_for(groups: Sequence[Group], choices: Sequence[Choice], device: Device) -> Program:

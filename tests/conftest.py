@@ -95,4 +95,4 @@ def any_handle(request, monkeypatch):
 
 def forget_devices():
     device.describe_device.cache_clear()
-    call._planned.cache_clear()
+    call._plans.clear()

@@ -12,6 +12,7 @@ from ...layouts.errors import BadParamError
 from ...ops.ir.tensor import VECTOR_BYTES
 from ..core.arrays import Array, as_tensor
 from ..core.handle import Handle, default_handle
+from ..core.shape_cache import ShapeCache
 from ..core.workspace import Workspace
 from ..execution.binding import allocate
 from ..execution.plan import ExecutionPlan
@@ -38,6 +39,15 @@ class TensorSpec(NamedTuple):
             raise BadParamError(f"{what} is sparse or nested, expected a strided tensor")
         is_aligned = tensor.data_ptr() % VECTOR_BYTES == 0
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, is_aligned, vectorized, reordered)
+
+    def empty(self, device: torch.device) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=device)
+
+    def serves_as(self, wanted: "TensorSpec") -> bool:
+        """Whether a plan for another spec can read a tensor with this one. An axis of extent 1 may have any stride."""
+        steps = zip(self.shape, self.stride, wanted.stride, strict=False)
+        is_alike = (self.shape, self.dtype) == (wanted.shape, wanted.dtype) and self.is_aligned >= wanted.is_aligned
+        return is_alike and all(extent == 1 or own == theirs for extent, own, theirs in steps)
 
     def declare(self, g: GraphBuilder) -> Symbol:
         """Add an input with this spec to a graph."""
@@ -91,17 +101,23 @@ Chooser = tuple[Callable[..., ExecutionPlan], tuple[Hashable, ...]]
 """A function that plans a graph, and its further arguments."""
 
 
-@functools.lru_cache(maxsize=1024)
-def _planned(call: Call, chooser: Chooser, tf32: bool) -> tuple[ExecutionPlan, tuple[int, ...]]:
-    """A call's plan and the ids to bind. `tf32` only keys the cache, since planning reads torch's switch."""
-    graph, uids = call.built
-    choose, arguments = chooser
-    return choose(graph, *arguments), uids
+_plans: ShapeCache[tuple[ExecutionPlan, tuple[int, ...]]] = ShapeCache("the cache of single calls", default=1024)
+
+
+def _planned(call: Call, chooser: Chooser) -> tuple[ExecutionPlan, tuple[int, ...]]:
+    """A call's plan and the ids to bind. Planning reads torch's TF32 switch, so that is part of the key."""
+
+    def plan() -> tuple[ExecutionPlan, tuple[int, ...]]:
+        graph, uids = call.built
+        choose, arguments = chooser
+        return choose(graph, *arguments), uids
+
+    return _plans.get((call, chooser, torch_allows_tf32()), plan)
 
 
 def workspace_size(call: Call, chooser: Chooser) -> int:
     """The bytes of workspace that a call's plan needs."""
-    return _planned(call, chooser, torch_allows_tf32())[0].workspace_size
+    return _planned(call, chooser)[0].workspace_size
 
 
 def run(
@@ -114,7 +130,7 @@ def run(
     workspace: Array | Workspace | None = None,
 ) -> torch.Tensor:
     """Execute a call's plan on these tensors, and return the output, which is allocated if it is None."""
-    plan, uids = _planned(call, chooser, torch_allows_tf32())
+    plan, uids = _planned(call, chooser)
     handle = Handle.on(call.device)
     if output is None:
         with handle.on_stream():

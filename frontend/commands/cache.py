@@ -1,4 +1,4 @@
-"""Show or clear the cache folder, which holds the tuning cache and compiled kernels."""
+"""Show or clear the cache folder, which holds the tuning cache, compiled kernels and estimates."""
 
 import argparse
 import re
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...layouts.errors import BadParamError, Error
 from ...ops.runtime import binaries, store
+from ...ops.selection import estimates_folder
 from ..storage import document, tuning_cache
 
 _OWN_NAME = re.compile(r"[0-9a-f]{64}\.(json|bin)|\..*\.partial")
@@ -13,14 +14,14 @@ _OWN_NAME = re.compile(r"[0-9a-f]{64}\.(json|bin)|\..*\.partial")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=("list", "path", "clear"), default="list")
-    parser.add_argument("--only", choices=("tuning", "kernels"), help="what to list or clear (default: both)")
+    parser.add_argument("--only", choices=("tuning", "kernels", "estimates"), help="which part (default: all)")
 
 
 def run(options: argparse.Namespace) -> int:
     print(store.cache_directory())
     if options.action == "path":
         return 0
-    folders = {"tuning": tuning_cache.folder(), "kernels": binaries.folder()}
+    folders = {"tuning": tuning_cache.folder(), "kernels": binaries.folder(), "estimates": estimates_folder()}
     for name, folder in folders.items():
         if options.only in (None, name):
             try:

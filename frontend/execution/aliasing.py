@@ -66,6 +66,8 @@ class AliasRules:
                     f"and nothing in the graph says whether {operation.describe()} reads it before or after the write; "
                     f"to read the new values, use the id of {output.name}"
                 )
+        if not self._groups:
+            return "and the plan is from a bundle of another release, whose order of reads and writes is not known"
         home = next(index for index, group in enumerate(self._groups) if _stores(group, output))
         for index, group in enumerate(self._groups[home:], start=home):
             reads = any(tensor.id == other.id for tensor in group.inputs)

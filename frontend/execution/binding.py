@@ -1,7 +1,8 @@
 """Check the data of an execution against the graph's descriptors, before anything is launched."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,9 +13,12 @@ from ...ops.ir.vector_hints import divided_dim, undivided_hint
 from ..core.arrays import as_tensor
 from .aliasing import AliasRules
 from .engine_config import EngineConfig
+from .guard_cache import GuardCache, picker
 from .variant_pack import Data
 
 _HIGH_ADDRESS = 2**40  # past any storage offset, and below most memory, which spares most calls a question to torch
+_MOST_REMEMBERED = 64
+_WORKSPACE_FORM = f"the workspace must be contiguous, and start on a multiple of {VECTOR_BYTES} bytes"
 
 
 def check_data(tensor: Tensor, data: torch.Tensor, device: torch.device) -> None:
@@ -102,73 +106,114 @@ def snapshot(tensor: Tensor, data: torch.Tensor) -> torch.Tensor:
     return data.detach().as_strided((tensor.layout.span,), (1,)).clone()
 
 
+class Checked(NamedTuple):
+    """A call that has passed its checks, in the order of a `Binder`'s tensors."""
+
+    buffers: tuple[torch.Tensor, ...]
+    addresses: tuple[int, ...]
+    scalars: Sequence[float]
+    unaligned: Sequence[int] = ()
+    """The positions of the buffers that promised no alignment, and have none."""
+
+
 class Binder:
-    """The checks of one plan, with all that can be known beforehand worked out."""
+    """The checks of one plan. Those of specs are skipped for a call like the last, and of addresses for known ones."""
 
     def __init__(self, config: EngineConfig, prepared: Collection[int], workspace_size: int) -> None:
         self._graph, self._device = config.graph, config.handle.device
         self._prepared, self._workspace_size = prepared, workspace_size
         self.tensors = {t.id: t for t in (*config.graph.inputs, *config.graph.outputs) if t.id not in prepared}
-        self._scalars = [tensor for tensor in self.tensors.values() if tensor.is_by_value]
-        self._buffers = [
-            (t, t.name, t.data_type.dtype, t.torch_shape, t.torch_stride, t.alignment or VECTOR_BYTES)
-            for t in self.tensors.values()
-            if not t.is_by_value
-        ]
-        self._aliases = AliasRules(config, [tensor for tensor, *_ in self._buffers])
+        self.buffers = [tensor for tensor in self.tensors.values() if not tensor.is_by_value]
+        """The tensors in memory. The outputs come last."""
+        self._scalars = [(t.id, t.data_type, f"by-value {t.name}") for t in self.tensors.values() if t.is_by_value]
+        self._alignments = [tensor.alignment or VECTOR_BYTES for tensor in self.buffers]
+        self._aliases = AliasRules(config, self.buffers)
+        self._guards: GuardCache[bool] = GuardCache()
+        self._pickers: dict[tuple[int, ...], tuple[Any, Any]] = {}
+        self._seen: set[tuple[int, ...]] = set()
 
-    def bind(self, given: Mapping[int, Data], workspace: torch.Tensor | None) -> tuple[dict[int, Any], list[Tensor]]:
-        """The checked bindings, and the tensors among them that promised no alignment and have none."""
-        if given.keys() != self.tensors.keys():
-            self._refuse_ids(given)
-        bound: dict[int, Any] = dict(given)
-        addresses, unaligned = [], []
-        for tensor, name, dtype, shape, stride, alignment in self._buffers:
-            data = bound[tensor.id]
-            if not (
-                isinstance(data, torch.Tensor)
-                and data.dtype is dtype
-                and data.layout is torch.strided
-                and not (data.is_nested or data.is_neg())
-                and data.shape == shape
-                and data.stride() == stride
-                and data.device == self._device
-            ):
-                data = bound[tensor.id] = as_tensor(data, name, written=tensor.id in self._graph.writers)
-                check_data(tensor, data, self._device)
-            address = address_of(data, name)
-            addresses.append(address)
-            if address % alignment:
-                if tensor.alignment:
-                    raise BadParamError(
-                        f"{name} has an address aligned to {address & -address} bytes, "
-                        f"expected its declared alignment of {alignment}"
-                    )
-                unaligned.append(tensor)
-        for tensor in self._scalars:
-            bound[tensor.id] = scalar(bound[tensor.id], tensor.data_type, f"by-value {tensor.name}")
+    def check(self, uids: tuple[int, ...], data: Sequence[Data], workspace: torch.Tensor | None) -> Checked:
+        """Raise unless the data, which follows `uids`, and the workspace are fit for the plan."""
+        pick_buffers, pick_scalars = self._pickers.get(uids) or self._new_pickers(uids, data)
+        buffers = pick_buffers(data)
+        has_workspace = workspace is not None and self._workspace_size > 0
+        tensors: tuple[Any, ...] = (*buffers, workspace) if has_workspace else buffers
+        if not self._guards.get(tensors):
+            buffers = tuple(map(self._checked_buffer, self.buffers, buffers))
+            if workspace is not None and has_workspace:
+                self._check_workspace(workspace)
+            self._guards.put(tensors, True)
+            tensors = (*buffers, workspace) if has_workspace else buffers
+        scalars = []
+        if self._scalars:
+            given = zip(pick_scalars(data), self._scalars, strict=True)
+            scalars = [scalar(value, data_type, name) for value, (_, data_type, name) in given]
+        addresses = tuple(map(torch.Tensor.data_ptr, tensors))
+        unaligned = () if addresses in self._seen else self._check_addresses(tensors, addresses)
+        return Checked(buffers, addresses[:-1] if has_workspace else addresses, scalars, unaligned)
+
+    def _new_pickers(self, uids: tuple[int, ...], data: Sequence[Data]) -> tuple[Any, Any]:
+        """The functions that take the buffers, and the numbers, from data in this order."""
+        positions = {uid: position for position, (uid, _) in enumerate(zip(uids, data, strict=True))}
+        if positions.keys() != self.tensors.keys():
+            self._refuse_ids(positions)
+        if len(self._pickers) == _MOST_REMEMBERED:
+            self._pickers.clear()
+        buffers, scalars = [positions[t.id] for t in self.buffers], [positions[uid] for uid, *_ in self._scalars]
+        pickers = self._pickers[uids] = picker(buffers), picker(scalars)
+        return pickers
+
+    def _checked_buffer(self, tensor: Tensor, given: Data) -> torch.Tensor:
+        data = as_tensor(given, tensor.name, written=tensor.id in self._graph.writers)
+        check_data(tensor, data, self._device)
+        return data
+
+    def _check_addresses(self, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...]) -> Sequence[int]:
+        """Gives `Checked.unaligned`. Any workspace comes after the buffers."""
+        if min(addresses) < _HIGH_ADDRESS:
+            for data, tensor in zip(tensors, self.buffers, strict=False):
+                address_of(data, tensor.name)
+        unaligned = self._unaligned(addresses) if any(map(operator.mod, addresses, self._alignments)) else ()
         self._aliases.check(addresses)
-        if workspace is not None:
-            self._check_workspace(workspace, addresses)
-        return bound, unaligned
+        if len(addresses) > len(self.buffers):
+            self._check_workspace_address(tensors[-1], addresses)
+        if not unaligned:
+            if len(self._seen) == _MOST_REMEMBERED:
+                self._seen.clear()
+            self._seen.add(addresses)
+        return unaligned
 
-    def _check_workspace(self, workspace: torch.Tensor, addresses: list[int]) -> None:
-        if not self._workspace_size:
-            return
+    def _unaligned(self, addresses: Sequence[int]) -> list[int]:
+        found = [position for position, alignment in enumerate(self._alignments) if addresses[position] % alignment]
+        for position in found:
+            tensor, address = self.buffers[position], addresses[position]
+            if tensor.alignment:
+                raise BadParamError(
+                    f"{tensor.name} has an address aligned to {address & -address} bytes, "
+                    f"expected its declared alignment of {tensor.alignment}"
+                )
+        return found
+
+    def _check_workspace(self, workspace: torch.Tensor) -> None:
         if workspace.device != self._device:
             raise BadParamError(f"the workspace is on device {workspace.device}, expected the handle's {self._device}")
         if workspace.layout is not torch.strided or workspace.is_nested:
             raise BadParamError("the workspace is a sparse or nested tensor, expected plain contiguous memory")
         if workspace.nbytes < self._workspace_size:
             raise BadParamError(f"the workspace has {workspace.nbytes} bytes, expected {self._workspace_size} or more")
+        address_of(workspace, "the workspace")
+        if not workspace.is_contiguous():
+            raise BadParamError(_WORKSPACE_FORM)
+
+    def _check_workspace_address(self, workspace: torch.Tensor, addresses: Sequence[int]) -> None:
         start = address_of(workspace, "the workspace")
-        if not workspace.is_contiguous() or start % VECTOR_BYTES:
-            raise BadParamError(f"the workspace must be contiguous, and start on a multiple of {VECTOR_BYTES} bytes")
-        for (tensor, *_), address in zip(self._buffers, addresses, strict=True):
+        if start % VECTOR_BYTES:
+            raise BadParamError(_WORKSPACE_FORM)
+        for tensor, address in zip(self.buffers, addresses, strict=False):
             if address < start + self._workspace_size and start < address + tensor.nbytes:
                 raise BadParamError(f"the workspace overlaps {tensor.name}, expected memory of its own")
 
-    def _refuse_ids(self, given: Mapping[int, Data]) -> None:
+    def _refuse_ids(self, given: Mapping[int, object]) -> None:
         """Raise an error that names each id that is missing, and each that should not be bound."""
         faults = [f"{tensor.name} is not bound" for uid, tensor in self.tensors.items() if uid not in given]
         for uid in sorted(given.keys() - self.tensors.keys()):
@@ -183,7 +228,7 @@ class Binder:
         expected = ", ".join(tensor.name for tensor in self.tensors.values())
         raise BadParamError(f"{'; '.join(faults)}. Expected exactly {expected}{self._virtual_hint(given)}")
 
-    def _virtual_hint(self, given: Mapping[int, Data]) -> str:
+    def _virtual_hint(self, given: Mapping[int, object]) -> str:
         """Text for an error, on the unbound tensors that one operation writes and another reads, or "" if none."""
         read = {tensor.id for operation in self._graph.operations for tensor in operation.inputs}
         names = [tensor.name for tensor in self._graph.outputs if tensor.id in read and tensor.id not in given]

@@ -1,56 +1,50 @@
-"""Recognise a call that is just like one that has passed its checks, in a fraction of the time that those take."""
+"""Recognise tensors like those of a call that has passed its checks, in a fraction of the time that those take."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from ...ops.runtime.torch_private import tensor_guard
 
-_MOST_REMEMBERED = 64
+T = TypeVar("T")
 
 
-class GuardCache:
-    """The calls of one plan that have passed their checks.
+class GuardCache(Generic[T]):
+    """What was worked out for the specs of the latest call's tensors: their shapes, strides, types and devices.
 
-    The checks depend on the tensors' specs (shape, strides, type and device) and addresses alone, so only those are
-    remembered, and no tensor is kept alive.
+    It keeps no tensor alive, and knows nothing of addresses.
     """
 
     def __init__(self) -> None:
-        # The roles, torch's guard on the specs, and the addresses seen. One tuple, so that threads swap it whole.
-        self._known: tuple[tuple[int, ...], Any, set[tuple[int, ...]]] = ((), None, set())
+        # The number of tensors, the test of their specs, and the value. One tuple, so that threads swap it whole.
+        self._known: tuple[int, Any, T | None] = (-1, None, None)
 
-    def includes(self, given: Mapping[int, Any], workspace: torch.Tensor | None) -> bool:
-        """Whether a call with these specs and addresses has passed its checks."""
-        roles, distinct = _roles(given, workspace)
-        known_roles, guard, seen = self._known
-        return roles == known_roles and guard(*distinct) and tuple(map(torch.Tensor.data_ptr, distinct)) in seen
+    def get(self, tensors: Sequence[Any]) -> T | None:
+        count, guard, value = self._known
+        return value if len(tensors) == count and guard(*tensors) else None
 
-    def add(self, given: Mapping[int, Any], workspace: torch.Tensor | None) -> None:
-        """Remember a call that has passed its checks. One with new specs replaces all earlier calls."""
-        roles, distinct = _roles(given, workspace)
-        known_roles, guard, seen = self._known
-        if not all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in distinct):
-            return
-        if roles != known_roles or not guard(*distinct):
-            guard = tensor_guard(distinct)
-            seen = set()
-            if guard is None:  # every call is then checked in full
-                return
-            self._known = roles, guard, seen
-        if len(seen) == _MOST_REMEMBERED:
-            seen.clear()
-        seen.add(tuple(map(torch.Tensor.data_ptr, distinct)))
+    def put(self, tensors: Sequence[Any], value: T) -> None:
+        """Remember these specs in the place of the last. Subclasses and other libraries' arrays are not remembered."""
+        if all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors):
+            if guard := _guard_with_repeats(tensors):
+                self._known = len(tensors), guard, value
 
 
-def _roles(given: Mapping[int, Any], workspace: torch.Tensor | None) -> tuple[tuple[int, ...], Collection[Any]]:
-    """A key that says which ids are bound to the same object, and the distinct objects.
+def _guard_with_repeats(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
+    """torch's guard takes each object only once, so this one tests that the same positions repeat one."""
+    positions: dict[int, int] = {}
+    firsts = [positions.setdefault(id(tensor), position) for position, tensor in enumerate(tensors)]
+    distinct, repeated = picker(list(positions.values())), picker(firsts)
+    guard = tensor_guard(distinct(tensors))
+    if guard is None or len(positions) == len(tensors):
+        return guard
+    return lambda *given: all(map(operator.is_, given, repeated(given))) and guard(*distinct(given))
 
-    torch's guards take each object only once.
-    """
-    tensors = (*given.values(),) if workspace is None else (*given.values(), workspace)
-    if len(set(map(id, tensors))) == len(tensors):
-        return (*given, len(tensors)), tensors
-    last = {id(tensor): position for position, tensor in enumerate(tensors)}
-    return (*given, -1, *(last[id(tensor)] for tensor in tensors)), [tensors[position] for position in last.values()]
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """A fast function that gives the items at these positions, as a tuple however few they are."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda items: (items[positions[0]],) if positions else ()

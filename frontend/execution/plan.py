@@ -1,8 +1,9 @@
 """The execution plan."""
 
+import functools
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import InitVar, dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -14,15 +15,18 @@ from ...layouts.errors import BadParamError
 from ...ops.engine.notes import BehaviorNote, NumericalNote
 from ...ops.ir.tensor import tensor_name
 from ...ops.program.launch import Launch
+from ...ops.program.program import Program
 from ...ops.runtime.executor import CompileOnlyExecutor, Executor, executor_for
 from ..builders.base import Builder
 from ..core.arrays import as_tensor
 from ..core.handle import Handle
 from ..core.workspace import Workspace
-from .binding import Binder, allocate, check_data, snapshot
+from ..storage.container import PathLike
+from . import plan_bundle
+from .binding import Binder, Checked, allocate, check_data, snapshot
 from .engine_config import EngineConfig, dump_config, parse_config
 from .explain import explain
-from .guard_cache import GuardCache
+from .preparing import prepare
 from .variant_pack import Data, Key, VariantPack, by_id, id_of
 from .weight_pool import WeightPool
 
@@ -39,11 +43,29 @@ class Results(dict[Key, torch.Tensor]):
 
 
 @dataclass(frozen=True, eq=False)
-class _Prepared:
+class Held:
     """The inputs that a plan holds, and what it keeps of them: packed copies, or else plain copies."""
 
     ids: frozenset[int]
     held: Mapping[int, Any]
+    """For a target they are all plain, and on the CPU. Packing them waits until a bundle is loaded."""
+
+
+class BoundPlan:
+    """A plan with its data. A call runs it on what that memory then holds, and returns `outputs`."""
+
+    def __init__(self, run: Callable[[], None], outputs: Results, stream: torch.cuda.Stream | None) -> None:
+        self.outputs = outputs
+        self._run, self._written, self._stream = run, tuple(outputs.values()), stream
+
+    def __call__(self) -> Results:
+        increment_version(self._written)
+        if self._stream is None:
+            self._run()
+        else:
+            with torch.cuda.stream(self._stream):
+                self._run()
+        return self.outputs
 
 
 @dataclass(frozen=True)
@@ -51,23 +73,27 @@ class ExecutionPlan:
     """A graph compiled for one device. Threads may share a plan."""
 
     engine_config: EngineConfig
-    _prepared: _Prepared | None = field(default=None, repr=False)
+    _prepared: Held | None = field(default=None, repr=False)
+    _rest: InitVar[Program | None] = None
+    """The steps that are left after preparing, if they are at hand already."""
+    _explanation: str | None = field(default=None, compare=False, repr=False)
+    """What `explain` said when the plan was saved in a bundle."""
     execution_time: float | None = field(default=None, init=False, compare=False)
     """In milliseconds, for a plan that a search returned."""
     _executor: Executor = field(init=False, compare=False, repr=False)
     _binder: Binder = field(init=False, compare=False, repr=False)
-    _guards: GuardCache = field(default_factory=GuardCache, init=False, compare=False, repr=False)
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _rest: Program | None) -> None:
         config = self.engine_config
-        prepared = self._prepared or _Prepared(frozenset(), {})
-        _, program = config.program.hoist(prepared.ids)
+        prepared = self._prepared or Held(frozenset(), {})
+        program = _rest or config.program.hoist(prepared.ids)[1]
+        binder = Binder(config, prepared.ids, program.workspace_size)
         if self.handle.target:
             executor: Executor = CompileOnlyExecutor(program, self.handle.description)
         else:
-            executor = executor_for(program, self.handle.device, prepared.held)
+            executor = executor_for(program, self.handle.device, prepared.held, list(binder.tensors.values()))
         object.__setattr__(self, "_executor", executor)
-        object.__setattr__(self, "_binder", Binder(config, prepared.ids, program.workspace_size))
+        object.__setattr__(self, "_binder", binder)
         logger.debug("built %s", self.describe())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -123,30 +149,52 @@ class ExecutionPlan:
 
         Every check comes first, so a refused call leaves the outputs as they were.
         """
-        fields.instance(pack, VariantPack, "the variant pack")
-        self.handle.require_device("executing a plan")
-        handle = self.handle if handle is None else _for_device(handle, self.handle)
-        given = dict(zip(pack.uids, pack.data_pointers, strict=True))
+        own = self.engine_config.handle
+        if type(pack) is not VariantPack or own.target:
+            fields.instance(pack, VariantPack, "the variant pack")
+            own.require_device("executing a plan")
+        handle = own if handle is None else _for_device(handle, own)
         if handle.stream is None:  # even a context that does nothing costs a tenth of the call
-            return self._run(given, pack.workspace_pointer)
+            return self._run(tuple(pack.uids), pack.data_pointers, pack.workspace_pointer)
         with handle.on_stream():
-            return self._run(given, pack.workspace_pointer)
+            return self._run(tuple(pack.uids), pack.data_pointers, pack.workspace_pointer)
 
     def __call__(self, data: Mapping[Any, Data], workspace: torch.Tensor | Workspace | None = None) -> Results:
         """Run with data by symbol, descriptor or id, and return every output. Those not given are allocated."""
         self.handle.require_device("executing a plan")
-        given: dict[int, Any] = by_id(_items(data))
-        graph = self.engine_config.graph
         with self.handle.on_stream():
-            for tensor in graph.outputs:
-                if tensor.id not in given:
-                    if getattr(graph.writers[tensor.id], "beta", 0):
-                        raise BadParamError(
-                            f"{tensor.name} is not bound, but beta adds its earlier contents to the result"
-                        )
-                    given[tensor.id] = allocate(tensor, self.handle.device)
-            self._run(given, workspace)
-        return Results({tensor.id: given[tensor.id] for tensor in graph.outputs})
+            given = self._with_outputs(data)
+            self._run(tuple(given), tuple(given.values()), workspace)
+        return Results({tensor.id: given[tensor.id] for tensor in self.engine_config.graph.outputs})
+
+    def bind(self, data: Mapping[Any, Data] | VariantPack, workspace: Any = None) -> BoundPlan:
+        """A callable with every check done and every address filled in. It keeps the tensors' memory alive.
+
+        `data` is a variant pack, or as in a call of the plan. Without a workspace, the callable has one of its own.
+        """
+        self.handle.require_device("binding a plan")
+        if isinstance(data, VariantPack):
+            workspace = data.workspace_pointer if workspace is None else workspace
+            data = dict(zip(data.uids, data.data_pointers, strict=True))
+        with self.handle.on_stream():
+            given = self._with_outputs(data)
+            memory = self._executor.new_workspace() if workspace is None else self._memory_of(workspace)
+            call = self._binder.check(tuple(given), tuple(given.values()), memory)
+        outputs = dict(zip(self._executor.buffer_ids, call.buffers, strict=True))
+        results = Results({tensor.id: outputs[tensor.id] for tensor in self.engine_config.graph.outputs})
+        # Aliases, which stay where they are if the caller's tensors are given other memory.
+        call = call._replace(buffers=tuple(map(torch.Tensor.detach, call.buffers)))
+        memory = None if memory is None else memory.detach()
+        if call.unaligned:
+            return BoundPlan(functools.partial(self._run_through_copies, call, memory), results, self.handle.stream)
+        return BoundPlan(self._executor.bound(call.buffers, call.scalars, memory), results, self.handle.stream)
+
+    def save(self, path: PathLike, overwrite: bool = False) -> None:
+        """Write a bundle for `load_plan`: the plan, its compiled kernels and its prepared data."""
+        prepared = self._prepared or Held(frozenset(), {})
+        program = self.engine_config.program if self.handle.target else self._executor.program
+        saved = plan_bundle.SavedPlan(self.engine_config, program, prepared.ids, prepared.held, self.explain())
+        plan_bundle.write(path, saved, overwrite)
 
     def timed(self, milliseconds: float) -> "ExecutionPlan":
         """An equal plan with this `execution_time`."""
@@ -157,10 +205,11 @@ class ExecutionPlan:
     def prepare(self, constants: Mapping[Any, Data], pool: WeightPool | None = None) -> "ExecutionPlan":
         """A new plan that holds its own copy of these inputs, packed for its kernels. They are then no longer bound.
 
-        Plans that are prepared with one `pool` share the copies that come out the same.
+        Plans share the copies that come out the same: all those of the process, or else those with one `pool`.
+        A plan for a target takes CPU tensors, and holds them for `save`.
         """
-        self.handle.require_device("preparing a plan")
-        held = dict(self._executor.held)
+        device = torch.device("cpu") if self.handle.target else self.handle.device
+        held = dict(self._prepared.held if self._prepared else {})
         given = by_id(_items(constants))
         for uid, data in given.items():
             tensor = self._binder.tensors.get(uid)
@@ -171,58 +220,71 @@ class ExecutionPlan:
             if tensor.is_by_value:
                 held[uid] = scalar(data, tensor.data_type, f"by-value {tensor.name}")
             else:
-                check_data(tensor, values := as_tensor(data, tensor.name), self.handle.device)
+                check_data(tensor, values := as_tensor(data, tensor.name), device)
                 held[uid] = snapshot(tensor, values)
-        once, rest = self._executor.program.hoist(held)
-        for uid in rest.held - held.keys():
-            held[uid] = allocate(rest.tensors[uid], self.handle.device)
-            held[uid].untyped_storage().fill_(0)  # the gaps too, which a pool compares
-        executor_for(once, self.handle.device).run(held)
-        if self.handle.device.type == "cuda":  # the new plan may run on any stream
-            torch.cuda.current_stream(self.handle.device).synchronize()
         ids = frozenset(given) | (self._prepared.ids if self._prepared else frozenset())
-        held = {uid: value for uid, value in held.items() if uid in rest.tensors}
-        if pool is not None:
-            held |= {uid: pool.shared(value) for uid, value in held.items() if isinstance(value, torch.Tensor)}
-        return ExecutionPlan(self.engine_config, _Prepared(ids, held))
+        if self.handle.target:
+            return ExecutionPlan(self.engine_config, Held(ids, held))
+        rest, packed = prepare(self._executor.program, held, device, pool)
+        return ExecutionPlan(self.engine_config, Held(ids, packed), rest)
 
     def explain(self, source: bool = False) -> str:
         """Groups, engines, launches, workspace, and why other engines declined. `source` adds the generated code."""
+        if self._explanation and not source:
+            return self._explanation
         return explain(self.engine_config, self._prepared.ids if self._prepared else (), source)
 
     def describe(self) -> str:
         return f"plan {self.tag} on {self.handle.place}, workspace {self.workspace_size} bytes"
 
-    def _run(self, given: Mapping[int, Data], workspace: Any) -> None:
-        """Run with data by id, skipping the checks for a call that the guard cache knows."""
+    def _with_outputs(self, data: Mapping[Any, Data]) -> dict[int, Any]:
+        """The data by id, with new tensors for the outputs that it lacks."""
+        given: dict[int, Any] = by_id(_items(data))
+        graph = self.engine_config.graph
+        for tensor in graph.outputs:
+            if tensor.id not in given:
+                if getattr(graph.writers[tensor.id], "beta", 0):
+                    raise BadParamError(f"{tensor.name} is not bound, but beta adds its earlier contents to the result")
+                given[tensor.id] = allocate(tensor, self.handle.device)
+        return given
+
+    def _memory_of(self, workspace: Any) -> torch.Tensor | None:
         if isinstance(workspace, Workspace):
-            workspace = workspace.get(self.workspace_size, self.handle.device) if self.workspace_size else None
-        elif workspace is not None:
-            workspace = as_tensor(workspace, "the workspace", written=True)
-        if self._guards.includes(given, workspace):
-            self._mark_outputs(given)
-            self._executor.run(given, workspace)
+            return workspace.get(self.workspace_size, self.handle.device) if self.workspace_size else None
+        return as_tensor(workspace, "the workspace", written=True)
+
+    def _run(self, uids: tuple[int, ...], data: Sequence[Data], workspace: Any) -> None:
+        if workspace is not None and type(workspace) is not torch.Tensor:
+            workspace = self._memory_of(workspace)
+        call = self._binder.check(uids, data, workspace)
+        # Counting the writes makes autograd refuse a gradient whose saved values are overwritten.
+        increment_version(call.buffers[-len(self.engine_config.graph.outputs) :])
+        if call.unaligned:
+            self._run_through_copies(call, workspace)
         else:
-            self._check_and_run(given, workspace)
+            self._executor.launch(call.buffers, call.addresses, call.scalars, workspace)
 
-    def _mark_outputs(self, bound: Mapping[int, Any]) -> None:
-        """Count a write to each output, so that autograd refuses a gradient whose saved values are overwritten."""
-        increment_version([bound[tensor.id] for tensor in self.engine_config.graph.outputs])
-
-    def _check_and_run(self, given: Mapping[int, Data], workspace: torch.Tensor | None) -> None:
-        bound, unaligned = self._binder.bind(given, workspace)
-        self._mark_outputs(bound)
-        if not unaligned and not any(tensor.is_by_value for tensor in self._binder.tensors.values()):
-            self._guards.add(given, workspace)
-        # Kernels assume alignment unless a descriptor denies it, so these few make the trip through aligned copies.
-        originals = {tensor.id: bound[tensor.id] for tensor in unaligned}
-        for tensor in unaligned:
-            bound[tensor.id] = snapshot(tensor, bound[tensor.id])
-        self._executor.run(bound, workspace)
-        for tensor in unaligned:
-            if tensor.id in self.engine_config.graph.writers:
+    def _run_through_copies(self, call: Checked, workspace: torch.Tensor | None) -> None:
+        """Kernels assume alignment unless a descriptor denies it, so a few buffers make the trip through copies."""
+        buffers, tensors = list(call.buffers), self._binder.buffers
+        for position in call.unaligned:
+            buffers[position] = snapshot(tensors[position], buffers[position])
+        self._executor.launch(buffers, tuple(map(torch.Tensor.data_ptr, buffers)), call.scalars, workspace)
+        for position in call.unaligned:
+            if (tensor := tensors[position]).id in self.engine_config.graph.writers:
                 with torch.inference_mode():
-                    tensor.layout.write(originals[tensor.id].detach(), tensor.layout.read(bound[tensor.id]))
+                    tensor.layout.write(call.buffers[position].detach(), tensor.layout.read(buffers[position]))
+
+
+def load_plan(path: PathLike, handle: Handle | None = None) -> ExecutionPlan:
+    """The plan that `ExecutionPlan.save` wrote. Nothing is compiled. It holds GPU code, so load only what you trust."""
+    handle = Handle.of(handle)
+    saved = plan_bundle.read(path, handle)
+    if handle.target or not saved.prepared:
+        rest, held = saved.program.hoist(saved.prepared)[1], saved.held
+    else:
+        rest, held = prepare(saved.program, saved.held, handle.device)
+    return ExecutionPlan(saved.config, Held(saved.prepared, held) if saved.prepared else None, rest, saved.explanation)
 
 
 def _items(data: Mapping[Any, Data]) -> Any:

@@ -5,17 +5,22 @@ from torch import nn
 
 from ...layouts.errors import BadParamError, Error
 from ..core.handle import Handle
+from ..pytorch.programs.architecture import Architecture, eval_copy
+from ..pytorch.programs.copies import named_tensors
 from ..pytorch.quantized import fake_quantize
-from .files import file, version1, version2
+from ..storage import container
+from .files import version1, version2
 from .files.matching import with_code_of
 from .model import Int8Model
 from .passes.recipe import Recipe
-from .tracing.architecture import Architecture, eval_copy
-from .tracing.copies import named_tensors
 
 
 def load(
-    path: file.PathLike, model: nn.Module | None = None, *, device: torch.device | str | None = None, tune: bool = False
+    path: container.PathLike,
+    model: nn.Module | None = None,
+    *,
+    device: torch.device | str | None = None,
+    tune: bool = False,
 ) -> Int8Model:
     """The model that `Int8Model.save` wrote.
 
@@ -28,7 +33,7 @@ def load(
     device = Handle(device or _device_of(model)).device
     try:
         with torch.inference_mode(False):
-            found = _contents(file.read(path), model, device)
+            found = _contents(version2.FORMAT.read(path), model, device)
     except Error as error:
         raise type(error)(f"{path}: {error}") from None
     return Int8Model(found.architecture, found.tensors, found.recipe, found.layout, tune, found.report).to(device)
@@ -39,7 +44,7 @@ def _device_of(model: nn.Module | None) -> torch.device | None:
     return next((tensor.device for tensor in tensors if not tensor.is_meta), None)
 
 
-def _contents(stored: file.Stored, model: nn.Module | None, device: torch.device) -> version2.Contents:
+def _contents(stored: container.Stored, model: nn.Module | None, device: torch.device) -> version2.Contents:
     if stored.version == 1:
         if model is None:
             raise BadParamError("it has format version 1, which needs the float model; call int8.load(path, model)")

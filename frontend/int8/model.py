@@ -11,19 +11,21 @@ from torch import Tensor
 
 from ...layouts import fields
 from ...layouts.errors import BadParamError, NotSupportedError
+from ..core.shape_cache import checked_capacity
 from ..execution.plan import ExecutionPlan
-from ..execution.weight_pool import WeightPool
 from ..pytorch import reports
+from ..pytorch.bundles.exporting import Exportable, Source
+from ..pytorch.importer import Policy
+from ..pytorch.programs import architecture_json
+from ..pytorch.programs.architecture import Architecture
+from ..pytorch.programs.calls import CPU, Call
 from ..pytorch.weights import is_capturing
-from .files import architecture_json, file, version2
+from ..storage import container
+from .files import version2
 from .passes.lowering import check_layout, int8_policy
 from .passes.recipe import Recipe
 from .report import Report, describe
-from .runners import Empty, Planned, runner
-from .tracing.architecture import Architecture
-from .tracing.calls import CPU, Call, CallSpec
-
-_MOST_SHAPES = 16
+from .runners import Empty, Planned, Runners
 
 
 class _WithOriginalSignature:
@@ -40,8 +42,8 @@ class _WithOriginalSignature:
         return bound
 
 
-class Int8Model(torch.nn.Module):
-    """A quantised model. It takes and returns what its original does, and is planned once for each input shape."""
+class Int8Model(torch.nn.Module, Exportable):
+    """A quantised model. It takes and returns what its original does, and is planned as input shapes come."""
 
     def __init__(
         self,
@@ -58,6 +60,7 @@ class Int8Model(torch.nn.Module):
         self._tensors, self._recipe = dict(tensors), recipe
         self._device = _device_of(self._all_tensors(), architecture.example.device if architecture.example else CPU)
         self._captured: dict[int, Planned | Empty] = {}  # a CUDA graph goes on reading their memory
+        self._max_shapes: int | None = None
         self._drop_plans()
         self.eval()
 
@@ -68,6 +71,16 @@ class Int8Model(torch.nn.Module):
     @property
     def device(self) -> torch.device:
         return self._device
+
+    @property
+    def max_shapes(self) -> int | None:
+        """The most input shapes that keep their plans. None stands for the default."""
+        return self._max_shapes
+
+    @max_shapes.setter
+    def max_shapes(self, count: int | None) -> None:
+        self._max_shapes = checked_capacity(count)
+        self._drop_plans()
 
     @_WithOriginalSignature
     @torch.compiler.disable
@@ -88,7 +101,7 @@ class Int8Model(torch.nn.Module):
         if isinstance(found, Empty):
             return []
         with torch.autocast(self._device.type, enabled=False):
-            return reports.observed(found.imported, found.trace.inputs(call, self._tensors)).plans
+            return reports.observed(found.imported, found.trace.inputs(call, self._tensors), found.batch).plans
 
     def plan(self, example: Any = ..., *args: Any, **kwargs: Any) -> ExecutionPlan:
         """The one plan that serves a call like this one, for its `explain()`."""
@@ -105,11 +118,15 @@ class Int8Model(torch.nn.Module):
             self._report = describe(trace, trace.inputs(call, self._tensors), self._recipe)
         return self._report
 
-    def save(self, path: file.PathLike, *, overwrite: bool = False) -> None:
+    def save(self, path: container.PathLike, *, overwrite: bool = False) -> None:
         """Write the model as safetensors, for `int8.load`. The file holds its operators, and no code."""
-        file.check_target(path, overwrite)
+        container.check_target(path, overwrite)
         contents = version2.Contents(self._architecture, self._tensors, self._recipe, self._layout, self.report())
-        file.write(path, *version2.written(contents))
+        version2.FORMAT.write(path, *version2.written(contents))
+
+    def export_source(self) -> Source:
+        """What `pytorch.export` makes a bundle of."""
+        return Source(self._architecture, self._tensors, self._policy(), self._device)
 
     def extra_repr(self) -> str:
         return f"int8_layers={len(self._recipe.sources)}, layout={self._layout!r}, device={self._device}"
@@ -131,9 +148,11 @@ class Int8Model(torch.nn.Module):
     def _drop_plans(self) -> None:
         self._runners = self._new_runners(self._architecture)
 
-    def _new_runners(self, architecture: Architecture) -> Callable[[CallSpec], Planned | Empty]:
-        policy = int8_policy(self._recipe, self._layout, self._tune, WeightPool())
-        return functools.lru_cache(_MOST_SHAPES)(functools.partial(runner, architecture, self._tensors, policy))
+    def _new_runners(self, architecture: Architecture) -> Runners:
+        return Runners(architecture, self._tensors, self._policy())
+
+    def _policy(self) -> Policy:
+        return replace(int8_policy(self._recipe, self._layout, self._tune), max_shapes=self._max_shapes)
 
     def _all_tensors(self) -> dict[str, Tensor]:
         return {**self._tensors, **self._recipe.tensors}

@@ -12,13 +12,13 @@ from ...layouts import fields
 from ..pytorch import lowering, quantized
 from ..pytorch.importer import simplified
 from ..pytorch.nodes import is_operator, layer_name, operator_name
+from ..pytorch.programs.trace import Trace
 from ..pytorch.rules import ELEMENTWISE, FREE, MOVING
 from ..storage import document
 from .passes.editing import Editor
 from .passes.lowering import to_integers
 from .passes.products import PRODUCTS, Product, named_products
 from .passes.recipe import Recipe
-from .tracing.trace import Trace
 
 _INT8_PRODUCTS = (quantized.int8_convolution, quantized.int8_mm)
 _UNLISTED = {*FREE, *MOVING, *ELEMENTWISE, quantized.affine, quantized.to_int8}

@@ -13,6 +13,8 @@ from ...ops.ir.tensor import Tensor
 from ...ops.passes.group import Group
 from ...ops.passes.partition import partition
 from ...ops.registry import ENGINES
+from ...ops.runtime.compiler import expect_kernels
+from ...ops.selection import unseen_count
 from ..builders.base import Builder
 from ..core.handle import Handle
 from ..execution.engine_config import EngineConfig
@@ -88,6 +90,7 @@ class OperationGraph:
         FLOAT products may use TF32 if `torch.backends.cudnn.allow_tf32` allows it now, and for a matmul, torch's own
         switch for those does too.
         """
+        expect_kernels(unseen_count(self.groups, self.handle.description), self.handle.description)
         options = Options(self.handle, self.graph, self.groups, allow, reject, workspace_limit)
         return plan_with_fallback(_best_config(options, tune, budget), options)
 

@@ -1,11 +1,14 @@
-"""tridnn inside PyTorch: `torch.library` operators, and the backend of `torch.compile(model, backend="tridnn")`."""
+"""tridnn inside PyTorch: `torch.library` operators, the `torch.compile` backend, and models as bundles."""
 
+from .bundles.exporting import export
+from .bundles.loading import LoadedModel, load
 from .compiler import backend
 from .int8_operators import conv_int8, dequantize, quantize
 from .operators import conv, conv_transpose, softmax
 from .reports import Placement, Report, report
 
 __all__ = [
+    "LoadedModel",
     "Placement",
     "Report",
     "backend",
@@ -13,6 +16,8 @@ __all__ = [
     "conv_int8",
     "conv_transpose",
     "dequantize",
+    "export",
+    "load",
     "quantize",
     "report",
     "softmax",

@@ -1,13 +1,13 @@
 """The `torch.compile` backend: its options, and the importer's policy for inference.
 
-Nothing is planned until the graph is called, so symbolic sizes never reach tridnn.
+Nothing is planned until the graph is called. Of its symbolic sizes, only the batch stays free after that.
 """
 
+import logging
 import re
-import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,10 @@ from torch.fx import GraphModule, Node
 from ...layouts import fields
 from ...layouts.errors import BadParamError, NotSupportedError
 from ...ops.runtime.torch_private import static_input_positions
+from ..core.shape_cache import ShapeCache, checked_capacity
+from ..planning.batch_plans import NeedsOneBatchSize
 from . import reports
+from .free_batch import batch_symbol
 from .importer import Imported, Policy
 from .nodes import is_operator
 from .reports import Placement
@@ -26,7 +29,7 @@ from .tracing import traced
 _PLAIN_MODES = ("default", "reduce-overhead")  # an ordinary call has little overhead to reduce
 _TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")
 _NEEDS_GRADIENTS = "autograd is recording; tridnn's backend is for inference, so call the model under torch.no_grad()"
-_MOST_SHAPES = 16
+logger = logging.getLogger("tridnn")
 
 
 @dataclass(frozen=True)
@@ -37,15 +40,19 @@ class Options:
     """Time each fusion group's candidates, as `plan(tune=True)` does."""
     frozen: bool = False
     """The caller promises not to write into the weights, so plans hold them packed, and prepare them once."""
+    max_shapes: int | None = None
+    """The most input shapes that keep their plans."""
 
     @classmethod
     def of(cls, mode: str | None, options: Mapping[str, object] | None) -> "Options":
         if mode not in (None, *_PLAIN_MODES, *_TUNING_MODES):
             raise NotSupportedError(f"the mode is {mode!r}, expected 'default', 'reduce-overhead' or 'max-autotune'")
-        given = {"tune": mode in _TUNING_MODES, **(options or {})}
+        given: dict[str, Any] = {"tune": mode in _TUNING_MODES, **(options or {})}
         if unknown := given.keys() - cls.__annotations__.keys():
-            raise BadParamError(f"there is no option {min(unknown)!r}, expected {' or '.join(cls.__annotations__)}")
-        return cls(**{name: fields.instance(value, bool, f"the option {name}") for name, value in given.items()})
+            raise BadParamError(f"there is no option {min(unknown)!r}, expected tune, frozen or max_shapes")
+        max_shapes = checked_capacity(given.pop("max_shapes", None))
+        switches = {name: fields.instance(value, bool, f"the option {name}") for name, value in given.items()}
+        return cls(**switches, max_shapes=max_shapes)
 
 
 def backend(
@@ -97,35 +104,46 @@ class _Training(_Boxed):
 
 
 class _Inference(_Boxed):
-    """A graph without gradients. It is imported once for each set of sizes that it is called with."""
+    """A graph without gradients. It is imported for each set of sizes, apart from the batch if that can be free."""
 
     def __init__(self, module: GraphModule, options: Options, names: Sequence[str]) -> None:
         super().__init__(module)
-        self._options, self._lock = options, threading.Lock()
+        self._options = options
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._names = dict(enumerate(names)) if len(names) == len(self._placeholders) else {}
         self._static = frozenset(static_input_positions())
-        values = (node.meta.get("val") for node in self._placeholders)
+        values = [node.meta.get("val") for node in self._placeholders]
         self._sizes = [index for index, value in enumerate(values) if isinstance(value, torch.SymInt)]
-        self._imported: dict[tuple[int, ...], Imported] = {}
+        symbol = batch_symbol(module.graph)
+        self._batch = next((index for index in self._sizes if values[index].node.expr == symbol), None)
+        self._imported: ShapeCache[Imported] = ShapeCache("a compiled model", options.max_shapes)
 
     def __call__(self, inputs: list[Any]) -> Any:
         # torch guards all else about the inputs, and passes each size or stride that may vary as an input of its own.
+        position = self._batch
+        if position is not None and inputs[position] > 1:
+            others = tuple(None if index == position else inputs[index] for index in self._sizes)
+            try:
+                found = self._imported.get(others, lambda: self._import(inputs, has_free_batch=True))
+            except NeedsOneBatchSize as reason:
+                logger.info("each batch size is planned by itself, since %s", reason)
+                self._batch = None
+            else:
+                return found(inputs, inputs[position])
         sizes = tuple(inputs[index] for index in self._sizes)
-        with self._lock:
-            found = self._imported.pop(sizes, None) or Imported(self.module, inputs, self._policy(inputs))
-            self._imported[sizes] = found
-            if len(self._imported) > _MOST_SHAPES:
-                del self._imported[next(iter(self._imported))]
-        return found(inputs)
+        return self._imported.get(sizes, lambda: self._import(inputs, has_free_batch=False))(inputs)
+
+    def _import(self, inputs: Sequence[Any], has_free_batch: bool) -> Imported:
+        return Imported(self.module, inputs, self._policy(inputs), has_free_batch)
 
     def _policy(self, inputs: Sequence[Any]) -> Policy:
         """`frozen` speaks of parameters and running statistics. Other buffers may well change on every call."""
         weights = {index for index, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)}
         weights |= {index for index in self._static if _is_statistic(self._placeholders[index])}
+        policy = Policy(names=self._names, tune=self._options.tune, max_shapes=self._options.max_shapes)
         if self._options.frozen:
-            return Policy(constants=weights, names=self._names, tune=self._options.tune)
-        return Policy(weights | self._static, names=self._names, tune=self._options.tune)
+            return replace(policy, constants=weights)
+        return replace(policy, weights=weights | self._static)
 
 
 def _is_statistic(node: Node) -> bool:

@@ -7,10 +7,14 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 
-def concrete_graph(module: GraphModule, inputs: Sequence[Any]) -> Graph:
-    """A node whose result is tensors of known shapes gets their "device" and a meta "example" in `meta`."""
+def sizes_of(module: GraphModule, inputs: Sequence[Any]) -> dict[Any, int]:
+    """The values that a call gives the graph's symbolic sizes."""
     traced = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
-    sizes = {s.node.expr: size for s, size in zip(traced, inputs, strict=True) if isinstance(s, torch.SymInt)}
+    return {s.node.expr: size for s, size in zip(traced, inputs, strict=True) if isinstance(s, torch.SymInt)}
+
+
+def concrete_graph(module: GraphModule, sizes: Mapping[Any, int]) -> Graph:
+    """A node whose result is tensors of known shapes gets their "device" and a meta "example" in `meta`."""
     graph, copies = Graph(), dict[Node, Any]()
     for node in module.graph.nodes:
         value = node.meta.get("val")

@@ -42,11 +42,11 @@ def tensor_name(node: Node) -> str:
     return "/".join(filter(None, (layer_name(node), operator_name(node))))
 
 
-def constants_of(graph: Graph, weights: Container[Node]) -> set[Node]:
-    """The weights, and all that is computed from nothing else."""
+def constants_of(graph: Graph, weights: Container[Node], varying: Container[Node] = ()) -> set[Node]:
+    """The weights, and all that is computed from nothing else, by any calls but the `varying` ones."""
     found: set[Node] = set()
     for node in graph.nodes:
-        is_pure = node.op == "call_function" and is_repeatable(node)
+        is_pure = node.op == "call_function" and is_repeatable(node) and node not in varying
         if node in weights or node.op == "get_attr" or (is_pure and found.issuperset(node.all_input_nodes)):
             found.add(node)
     return found

@@ -8,11 +8,15 @@ view, or work on weights alone, and is repeated wherever it is needed.
 import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_aggregate
 
+from ...ops.passes.stand_in import STAND_IN, follows_batch
+from ...ops.runtime.torch_private import without_dispatch_modes
+from . import free_batch
 from .lowering import refusal
 from .nodes import ancestors, is_operator, is_repeatable, is_view, operator_name, with_strides
 from .region import Region, Setting
@@ -28,14 +32,18 @@ class Cut(NamedTuple):
     """A graph after it has been cut."""
 
     program: GraphModule
-    """It takes a `WeightSet`, and then the graph's inputs."""
+    """It takes a `Scope`, the batch size if that is free, and then the graph's inputs."""
     regions: list[Region]
+    """In the order in which they run."""
     placements: list[Placement]
 
 
 def cut(graph: Graph, setting: Setting, unpinned_outputs: Set[int]) -> Cut:
     varying = [node for node in graph.nodes if node.op == "call_function" and node not in setting.constants]
-    refusals = {node: None if node.target is operator.getitem else refusal(node) for node in varying}
+    with without_dispatch_modes():
+        refusals = {node: None if node.target is operator.getitem else refusal(node) for node in varying}
+    if setting.has_free_batch:
+        refusals = {node: reason or free_batch.refusal(node) for node, reason in refusals.items()}
     eager = _with_eager_strides(graph, refusals)
     refusals |= {node: refusals[node] or _READS_MEMORY for node in eager}
     for node in varying:
@@ -55,10 +63,13 @@ def cut(graph: Graph, setting: Setting, unpinned_outputs: Set[int]) -> Cut:
             regions[stage][Region(outputs, nodes | floating, setting)] = list(outputs)
 
     theirs = sorted((node for node in graph.nodes if node not in ours), key=stages.__getitem__)
-    program = GraphModule(setting.module, _program(theirs, stages, regions, pinned - eager))
+    program = _program(theirs, stages, regions, pinned - eager)
+    if setting.has_free_batch:
+        _scale_with_batch(program)
     listed = (node for node in varying if is_operator(node) and (refusals[node] or node.target not in FREE))
     placements = [Placement.of(node, refusals[node]) for node in listed]
-    return Cut(program, [region for found in regions.values() for region in found], placements)
+    in_order = [region for stage in sorted(regions) for region in regions[stage]]
+    return Cut(GraphModule(setting.module, program), in_order, placements)
 
 
 def _with_eager_strides(graph: Graph, refusals: Mapping[Node, str | None]) -> set[Node]:
@@ -151,12 +162,12 @@ def _program(
     """torch's nodes, with each stage's regions called before the first node that may need them."""
     program, waiting = Graph(), sorted(regions)
     copies: dict[Node, Node] = {}
-    weight_set = program.placeholder("held_weights")
+    scope, _ = program.placeholder("scope"), program.placeholder("batch_size")
     for node in nodes:
         while waiting and waiting[0] <= stages[node]:
             for region, outputs in regions[waiting.pop(0)].items():
                 held, inputs = ([copies[source] for source in part] for part in (region.held, region.inputs))
-                results = program.call_function(region, (weight_set, held, *inputs))
+                results = program.call_function(region, (scope, held, *inputs))
                 copies |= {y: program.call_function(operator.getitem, (results, i)) for i, y in enumerate(outputs)}
         if not all(source in copies for source in node.all_input_nodes):
             continue  # a view of what never leaves its region
@@ -168,3 +179,15 @@ def _program(
             copies[node] = program.call_function(with_strides, (copies[node], example.stride()))
     program.eliminate_dead_code()
     return program
+
+
+def _scale_with_batch(program: Graph) -> None:
+    """Put multiples of the program's batch size in the place of those of the stand-in's."""
+    batch = program.find_nodes(op="placeholder")[1]
+
+    def scaled(value: Any) -> Any:
+        return program.call_function(operator.mul, (batch, value // STAND_IN)) if follows_batch(value) else value
+
+    for node in list(program.nodes):
+        with program.inserting_before(node):
+            node.args, node.kwargs = map_aggregate((node.args, dict(node.kwargs)), scaled)

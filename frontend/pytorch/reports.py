@@ -91,6 +91,6 @@ def note_placements(placements: Iterable[Placement]) -> None:
         current.placements.extend(placements)
 
 
-def note_plan(plan: ExecutionPlan) -> None:
-    if current := _current.get():
+def note_plan(make: Callable[[], ExecutionPlan | None]) -> None:
+    if (current := _current.get()) and (plan := make()):
         current.plans.append(plan)

@@ -13,6 +13,7 @@ from ...ops.matmul.operation import MatMul
 from ...ops.passes.group import Group
 from ...ops.program.program import Evaluation, Program
 from ...ops.runtime import store
+from ...ops.runtime.progress import progress
 from ...ops.selection import Choice, survey
 from ..core.handle import Handle
 from ..execution.engine_config import EngineConfig
@@ -41,7 +42,7 @@ class Options:
         self._between = 0  # bytes of the results that pass between groups
         if self._limit is not None:
             self._between = Program(tuple(Evaluation((), g.inputs, g.stored) for g in groups)).workspace_size
-        self.choices = [self._choices(group) for group in groups]
+        self.choices = [self._choices(group) for group in progress(groups, "Planning", "group")]
 
     @property
     def key(self) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from concurrent.futures import wait
 from typing import NamedTuple
 
 import torch
-from tqdm import tqdm
 from triton.errors import TritonError
 
 from ...layouts import fields
@@ -22,6 +21,7 @@ from ...ops.passes.group import Group
 from ...ops.program.program import Program
 from ...ops.runtime.compiler import CompileFailed, compiling
 from ...ops.runtime.executor import Executor, executor_for
+from ...ops.runtime.progress import progress
 from ...ops.selection import Choice, program_for
 from ..core.handle import Handle
 from .reference_check import ReferenceCheck
@@ -85,12 +85,6 @@ def try_choices(
         return trial.time(sampling)
 
 
-class _Progress(tqdm):  # type: ignore[type-arg]
-    """A progress bar without tqdm's monitor thread, which would rule out timing by CUDA graph."""
-
-    monitor_interval = 0  # so that it starts no thread
-
-
 class _Trial:
     """One group's trial: its candidates' executors, their shares of wrong values, and those that were dropped."""
 
@@ -116,7 +110,7 @@ class _Trial:
         group, device = self.group, self.handle.description
         outside = frozenset(tensor.storage.id for tensor in (*group.inputs, *group.stored))
         programs = {choice: Program(program_for([group], [choice], device).steps, outside) for choice in choices}
-        bar = _Progress(choices, f"Tuning {group.describe()[:40]}", leave=False, disable=None, unit="config")
+        bar = progress(choices, f"Tuning {group.describe()[:40]}", "config", delay=0)
         with compiling(device) as start, bar:
             pending = {choice: start(program.launches) for choice, program in programs.items()}
             for choice in bar:

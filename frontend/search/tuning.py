@@ -1,12 +1,10 @@
 """`plan(tune=True)`: each group's fastest choice by measurement, remembered in memory and on disk."""
 
 import functools
-import itertools
-import re
 import time
-from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
+from ...ops.passes.canonical import canonical_form
 from ...ops.passes.group import Group
 from ...ops.selection import Choice
 from ..core.handle import Handle
@@ -29,15 +27,25 @@ def tune(options: Options, budget: float | None) -> EngineConfig:
     deadline = deadline_after(budget)
     if all(len(choices) == 1 for choices in options.choices):
         return options.config(choice for (choice,) in options.choices)
-    key = tuning_cache.key_for(options.handle, options.graph, options.key)
-    if known := tuning_cache.load(key, options.groups, options.handle.description, options.admits):
+    graph_key = tuning_cache.graph_key(options.handle, options.graph, options.key)
+    if known := tuning_cache.load(graph_key, options.groups, options.handle.description, options.admits):
         return options.config(known)
     pairs = zip(options.groups, options.choices, strict=True)
-    found = [_fastest(group, choices, options.handle, deadline) for group, choices in pairs]
-    config = options.config(choice for choice, _ in found)
-    if all(is_final for _, is_final in found):
-        tuning_cache.save(key, config.graph, config.choices)
-    return config
+    return options.config([_winner(group, choices, options, deadline) for group, choices in pairs])
+
+
+def _winner(group: Group, choices: tuple[Choice, ...], options: Options, deadline: float) -> Choice:
+    """A group's fastest choice. Groups with one canonical form share it, in this graph and in any other."""
+    candidates = shortlist(choices)
+    if len(candidates) == 1:
+        return candidates[0]
+    key = tuning_cache.group_key(options.handle, group, choices)
+    if known := tuning_cache.load(key, [group], options.handle.description, options.admits):
+        return known[0]
+    fastest, is_final = _fastest(group, candidates, options.handle, deadline)
+    if is_final:
+        tuning_cache.save(key, "".join(f"{operation.tag}_" for operation in group.operations), [fastest])
+    return fastest
 
 
 def shortlist(choices: Sequence[Choice]) -> list[Choice]:
@@ -55,13 +63,10 @@ def _cache_slot(*key: Hashable) -> list[Choice]:
     return []
 
 
-def _fastest(group: Group, choices: tuple[Choice, ...], handle: Handle, deadline: float) -> tuple[Choice, bool]:
+def _fastest(group: Group, candidates: Sequence[Choice], handle: Handle, deadline: float) -> tuple[Choice, bool]:
     """A group's fastest choice, and whether it was measured against all its rivals."""
-    candidates = shortlist(choices)
-    if len(candidates) == 1:
-        return candidates[0], True
     with ONE_AT_A_TIME:  # a thread that waits here then finds the choice of the one before it
-        slot = _cache_slot(_without_ids(group), choices, handle.description)
+        slot = _cache_slot(canonical_form(group), tuple(candidates), handle.description)
         if slot:
             return slot[0], True
         if time.monotonic() >= deadline:
@@ -73,9 +78,3 @@ def _fastest(group: Group, choices: tuple[Choice, ...], handle: Handle, deadline
         if outcome.settles(candidates):
             slot.append(fastest)
         return fastest, bool(slot)
-
-
-def _without_ids(group: Group) -> str:
-    """A group as text with its ids renumbered, which is equal for the repeated layers of a network."""
-    numbers: dict[str, int] = defaultdict(itertools.count().__next__)
-    return re.sub(r"\bid=-?\d+", lambda match: f"id={numbers[match[0]]}", repr(group))

@@ -1,4 +1,4 @@
-"""The tuning cache on disk: one file of tuned choices for each graph, device, set of limits and pair of versions."""
+"""The tuning cache on disk: one file for each canonical fusion group, device, set of rivals and pair of versions."""
 
 import json
 import logging
@@ -10,6 +10,7 @@ import triton
 
 from ...layouts.errors import BadParamError, Error
 from ...ops.ir.graph import Graph
+from ...ops.passes.canonical import canonical_form
 from ...ops.passes.group import Group
 from ...ops.program.device import Device
 from ...ops.runtime import store
@@ -30,17 +31,26 @@ def folder() -> Path:
     return store.cache_directory() / "tuning"
 
 
-def key_for(handle: Handle, graph: Graph, limits: dict[str, Any]) -> Key:
-    """The cache key: all that a tuned choice depends on. Tensor ids are no part of it."""
+def group_key(handle: Handle, group: Group, choices: Sequence[Choice]) -> Key:
+    """All that a group's winner among these choices depends on."""
+    rivals = store.digest(repr(sorted(choice.tag for choice in choices)))
+    return {"group": store.digest(repr(canonical_form(group))), "rivals": rivals, **_setting(handle)}
+
+
+def graph_key(handle: Handle, graph: Graph, limits: dict[str, Any]) -> Key:
+    """The key of a file that holds a whole graph's choices. tridnn 0.1.0 wrote those, and they are still read."""
+    digest = store.digest(json.dumps(encode_graph(graph, renumber=True), sort_keys=True))
+    return {"graph": digest, **_setting(handle), **limits}
+
+
+def _setting(handle: Handle) -> Key:
     device = handle.description
     return {
-        "graph": store.digest(json.dumps(encode_graph(graph, renumber=True), sort_keys=True)),
         "device": device.name,
         "multiprocessors": device.multiprocessors,
         "backend": device.backend.name,
         "tridnn": VERSION,
         "triton": triton.__version__,
-        **limits,
     }
 
 
@@ -72,11 +82,11 @@ def load(
     return choices
 
 
-def save(key: Key, graph: Graph, choices: Sequence[Choice]) -> None:
+def save(key: Key, tag: str, choices: Sequence[Choice]) -> None:
     """Write a key's choices. A damaged file is replaced, and a sound one of another format or version is kept."""
     path = _path(key)
     if not _is_foreign(store.read(path)):
-        text = document.dump("tuning", key=key, graph_tag=graph.tag, choices=encode_choices(choices))
+        text = document.dump("tuning", key=key, graph_tag=tag, choices=encode_choices(choices))
         store.write(path, text.encode())
 
 

@@ -2,25 +2,29 @@
 
 A kernel works in coordinates. Hooks turn those into addresses, apply the fused pointwise operations, and load and
 store, so one main loop serves every layout and every fusion. A kernel passes each hook `args`, the launch's one tuple
-of pointers and scalars, with `coords` and `masks`: a block of indices and a block of truth values per coordinate, all
+of pointers and numbers, with `coords` and `masks`: a block of indices and a block of truth values per coordinate, all
 of which broadcast to the tile.
 
-Only numbers and names made here enter the source.
+Only numbers and names made here enter the source. The batch size and float constants do not: they are in `args`.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from ...layouts import DataType, Layout
 from ..ir.pointwise import Pointwise
+from ..ir.pointwise_descriptor import PointwiseDesc
 from ..ir.pointwise_modes import Kind, PointwiseMode
+from ..ir.size import Size, formula_of
 from ..ir.tensor import Tensor
-from ..program.launch import Hook, Pointer, Scalar
+from ..program.launch import BatchSize, Hook, Immediate, Leaf, Pointer, Scalar
 from .language import TRITON_TYPES
 
 INT32_LIMIT = 2**31
+_DEFAULT_ATTRIBUTES = {field.name: field.default for field in fields(PointwiseDesc) if isinstance(field.default, float)}
+_OPTIONAL_ATTRIBUTES = ("relu_upper_clip", "relu_lower_clip_slope")  # whose defaults need no arithmetic
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,10 @@ class Space:
 
 
 class Arguments:
-    """Collects the `args` tuple that the hooks of one launch share."""
+    """Collects the `args` tuple that the hooks of one launch share. It starts with the batch size."""
 
     def __init__(self) -> None:
-        self._slots: dict[tuple[int, int], tuple[int, Pointer | Scalar]] = {}
+        self._slots: dict[Hashable, tuple[int, Leaf]] = {"batch": (0, BatchSize())}
 
     def slot(self, tensor: Tensor, written: bool = False) -> str:
         """The expression for a tensor's entry in `args`, which is added on first use."""
@@ -56,7 +60,12 @@ class Arguments:
             self._slots[key] = (index, argument)
         return f"args[{index}]"
 
-    def collected(self) -> tuple[Pointer | Scalar, ...]:
+    def number(self, owner: Tensor, name: str, value: float, data_type: DataType) -> str:
+        """The expression for a constant that goes with a tensor. Its value stays out of the source."""
+        index, _ = self._slots.setdefault((owner.id, name), (len(self._slots), Immediate(value, data_type)))
+        return f"args[{index}]"
+
+    def collected(self) -> tuple[Leaf, ...]:
         return tuple(argument for _, argument in self._slots.values())
 
 
@@ -70,6 +79,18 @@ class Value(NamedTuple):
 def literal(number: float) -> str:
     """The source text of a number, infinities and NaN included."""
     return repr(number) if math.isfinite(number) else f'float("{number}")'
+
+
+def size_code(size: int) -> str:
+    """The source text of an extent, a stride or a count. That of a Size works it out from the batch size."""
+    if not isinstance(size, Size):
+        return str(size)
+    formula = formula_of(size)
+    batch = "tl.cast(args[0], tl.int64)" if size * formula.unit >= INT32_LIMIT // 2 else "args[0]"
+    code = f"{batch} * {formula.per_sample}"
+    if formula.unit > 1:
+        code = f"({code} + {formula.rounding}) // {formula.unit} * {formula.times}"
+    return f"({code} + {formula.plus})" if formula.plus else f"({code})"
 
 
 def type_code(data_type: DataType) -> str:
@@ -132,9 +153,8 @@ class HookWriter:
                     self._unrounded[value] = source
         return value
 
-    def masked(self, value: Value, filler: float) -> Value:
-        """A whole tile, with `filler` wherever a mask is false."""
-        outside = f"constant({literal(filler)}, {type_code(value.data_type)})"
+    def masked(self, value: Value, outside: str) -> Value:
+        """A whole tile, with the expression `outside` wherever a mask is false."""
         return self.assign(f"tl.where({self.mask()}, {value.code}, {outside})", value.data_type)
 
     def apply(self, operation: Pointwise) -> None:
@@ -143,7 +163,7 @@ class HookWriter:
             shape = operation.y.shape
             result = self.position(Layout.strided(shape, [int(a == operation.desc.axis) for a in range(len(shape))]))
         else:
-            code = operation.rule.device.format(**self._operands(operation), **_attributes(operation))
+            code = operation.rule.device.format(**self._operands(operation), **self._attributes(operation))
             made = DataType.BOOLEAN if operation.rule.kind is Kind.PREDICATE else operation.working_type
             result = self.convert(self.assign(code, made), operation.result_type)
         self.define(operation.y, self.convert(result, operation.y.data_type))
@@ -188,12 +208,12 @@ class HookWriter:
                     continue
                 digit = name
                 if inner > 1:
-                    digit += f" // {inner}"
+                    digit += f" // {size_code(inner)}"
                 if position > 0:
-                    digit += f" % {factor.extent}"
+                    digit += f" % {size_code(factor.extent)}"
                 if view.span >= INT32_LIMIT:
                     digit = f"tl.cast({digit}, tl.int64)"
-                terms.append(digit if factor.stride == 1 else f"{digit} * {factor.stride}")
+                terms.append(digit if factor.stride == 1 else f"{digit} * {size_code(factor.stride)}")
             if terms:
                 shares[name] = " + ".join(terms)
             elif whole_tile:
@@ -204,8 +224,10 @@ class HookWriter:
         register_type = tensor.data_type.register_type
         if tensor.const_value is None:
             code = self.arguments.slot(tensor)
-        else:
-            code = f"constant({literal(tensor.const_value)}, {type_code(register_type)})"
+        elif register_type.is_float:
+            code = self.arguments.number(tensor, "value", tensor.const_value, register_type)
+        else:  # dividing by a known integer is much faster
+            code = constant_code(tensor.const_value, register_type)
         return self.convert(self.assign(code, register_type), tensor.data_type)
 
     def position(self, layout: Layout) -> Value:
@@ -219,15 +241,31 @@ class HookWriter:
         operands = {}
         for port, (tensor, factor) in operation.scaled_operands.items():
             if not factor:
-                operands[port] = f"constant(0, {type_code(operation.working_type)})"
+                operands[port] = constant_code(0, operation.working_type)
                 continue
             value = self.convert(self.value(tensor), operation.compute_type, operation.working_type)
             if factor != 1:
-                value = self.assign(f"{value.code} * {literal(factor)}", value.data_type)
+                scale = self.arguments.number(operation.y, port, factor, value.data_type)
+                value = self.assign(f"{value.code} * {scale}", value.data_type)
             operands[port] = value.code
         if operation.t:
             operands["t"] = self.convert(self.value(operation.t), DataType.BOOLEAN).code
         return operands
+
+    def _attributes(self, operation: Pointwise) -> dict[str, str]:
+        """The expression for each attribute that an operation's mode uses, by name. Only a default is compiled in."""
+        desc, data_type = operation.desc, operation.working_type
+        attributes = {"propagates_nan": str(desc.propagates_nan)}
+        for name, default in _DEFAULT_ATTRIBUTES.items():
+            if f"{{{name}}}" not in operation.rule.device:
+                continue
+            if getattr(desc, name) != default:
+                attributes[name] = self.arguments.number(operation.y, name, getattr(desc, name), data_type)
+            elif name in _OPTIONAL_ATTRIBUTES:
+                attributes[name] = "None"
+            else:
+                attributes[name] = constant_code(default, data_type)
+        return attributes
 
 
 def load_hook(
@@ -252,7 +290,11 @@ def load_hook(
         writer.apply(operation)
     value = writer.value(tensor)
     if filler or not only_copies:  # f(0) need not be 0
-        value = writer.masked(writer.convert(value, value.data_type.register_type), filler)
+        value = writer.convert(value, value.data_type.register_type)
+        if filler and math.isfinite(filler):
+            value = writer.masked(value, arguments.number(tensor, "filler", filler, value.data_type))
+        else:
+            value = writer.masked(value, constant_code(filler, value.data_type))
     value = writer.convert(value, *([types] if isinstance(types, DataType) else types))
     if value.data_type is DataType.DOUBLE and not (only_copies and source.data_type is DataType.DOUBLE):
         value = writer.assign(f"opaque({value.code})", value.data_type)
@@ -290,10 +332,9 @@ def fetch_hook(arguments: Arguments, space: Space, tensors: Sequence[Tensor]) ->
     return writer.finish("fetch", "args, coords, masks", tuple_code([writer.value(tensor).code for tensor in tensors]))
 
 
-def _attributes(operation: Pointwise) -> dict[str, str]:
-    """The source text of a pointwise descriptor's attributes, by name."""
-    numbers = {key: literal(value) for key, value in vars(operation.desc).items() if isinstance(value, float)}
-    return numbers | {"propagates_nan": str(operation.desc.propagates_nan)}
+def constant_code(number: float, data_type: DataType) -> str:
+    """The source text of a scalar of this type."""
+    return f"constant({literal(number)}, {type_code(data_type)})"
 
 
 def tuple_code(items: Sequence[str]) -> str:

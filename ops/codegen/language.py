@@ -99,6 +99,20 @@ def multiply_add(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr)
 
 
 @triton.jit
+def size_of(S: tl.constexpr, args: tl.tuple, WIDE: tl.constexpr = False) -> tl.tensor:
+    """The value of the `SizeFormula` S, in 32 bits or with WIDE in 64. The first of `args` is the batch size.
+
+    The factors are constants, so the compiler still knows what the result is a multiple of.
+    """
+    INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
+    if S.per_sample == 0:
+        size = tl.cast(S.plus, INDEX)
+    else:
+        size = (tl.cast(args[0], INDEX) * S.per_sample + S.rounding) // S.unit * S.times + S.plus
+    return size
+
+
+@triton.jit
 def pdl_wait(USE_PDL: tl.constexpr) -> None:
     """Let the next kernel launch, and wait for the previous one's writes (PDL).
 

@@ -1,6 +1,6 @@
 """The device functions that generated hooks call, in portable and Gluon kernels alike.
 
-Operands are float32, float64, int32 or int64. Attributes arrive as compile-time numbers.
+Operands are float32, float64, int32 or int64. Attributes are scalars of the same type.
 """
 
 import triton
@@ -199,24 +199,22 @@ def square_root(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def relu(x: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr, SLOPE: tl.constexpr, KEEP_NAN: tl.constexpr) -> tl.tensor:
-    """x clipped to [LOW, HIGH], with a slope of SLOPE below LOW."""
-    low = constant(LOW, x.dtype)
+def relu(x: tl.tensor, low: tl.tensor, high: tl.tensor, slope: tl.tensor, KEEP_NAN: tl.constexpr) -> tl.tensor:
+    """x clipped to [low, high], with a slope below `low`. The upper clip and the slope may be None."""
     y = tl.maximum(x, low, propagate_nan=tl.PropagateNan.ALL) if KEEP_NAN else larger(x, low)
-    if HIGH < INFINITY:
-        y = tl.minimum(y, constant(HIGH, x.dtype), propagate_nan=tl.PropagateNan.ALL)
-    if SLOPE != 0:
-        y = tl.where(x < low, low + (x - low) * SLOPE, y)
+    if high is not None:
+        y = tl.minimum(y, high, propagate_nan=tl.PropagateNan.ALL)
+    if slope is not None:
+        y = tl.where(x < low, low + (x - low) * slope, y)
     return y
 
 
 @triton.jit
 def relu_backward(
-    x: tl.tensor, dy: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr, SLOPE: tl.constexpr, KEEP_NAN: tl.constexpr
+    x: tl.tensor, dy: tl.tensor, low: tl.tensor, high: tl.tensor, slope: tl.tensor, KEEP_NAN: tl.constexpr
 ) -> tl.tensor:
-    low = constant(LOW, x.dtype)
-    inside = tl.where(x >= constant(HIGH, x.dtype), 0, dy) if HIGH < INFINITY else dy
-    return tl.where(x <= low if KEEP_NAN else ~(x > low), dy * SLOPE if SLOPE != 0 else 0, inside)
+    inside = dy if high is None else tl.where(x >= high, 0, dy)
+    return tl.where(x <= low if KEEP_NAN else ~(x > low), 0 if slope is None else dy * slope, inside)
 
 
 @triton.jit
@@ -240,19 +238,19 @@ def swish_slope(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def elu(x: tl.tensor, ALPHA: tl.constexpr) -> tl.tensor:
-    return tl.where(x > 0, x, libdevice.expm1(x) * ALPHA)
+def elu(x: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0, x, libdevice.expm1(x) * alpha)
 
 
 @triton.jit
-def elu_slope(x: tl.tensor, ALPHA: tl.constexpr) -> tl.tensor:
-    return tl.where(x > 0, 1, tl.exp(x) * ALPHA)
+def elu_slope(x: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0, 1, tl.exp(x) * alpha)
 
 
 @triton.jit
-def softplus(x: tl.tensor, BETA: tl.constexpr) -> tl.tensor:
-    z = x * BETA
-    return (tl.maximum(z, 0.0) + libdevice.log1p(tl.exp(-tl.abs(z)))) * (1 / BETA)
+def softplus(x: tl.tensor, beta: tl.tensor) -> tl.tensor:
+    z = x * beta
+    return (tl.maximum(z, 0.0) + libdevice.log1p(tl.exp(-tl.abs(z)))) * divide(constant(1, x.dtype), beta)
 
 
 @triton.jit

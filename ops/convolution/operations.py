@@ -64,6 +64,9 @@ class Convolution(Product):
     def bands(self) -> Sequence[Sequence[int]]:
         return [0, *self.problem.spatial_axes], self.problem.channel_axes
 
+    def free_axes(self, port: str) -> Sequence[int]:
+        return () if port == "w" else (0,)
+
     def gemm_problem(self, group: Group) -> ImplicitGemmProblem:
         problem = self.problem
         return ImplicitGemmProblem(

@@ -12,6 +12,7 @@ from ..codegen.names import kernel_name
 from ..engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ..engine.protocol import Declined
 from ..fusion.epilogue import lower_epilogue
+from ..ir.size import cdiv
 from ..ir.tensor import Scratch, Tensor
 from ..passes.group import Group
 from ..program.device import Device
@@ -74,7 +75,7 @@ def reduce_split_k(group: Group, splits: int, device: Device, scratch: Scratch) 
     problem = conv.problem
     size = math.prod(conv.w.shape)
     arguments = Arguments()
-    filling = triton.next_power_of_2(triton.cdiv(_TILE * device.multiprocessors, size))  # a program for each SM
+    filling = triton.next_power_of_2(cdiv(_TILE * device.multiprocessors, size))  # a program for each SM
     at_once = min(_MOST_AT_ONCE, max(32, filling), 2 ** (splits.bit_length() - 1))
     partials = scratch.tensor([splits, size], conv.operand_type.register_type)
     constants = {
@@ -82,7 +83,7 @@ def reduce_split_k(group: Group, splits: int, device: Device, scratch: Scratch) 
         "EPILOGUE": lower_epilogue(group, arguments, filter_space(problem), (), device, scratch, conv.blend).hook,
         "USE_PDL": device.has_pdl,
     }
-    programs = triton.cdiv(size, _TILE // at_once)
+    programs = cdiv(size, _TILE // at_once)
     name = kernel_name("split_k", group, (at_once, _TILE // at_once))
     return partials, Launch(
         reduce_split_k_kernel, programs, (arguments.collected(), Pointer(partials)), constants, name=name

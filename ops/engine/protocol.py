@@ -21,7 +21,6 @@ class Candidate(NamedTuple):
     """A config that an engine offers for a group, with its estimated time and its numerical notes."""
 
     config: Any
-    """A named tuple of integers, of the engine's own type."""
     microseconds: float
     """An estimate, good for ranking."""
     notes: frozenset[NumericalNote] = frozenset()
@@ -36,6 +35,8 @@ class Engine:
     name: str
     anchors: tuple[type[Operation] | type[None], ...] = field(compare=False)
     """The kinds of anchor that it is asked about. NoneType stands for a group without one."""
+    config: Any = field(compare=False, repr=False)
+    """The type of its configs, a named tuple of integers."""
     candidates: Callable[[Group, Device], Sequence[Candidate]] = field(compare=False, repr=False)
     """The configs worth trying. Raises Declined if there are none."""
     lower: Callable[[Group, Any, Device, Scratch], Sequence[Step]] = field(compare=False, repr=False)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import triton
 
 from ...layouts import DataType
+from ..ir.size import cdiv
 from ..ir.tensor import Tensor
 from ..passes.group import Group
 from ..program.device import Device
@@ -176,10 +177,10 @@ def _microseconds(
         products_per_cycle = _SHARE_OF_TENSOR_CORES * device.tensor_core_rate * 2 / operands.size
     multiplying = tiles.block_m * tiles.block_n * tiles.block_k / products_per_cycle
     loading = (tiles.block_m + tiles.block_n) * tiles.block_k * operands.size / _CACHE_BYTES_PER_CYCLE
-    programs = batch * triton.cdiv(M, tiles.block_m) * triton.cdiv(N, tiles.block_n)
-    waves = triton.cdiv(programs, device.multiprocessors)
+    programs = batch * cdiv(M, tiles.block_m) * cdiv(N, tiles.block_n)
+    waves = cdiv(programs, device.multiprocessors)
     step = max(multiplying, loading) + min(multiplying, loading) / 4 + _STEP_LATENCY / min(waves, 3)
-    tile = repeats * triton.cdiv(K, tiles.block_k) * step + tiles.block_m * tiles.block_n / 32
+    tile = repeats * cdiv(K, tiles.block_k) * step + tiles.block_m * tiles.block_n / 32
     busy = waves * tile / device.cycles_per_microsecond
     moving = memory_microseconds(traffic, device)
     exposed = 0.7 if operands.size == 1 else 0.25  # with bytes, the epilogue has much more work for what it moves

@@ -17,7 +17,7 @@ from ..program.launch import Launch, Leaf
 from ..program.program import Step
 from .pointwise import pointwise_kernel, tile_of
 
-_MOST_POINTERS = 384  # a launch has 4 KiB for its parameters
+_MOST_LEAVES = 500  # a launch has 4 KiB for its parameters
 
 
 class Member(NamedTuple):
@@ -49,9 +49,9 @@ def run_members(args: tl.tuple, program: tl.tensor, M: tl.constexpr) -> None:
         else:
             run_members(args, program, M.right)
     else:
-        row, column, slots = tile_of(program - M.first_program, M.G)
-        masks = (row < M.G.rows, column < M.G.columns)
-        M.EPILOGUE(args[M.first_argument : M.end_argument], (), (row, column), masks, slots)
+        own = args[M.first_argument : M.end_argument]
+        coords, masks, slots = tile_of(program - M.first_program, own, M.G)
+        M.EPILOGUE(own, (), coords, masks, slots)
 
 
 @triton.jit
@@ -78,7 +78,7 @@ def _merged(steps: Sequence[Step]) -> list[Step]:
     for step in steps:
         if not (isinstance(step, Launch) and step.kernel is pointwise_kernel):
             others.append(step)
-        elif batches and len(_leaves([*batches[-1], step])) <= _MOST_POINTERS:
+        elif batches and len(_leaves([*batches[-1], step])) <= _MOST_LEAVES:
             batches[-1].append(step)
         else:
             batches.append([step])

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...layouts import Layout
-from ..codegen.hooks import INT32_LIMIT, Arguments, HookWriter, Space, tuple_code
+from ..codegen.hooks import INT32_LIMIT, Arguments, HookWriter, Space, size_code, tuple_code
 from ..ir.pointwise import Pointwise
 from ..ir.reduce import Reduce
 from ..ir.tensor import Scratch, Tensor
@@ -80,7 +80,7 @@ def _store_partial(writer: HookWriter, reduction: Reduce, bands: Sequence[Band],
     kept: list[str] = []
     for index, band in enumerate(bands):
         if all(shape[axis] == 1 for name in band.coordinates for axis in space.coordinates[name]):
-            slot = f"slots[{index}]" if count == 1 else f"({slot}) * {band.slots} + slots[{index}]"
+            slot = f"slots[{index}]" if count == 1 else f"({slot}) * {size_code(band.slots)} + slots[{index}]"
             count *= band.slots
             if band.tile_axis is not None:
                 tile_axes.append(band.tile_axis)
@@ -99,6 +99,6 @@ def _store_partial(writer: HookWriter, reduction: Reduce, bands: Sequence[Band],
     if len(tile_axes) == 1:  # with the axis kept, each register along it would store the same value again
         offset = f"reduce_along({offset}, {tile_axes[0]}, SUM)"
         mask = f"reduce_along(({mask}).to(tl.int32), {tile_axes[0]}, SUM) > 0"
-    address = f"{writer.arguments.slot(partials, written=True)} + ({slot}) * {slot_stride} + ({offset})"
+    address = f"{writer.arguments.slot(partials, written=True)} + ({slot}) * {size_code(slot_stride)} + ({offset})"
     writer.emit(f"tl.store({address}, {writer.assign(total, reduction.working_type).code}, mask={mask or None})")
     return partials

@@ -11,13 +11,14 @@ import triton
 import triton.language as tl
 
 from ..codegen.hooks import INT32_LIMIT, Arguments, HookWriter, Space, load_hook
-from ..codegen.language import pdl_wait
+from ..codegen.language import pdl_wait, size_of
 from ..codegen.names import kernel_name
 from ..codegen.pointwise_functions import INFINITY, divide
 from ..ir.formula import Formula
 from ..ir.pointwise import Pointwise
 from ..ir.pointwise_modes import PointwiseMode
 from ..ir.reduce import Reduce, ReduceKind
+from ..ir.size import SizeFormula, cdiv, formula_of
 from ..ir.tensor import Scratch, Tensor
 from ..passes.group import Group, sources
 from ..program.device import Device
@@ -38,15 +39,12 @@ class Moments(NamedTuple):
 class Constants(NamedTuple):
     """The constexpr `G` of the moments kernel."""
 
-    rows: int
-    columns: int
+    rows: SizeFormula
+    columns: SizeFormula
     block_rows: int
     block_columns: int
-    row_tiles: int
-    chunks: int
-    """The tiles that cover the columns."""
     shares: int
-    """The programs among which one row's chunks are dealt."""
+    """The programs among which one row's chunks are dealt. At a small batch, some get none."""
     wide: bool
     """Whether coordinates need 64 bits."""
     term_scale: float
@@ -59,29 +57,31 @@ def moments_kernel(
 ) -> None:
     """Store four partials per row and share: the count, the sum, the mean and the squared distances from it."""
     program = tl.program_id(0).to(tl.int64 if G.wide else tl.int32)
-    share = program // G.row_tiles
-    row = (program % G.row_tiles * G.block_rows + tl.arange(0, G.block_rows))[:, None]
+    row_tiles = tl.cdiv(size_of(G.rows, args, G.wide), G.block_rows)
+    share = program // row_tiles
+    row = (program % row_tiles * G.block_rows + tl.arange(0, G.block_rows))[:, None]
     pdl_wait(USE_PDL)
-    coords, masks = rows.chunk_of(row, share, G)
+    coords, masks = rows.chunk_of(args, row, share, G)
     first = LOAD(args, coords, masks)
     pivot = divide(tl.sum(first * G.term_scale, 1), tl.sum(masks[1].to(first.dtype), 1) * G.term_scale)[:, None]
     pivot = tl.where(tl.abs(pivot) < INFINITY, pivot, 0)
     total, distances, squares = tl.zeros_like(first), tl.zeros_like(first), tl.zeros_like(first)
     count = program * 0
-    for chunk in tl.range(share, G.chunks, G.shares, num_stages=4):
-        coords, masks = rows.chunk_of(row, chunk, G)
+    for chunk in tl.range(share, rows.chunk_count(args, G), G.shares, num_stages=4):
+        coords, masks = rows.chunk_of(args, row, chunk, G)
         x = LOAD(args, coords, masks)
         distance = tl.where(masks[1], x - pivot, 0)
         total += x * G.term_scale
         distances += distance
         squares += distance * distance
-        count += tl.minimum(G.columns - chunk * G.block_columns, G.block_columns).to(count.dtype)
+        count += tl.minimum(size_of(G.columns, args, G.wide) - chunk * G.block_columns, G.block_columns).to(count.dtype)
     terms = count.to(first.dtype)
     off = tl.sum(distances, 1)[:, None]
     spread = tl.sum(squares, 1)[:, None]
-    spread = tl.where(spread < INFINITY, tl.maximum(spread - off * divide(off, terms), 0), spread)
-    results = (terms, tl.sum(total, 1)[:, None], pivot + divide(off, terms), spread)
-    STORE(args, results, (row, share), (row < G.rows, share < G.shares))
+    mean_off = divide(off, tl.maximum(terms, 1))
+    spread = tl.where(spread < INFINITY, tl.maximum(spread - off * mean_off, 0), spread)
+    results = (terms, tl.sum(total, 1)[:, None], pivot + mean_off, spread)
+    STORE(args, results, (row, share), (masks[0], share < G.shares))
 
 
 def moments_in(group: Group) -> Moments | None:
@@ -123,8 +123,8 @@ def lower(group: Group, moments: Moments, block_rows: int, device: Device, scrat
     count, columns = space.extents
     block_rows = min(block_rows, _TILE)
     block_columns = _TILE // block_rows
-    row_tiles, chunks = triton.cdiv(count, block_rows), triton.cdiv(columns, block_columns)
-    shares = min(chunks, max(2, _RESIDENT * device.multiprocessors // row_tiles))
+    row_tiles, chunks = cdiv(count, block_rows), cdiv(columns, block_columns)
+    shares = int(min(chunks, max(2, _RESIDENT * device.multiprocessors // row_tiles)))
     wide = max(count + block_rows, columns + (4 * shares + 1) * block_columns) >= INT32_LIMIT
     before = [op for op in sources(group.epilogue, [mean.x]) if isinstance(op, Pointwise)]
     load = load_hook("load", arguments, space, mean.x, mean.working_type, before)
@@ -135,7 +135,9 @@ def lower(group: Group, moments: Moments, block_rows: int, device: Device, scrat
     for partial in partials:
         writer.store(partial)
     constants = {
-        "G": Constants(count, columns, block_rows, block_columns, row_tiles, chunks, shares, wide, mean.term_scale),
+        "G": Constants(
+            formula_of(count), formula_of(columns), block_rows, block_columns, shares, wide, mean.term_scale
+        ),
         "LOAD": load,
         "STORE": writer.finish("store", "args, given, coords, masks"),
         "USE_PDL": device.has_pdl,

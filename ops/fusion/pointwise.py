@@ -14,13 +14,14 @@ import triton
 import triton.language as tl
 
 from ..codegen.hooks import INT32_LIMIT, Arguments, Space
-from ..codegen.language import pdl_wait
+from ..codegen.language import pdl_wait, size_of
 from ..codegen.names import kernel_name
 from ..engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ..engine.protocol import Candidate, Declined, Engine, require_triton
 from ..engine.tiles import BLOCK_KNOBS, check_block
 from ..ir.pointwise import Pointwise
-from ..ir.tensor import Scratch, Tensor
+from ..ir.size import Size, SizeFormula, cdiv, formula_of, known_divisor
+from ..ir.tensor import VECTOR_BYTES, Scratch, Tensor
 from ..passes.group import Group
 from ..program.device import Device
 from ..program.launch import Launch
@@ -35,54 +36,78 @@ class Config(NamedTuple):
     warps: int
 
 
-class Tiling(NamedTuple):
+class TileConstants(NamedTuple):
     """The constexpr `G` of a kernel in which each program takes one tile of rows by columns."""
 
-    rows: int
-    columns: int
+    rows: SizeFormula
+    columns: SizeFormula
     block_rows: int
     block_columns: int
-    row_tiles: int
-    column_tiles: int
+    has_one_row_tile: bool
+    is_ragged: bool
+    """Whether the batch size decides if the columns end within a vector."""
     wide: bool
     """Whether coordinates need 64 bits."""
 
-    @classmethod
-    def of(cls, space: Space, block_rows: int, block_columns: int) -> "Tiling":
-        """The tiling of a space whose coordinates are "row" and "column"."""
-        rows, columns = space.extents
-        row_tiles, column_tiles = triton.cdiv(rows, block_rows), triton.cdiv(columns, block_columns)
-        wide = max(rows + block_rows, columns + block_columns) >= INT32_LIMIT
-        return cls(rows, columns, block_rows, block_columns, row_tiles, column_tiles, wide)
+
+class Tiling(NamedTuple):
+    """How tiles cover a space whose coordinates are "row" and "column"."""
+
+    space: Space
+    block_rows: int
+    block_columns: int
 
     @property
     def tile(self) -> tuple[int, int]:
         return self.block_rows, self.block_columns
 
     @property
-    def programs(self) -> int:
-        return self.row_tiles * self.column_tiles
+    def bands(self) -> list[Band]:
+        rows, columns = self.space.extents
+        return [Band(["row"], 0, cdiv(rows, self.block_rows)), Band(["column"], 1, cdiv(columns, self.block_columns))]
 
     @property
-    def bands(self) -> list[Band]:
-        return [Band(["row"], 0, self.row_tiles), Band(["column"], 1, self.column_tiles)]
+    def programs(self) -> int:
+        return math.prod(band.slots for band in self.bands)
+
+    @property
+    def constants(self) -> TileConstants:
+        rows, columns = self.space.extents
+        return TileConstants(
+            formula_of(rows),
+            formula_of(columns),
+            *self.tile,
+            has_one_row_tile=rows <= self.block_rows,
+            is_ragged=isinstance(columns, Size) and known_divisor(columns) % VECTOR_BYTES > 0,
+            wide=max(rows + self.block_rows, columns + self.block_columns) >= INT32_LIMIT,
+        )
 
 
 @triton.jit
-def tile_of(program: tl.tensor, G: tl.constexpr) -> tl.tuple:
-    """The rows, columns and slots of a program's tile in the `Tiling` G."""
+def tile_of(program: tl.tensor, args: tl.tuple, G: tl.constexpr) -> tl.tuple:
+    """The coordinates, masks and slots of a program's tile, as hooks take them. G is a `TileConstants`."""
     tile = program.to(tl.int64 if G.wide else tl.int32)
-    row = (tile // G.column_tiles * G.block_rows + tl.arange(0, G.block_rows))[:, None]
-    column = (tile % G.column_tiles * G.block_columns + tl.arange(0, G.block_columns))[None, :]
-    return row, column, (tile // G.column_tiles, tile % G.column_tiles)
+    rows, columns = size_of(G.rows, args, G.wide), size_of(G.columns, args, G.wide)
+    if G.has_one_row_tile:
+        row_tile, column_tile = tile * 0, tile
+    else:
+        column_tiles = tl.cdiv(columns, G.block_columns)
+        row_tile, column_tile = tile // column_tiles, tile % column_tiles
+    row = (row_tile * G.block_rows + tl.arange(0, G.block_rows))[:, None]
+    column = (column_tile * G.block_columns + tl.arange(0, G.block_columns))[None, :]
+    return (row, column), (row < rows, column < columns), (row_tile, column_tile)
 
 
 @triton.jit
 def pointwise_kernel(args: tl.tuple, G: tl.constexpr, EPILOGUE: tl.constexpr, USE_PDL: tl.constexpr) -> None:
     """Run the epilogue hook, which does all the loading and storing, on one tile."""
-    row, column, slots = tile_of(tl.program_id(0), G)
+    coords, masks, slots = tile_of(tl.program_id(0), args, G)
     pdl_wait(USE_PDL)
-    EPILOGUE(args, (), (row, column), (row < G.rows, column < G.columns), slots)
+    if G.is_ragged:  # a mask that may change within a vector would make every tile load its elements one by one
+        if (slots[1] + 1) * G.block_columns <= size_of(G.columns, args, G.wide):
+            EPILOGUE(args, (), coords, (masks[0], tl.full(masks[1].shape, True, tl.int1)), slots)
+            return
+    EPILOGUE(args, (), coords, masks, slots)
 
 
 def _space(group: Group) -> Space:
@@ -126,10 +151,10 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
 
 def launch_tiles(group: Group, space: Space, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
     """Run a group over the "row" and "column" of a space. Any reductions in it must cover just one of the two."""
-    tiling = Tiling.of(space, config.block_rows, config.block_columns)
+    tiling = Tiling(space, config.block_rows, config.block_columns)
     arguments = Arguments()
     epilogue = lower_epilogue(group, arguments, space, tiling.bands, device, scratch)
-    constants = {"G": tiling, "EPILOGUE": epilogue.hook, "USE_PDL": device.has_pdl}
+    constants = {"G": tiling.constants, "EPILOGUE": epilogue.hook, "USE_PDL": device.has_pdl}
     name = kernel_name("pointwise", group, tiling.tile)
     main = Launch(pointwise_kernel, tiling.programs, (arguments.collected(),), constants, config.warps, name=name)
     return [main, *epilogue.finishing]
@@ -143,4 +168,4 @@ def repack(
     return lower(group, candidates(group, device)[0].config, device, scratch)
 
 
-POINTWISE = Engine("pointwise", (types.NoneType,), candidates, lower, BLOCK_KNOBS, check_block)
+POINTWISE = Engine("pointwise", (types.NoneType,), Config, candidates, lower, BLOCK_KNOBS, check_block)

@@ -8,13 +8,24 @@ columns fit one tile, the compiler merges the passes, and each element is loaded
 import math
 import types
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from ..codegen.hooks import INT32_LIMIT, Arguments, HookWriter, Space, Value, tuple_code, type_code
-from ..codegen.language import pdl_wait
+from ..codegen.hooks import (
+    INT32_LIMIT,
+    Arguments,
+    HookWriter,
+    Space,
+    Value,
+    constant_code,
+    size_code,
+    tuple_code,
+    type_code,
+)
+from ..codegen.language import pdl_wait, size_of
 from ..codegen.names import kernel_name
 from ..codegen.reduce_functions import combine, reduce_along
 from ..engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
@@ -23,6 +34,7 @@ from ..engine.tiles import BLOCK_KNOBS, check_block
 from ..ir.operation import fits
 from ..ir.pointwise import Pointwise
 from ..ir.reduce import Reduce
+from ..ir.size import SizeFormula, cdiv, formula_of
 from ..ir.tensor import Scratch, Tensor
 from ..passes.group import Group, sources
 from ..program.device import Device
@@ -47,14 +59,14 @@ class Config(NamedTuple):
 class Constants(NamedTuple):
     """The constexpr `G` of the rows kernel."""
 
-    rows: int
-    columns: int
+    rows: SizeFormula
+    columns: SizeFormula
     block_rows: int
     block_columns: int
-    chunks: int
-    """The tiles that cover the columns."""
-    stored_chunks: int
-    """The chunks that the last pass visits: 1 if no output varies along the columns."""
+    has_chunks: bool
+    """Whether it may take several tiles to cover the columns."""
+    stores_chunks: bool
+    """Whether the last pass visits each of those, since an output varies along the columns."""
     kinds: tuple[tuple[int, ...], ...]
     """The `ReduceKind` of each reduction, by phase."""
     wide: bool
@@ -64,10 +76,16 @@ class Constants(NamedTuple):
 
 
 @triton.jit
-def chunk_of(row: tl.tensor, chunk: tl.tensor, G: tl.constexpr) -> tl.tuple:
+def chunk_of(args: tl.tuple, row: tl.tensor, chunk: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """The coordinates and masks of the tile at these rows and this chunk of the columns."""
     column = (tl.cast(chunk, row.dtype) * G.block_columns + tl.arange(0, G.block_columns))[None, :]
-    return (row, column), (row < G.rows, column < G.columns)
+    return (row, column), (row < size_of(G.rows, args, G.wide), column < size_of(G.columns, args, G.wide))
+
+
+@triton.jit
+def chunk_count(args: tl.tuple, G: tl.constexpr) -> tl.tensor:
+    """The tiles that cover the columns."""
+    return tl.cdiv(size_of(G.columns, args, G.wide), G.block_columns)
 
 
 @triton.jit
@@ -84,11 +102,11 @@ def run_phase(
     args: tl.tuple, known: tl.tuple, row: tl.tensor, PHASE: tl.constexpr, G: tl.constexpr, TERMS: tl.constexpr
 ) -> tl.tuple:
     """Pass over the columns once, and return `known` with the totals of this phase's reductions appended."""
-    coords, masks = chunk_of(row, 0, G)
+    coords, masks = chunk_of(args, row, 0, G)
     totals = TERMS(args, known, coords, masks, PHASE)
-    if G.chunks > 1:
-        for chunk in tl.range(1, G.chunks, num_stages=G.stages):
-            coords, masks = chunk_of(row, chunk, G)
+    if G.has_chunks:
+        for chunk in tl.range(1, chunk_count(args, G), num_stages=G.stages):
+            coords, masks = chunk_of(args, row, chunk, G)
             totals = combine_each(totals, TERMS(args, known, coords, masks, PHASE), G.kinds[PHASE])
     for i in tl.static_range(len(totals)):
         known += (reduce_along(totals[i], 1, G.kinds[PHASE][i])[:, None],)
@@ -106,8 +124,8 @@ def rows_kernel(
     known = run_phase(args, (), row, 0, G, TERMS)
     for phase in tl.static_range(1, len(G.kinds)):
         known = run_phase(args, known, row, phase, G, TERMS)
-    for chunk in range(G.stored_chunks):
-        coords, masks = chunk_of(row, chunk, G)
+    for chunk in range(chunk_count(args, G) if G.stores_chunks else 1):
+        coords, masks = chunk_of(args, row, chunk, G)
         RESULTS(args, known, coords, masks)
 
 
@@ -146,7 +164,7 @@ def terms_of(writer: HookWriter, reduction: Reduce) -> Value:
     terms = writer.convert(writer.value(reduction.x), reduction.working_type)
     if reduction.term_scale != 1 and not reduction.is_partial:
         terms = writer.assign(f"{terms.code} * {reduction.term_scale}", terms.data_type)
-    return writer.masked(terms, reduction.identity)
+    return writer.masked(terms, constant_code(reduction.identity, terms.data_type))
 
 
 def partials_of(reduction: Reduce, space: Space, slots: int, scratch: Scratch) -> tuple[Tensor, int]:
@@ -159,9 +177,10 @@ def partials_of(reduction: Reduce, space: Space, slots: int, scratch: Scratch) -
     along = next(axis for axis, extent in enumerate(shape) if extent < space.shape[axis])
     others = [axis for axis in reduction.y.layout.order if axis != along]
     are_few = math.prod(shape) <= min(slots, _FEW_RESULTS)
-    shape[along] = slots
+    shape[along] = int(slots)  # so that the strides leave room for the largest batch's
     partials = scratch.tensor(shape, reduction.working_type, [*others, along] if are_few else [along, *others])
-    return partials, partials.stride[along]
+    shape[along] = slots
+    return replace(partials, dim=tuple(shape)), partials.stride[along]
 
 
 def candidates(group: Group, device: Device) -> list[Candidate]:
@@ -209,7 +228,7 @@ def _stages(group: Group, config: Config) -> int:
 
 def _microseconds(group: Group, config: Config, phases: int, device: Device) -> float:
     rows, columns = space_of(group).extents
-    programs, chunks = triton.cdiv(rows, config.block_rows), triton.cdiv(columns, config.block_columns)
+    programs, chunks = cdiv(rows, config.block_rows), cdiv(columns, config.block_columns)
     if chunks == 1:
         passes = 1
     elif _stores_along_columns(group):
@@ -247,18 +266,18 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         results.store(tensor)
 
     rows, columns = space.extents
-    chunks = triton.cdiv(columns, config.block_columns)
-    stored_chunks = chunks if _stores_along_columns(group) else 1
+    has_chunks = columns > config.block_columns
+    stores_chunks = has_chunks and _stores_along_columns(group)
     kinds = tuple(tuple(int(reduction.kind) for reduction in phase) for phase in phases)
     wide = max(rows + config.block_rows, columns + config.block_columns) >= INT32_LIMIT
     tile, stages = (config.block_rows, config.block_columns), _stages(group, config)
     constants = {
-        "G": Constants(rows, columns, *tile, chunks, stored_chunks, kinds, wide, stages),
+        "G": Constants(formula_of(rows), formula_of(columns), *tile, has_chunks, stores_chunks, kinds, wide, stages),
         "TERMS": Hook("terms", "args, known, coords, masks, PHASE: tl.constexpr", (*branches, "return terms")),
         "RESULTS": results.finish("results", "args, known, coords, masks"),
         "USE_PDL": device.has_pdl,
     }
-    programs = triton.cdiv(rows, config.block_rows)
+    programs = cdiv(rows, config.block_rows)
     name = kernel_name("rows", group, tile)
     return [Launch(rows_kernel, programs, (arguments.collected(),), constants, config.warps, name=name)]
 
@@ -278,10 +297,12 @@ def _stores_along_columns(group: Group) -> bool:
 def _complete(writer: HookWriter, reduction: Reduce, total: str) -> None:
     """Define a reduction's result from its total: divided, rooted and rounded as it asks."""
     if reduction.divisor != 1:
-        divisor = reduction.divisor * reduction.term_scale
-        total = f"divide({total}, constant({divisor}, {type_code(reduction.working_type)}))"
+        divisor = f"tl.cast({size_code(reduction.divisor)}, {type_code(reduction.working_type)})"
+        if reduction.term_scale != 1:
+            divisor += f" * {reduction.term_scale}"
+        total = f"divide({total}, {divisor})"
     value = writer.assign(f"square_root({total})" if reduction.root else total, reduction.working_type)
     writer.define(reduction.y, writer.convert(value, reduction.y.data_type))
 
 
-ROWS = Engine("rows", (types.NoneType,), candidates, lower, BLOCK_KNOBS, check_block)
+ROWS = Engine("rows", (types.NoneType,), Config, candidates, lower, BLOCK_KNOBS, check_block)

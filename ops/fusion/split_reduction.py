@@ -88,4 +88,6 @@ def _phase_by_phase(group: Group) -> list[Group]:
     return [*parts, part([], outputs, widest)]
 
 
-SPLIT_REDUCTION = Engine("split_reduction", (types.NoneType,), candidates, lower, BLOCK_KNOBS, check_block)
+SPLIT_REDUCTION = Engine(
+    "split_reduction", (types.NoneType,), pointwise.Config, candidates, lower, BLOCK_KNOBS, check_block
+)

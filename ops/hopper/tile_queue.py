@@ -5,9 +5,13 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..program.schedule import HEADER_LENGTH
+
+_HEADER_LENGTH = gl.constexpr(HEADER_LENGTH)
+
 
 class TileQueue(NamedTuple):
-    """One program's row of a `Schedule`."""
+    """One program's part of a `Schedule`."""
 
     tiles: gl.tensor
     """A pointer to their numbers."""
@@ -16,10 +20,10 @@ class TileQueue(NamedTuple):
 
 
 @gluon.jit
-def read_queue(schedule: gl.tensor, ROW_LENGTH: gl.constexpr) -> TileQueue:
+def read_queue(schedule: gl.tensor) -> TileQueue:
     """This program's queue. The schedule is the plan's own, so it can be read before `pdl_wait`."""
-    row = schedule + gl.program_id(0) * ROW_LENGTH
-    return TileQueue(row + 1, gl.load(row), gl.load(row + 1))
+    header = schedule + gl.program_id(0) * _HEADER_LENGTH
+    return TileQueue(schedule + gl.load(header + 2), gl.load(header), gl.load(header + 1))
 
 
 @gluon.jit

@@ -38,6 +38,10 @@ class Anchor(Operation):
         """The result's axes, as its kernels group them. An epilogue can reduce over whole bands, if there are any."""
         return ()
 
+    def free_axes(self, port: str) -> Sequence[int]:
+        """The axes of one of its tensors whose extents its kernels can take at run time, as that of the batch."""
+        return ()
+
     def with_zeros_around(self, padded: Tensor, x: Tensor, before: Sequence[int], after: Sequence[int]) -> "Anchor":
         """The same operation on x, if it can supply the zeros that make its operand `padded` of x. Otherwise itself."""
         return self

@@ -100,6 +100,20 @@ class Operation(abc.ABC):
             changed[name] = change(value) if isinstance(value, Tensor) else tuple(map(change, value))
         return dataclasses.replace(self, **changed)
 
+    def resized(self, change: Callable[[int], int]) -> Self:
+        """The operation with each size changed: those of its tensors, and its own whole numbers, such as a divisor."""
+
+        def resized(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return value.resized(change)
+            if type(value) is tuple:
+                return tuple(map(resized, value))
+            return change(value) if isinstance(value, int) and not isinstance(value, bool | enum.Enum) else value
+
+        before = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        after = {name: resized(value) for name, value in before.items()}
+        return self if after == before else dataclasses.replace(self, **after)
+
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
         return tuple(tensor for port, tensor in self.ports.items() if port not in self.output_ports)

@@ -3,7 +3,7 @@
 import enum
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -192,6 +192,18 @@ class Tensor:
             stride=(1,) * before + self.stride + (1,) * after,
             vector_dimension=self.vector_dimension + before if self.vector_count > 1 else -1,
         )
+
+    def resized(self, change: Callable[[int], int]) -> "Tensor":
+        """The descriptor with each extent, stride and offset changed, in its buffer too. If none differs, itself."""
+        dim, stride, offset = tuple(map(change, self.dim)), tuple(map(change, self.stride)), change(self.offset)
+        buffer = self.buffer and self.buffer.resized(change)
+        arrangement = self.arrangement
+        if arrangement:
+            arrangement = Layout.of(*([(change(n), change(step)) for n, step in axis] for axis in arrangement.axes))
+        is_same = (dim, stride, offset, arrangement) == (self.dim, self.stride, self.offset, self.arrangement)
+        if is_same and buffer is self.buffer:
+            return self
+        return replace(self, dim=dim, stride=stride, offset=offset, buffer=buffer, arrangement=arrangement)
 
     def describe(self) -> str:
         traits = {

@@ -7,11 +7,12 @@ import triton
 import triton.language as tl
 
 from ..codegen.hooks import INT32_LIMIT, Arguments, Space, load_hook
-from ..codegen.language import TRITON_TYPES, multiply_add, pdl_wait
+from ..codegen.language import TRITON_TYPES, multiply_add, pdl_wait, size_of
 from ..codegen.names import kernel_name
 from ..engine.protocol import Candidate, Engine, require_triton
 from ..engine.tiles import TILE_KNOBS, Tiles, check_tiles, prologue_bytes, tile_candidates
 from ..fusion.epilogue import Band, lower_epilogue
+from ..ir.size import SizeFormula, cdiv, formula_of
 from ..ir.tensor import Scratch, Tensor
 from ..passes.group import Group
 from ..program.device import Device
@@ -24,14 +25,12 @@ STRIPE = tl.constexpr(8)  # row tiles that run side by side, so that a wave's op
 class Constants(NamedTuple):
     """The constexpr `G` of the portable matmul kernel."""
 
-    M: int
-    N: int
+    M: SizeFormula
+    N: SizeFormula
     K: int
     block_m: int
     block_n: int
     block_k: int
-    row_tiles: int
-    column_tiles: int
     steps: int
     tf32: bool
     wide: bool
@@ -49,16 +48,18 @@ def matmul_kernel(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Compute one tile of one batch entry. Programs walk the tiles in stripes of rows."""
-    batch = tl.program_id(0) // (G.row_tiles * G.column_tiles)
-    tile = tl.program_id(0) % (G.row_tiles * G.column_tiles)
-    first_row = tile // (STRIPE * G.column_tiles) * STRIPE
-    height = tl.minimum(G.row_tiles - first_row, STRIPE)
-    row_tile = first_row + tile % (STRIPE * G.column_tiles) % height
-    column_tile = tile % (STRIPE * G.column_tiles) // height
+    M, N = size_of(G.M, args, G.wide), size_of(G.N, args, G.wide)
+    row_tiles, column_tiles = tl.cdiv(M, G.block_m).to(tl.int32), tl.cdiv(N, G.block_n).to(tl.int32)
+    batch = tl.program_id(0) // (row_tiles * column_tiles)
+    tile = tl.program_id(0) % (row_tiles * column_tiles)
+    first_row = tile // (STRIPE * column_tiles) * STRIPE
+    height = tl.minimum(row_tiles - first_row, STRIPE)
+    row_tile = first_row + tile % (STRIPE * column_tiles) % height
+    column_tile = tile % (STRIPE * column_tiles) // height
     INDEX: tl.constexpr = tl.int64 if G.wide else tl.int32
     m = (row_tile.to(INDEX) * G.block_m + tl.arange(0, G.block_m))[:, None]
     n = (column_tile.to(INDEX) * G.block_n + tl.arange(0, G.block_n))[None, :]
-    batch_ok, m_ok, n_ok = tl.full((), True, tl.int1), m < G.M, n < G.N
+    batch_ok, m_ok, n_ok = tl.full((), True, tl.int1), m < M, n < N
 
     pdl_wait(USE_PDL)
     acc = tl.zeros((G.block_m, G.block_n), ACCUMULATOR)
@@ -94,23 +95,21 @@ def lower(group: Group, config: Tiles, device: Device, scratch: Scratch, method:
         return load_hook(role, arguments, over, tensor, product.operand_type, group.prologue_of(tensor))
 
     G = Constants(
-        M,
-        N,
+        formula_of(M),
+        formula_of(N),
         K,
         block_m=config.block_m,
         block_n=config.block_n,
         block_k=config.block_k,
-        row_tiles=triton.cdiv(M, config.block_m),
-        column_tiles=triton.cdiv(N, config.block_n),
-        steps=triton.cdiv(K, config.block_k),
+        steps=cdiv(K, config.block_k),
         tf32=bool(config.tf32),
         wide=max(M, N, K) + max(config) >= INT32_LIMIT,
     )
     load_a, load_b = load("load_a", product.a, "m", "k"), load("load_b", product.b, "k", "n")
     bands = [
         Band(["batch"], None, math.prod(batch)),
-        Band("m", 0, G.row_tiles),
-        Band("n", 1, G.column_tiles),
+        Band("m", 0, cdiv(M, config.block_m)),
+        Band("n", 1, cdiv(N, config.block_n)),
     ]
     epilogue = lower_epilogue(group, arguments, space(product.c, "m", "n"), bands, device, scratch, product.blend)
     constants = {
@@ -127,4 +126,4 @@ def lower(group: Group, config: Tiles, device: Device, scratch: Scratch, method:
     return [main, *epilogue.finishing]
 
 
-MATMUL = Engine("matmul", (MatMul,), candidates, lower, TILE_KNOBS, check_tiles)
+MATMUL = Engine("matmul", (MatMul,), Tiles, candidates, lower, TILE_KNOBS, check_tiles)

@@ -79,6 +79,9 @@ class MatMul(ChannelProduct):
         rank = len(self.c.shape)
         return range(rank - 2), [rank - 2], [rank - 1]
 
+    def free_axes(self, port: str) -> Sequence[int]:
+        return range(len(self.c.shape) - (2 if port == "b" else 1))
+
     def gemm_problem(self, group: Group) -> ImplicitGemmProblem:
         batch, rows, columns = self.bands
         if math.prod(self.b.shape[:-2]) > 1:

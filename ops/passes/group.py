@@ -1,9 +1,9 @@
 """A fusion group: the operations that one engine runs together."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ...layouts import Layout
 from ...layouts.algebra import packed_strides
@@ -14,6 +14,13 @@ from ..ir.reduce import Reduce
 from ..ir.tensor import Tensor
 
 Member = TypeVar("Member", bound=Operation)
+
+
+class Batched(NamedTuple):
+    """A group with Sizes where its extents follow the batch, and the batch size that makes it the group in hand."""
+
+    group: "Group"
+    batch: int
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,27 @@ class Group:
     """The shape that the epilogue runs over. All its tensors broadcast to this."""
     prologue: tuple[Pointwise, ...] = ()
     """The operations that compute the anchor's operands as they are loaded."""
+    batched: Batched | None = field(default=None, compare=False, repr=False)
+    """It has one if its kernels take the batch size at run time."""
+
+    @property
+    def for_bucket(self) -> "Group":
+        """The group that engines are given, which stands for all the batch sizes of its bucket."""
+        return self.batched.group if self.batched else self
+
+    def changed(
+        self, operation: Callable[[Any], Any], tensor: Callable[[Tensor], Tensor], domain: tuple[int, ...]
+    ) -> "Group":
+        """The group over another domain, with what these functions make of its operations and its stored tensors."""
+        epilogue, prologue = tuple(map(operation, self.epilogue)), tuple(map(operation, self.prologue))
+        return Group(
+            self.anchor and operation(self.anchor), epilogue, tuple(map(tensor, self.stored)), domain, prologue
+        )
+
+    def resized(self, change: Callable[[int], int]) -> "Group":
+        """The group with each of its sizes changed."""
+        domain = tuple(map(change, self.domain))
+        return self.changed(lambda operation: operation.resized(change), lambda tensor: tensor.resized(change), domain)
 
     @property
     def operations(self) -> tuple[Operation, ...]:
@@ -82,7 +110,7 @@ class Group:
         collect(self.epilogue, [self.anchor] if self.anchor else [])
         return tuple(found.values())
 
-    @property
+    @cached_property
     def traffic(self) -> int:
         """Bytes moved, if each tensor is read or written once."""
         return sum(min(t.nbytes, t.packed_element_count * t.data_type.size) for t in (*self.inputs, *self.stored))

@@ -31,6 +31,7 @@ from ..ir.pointwise_modes import PointwiseMode
 from ..ir.reduce import Reduce
 from ..ir.tensor import Tensor
 from ..ir.view import Join
+from .batching import with_batches
 from .expand import primitives
 from .group import Group
 
@@ -273,8 +274,9 @@ class _Partitioner:
             wanted = (t for t in made if self.home.get(t.id) == index and (t.id in shared or not t.is_virtual))
             return tuple(dict.fromkeys(wanted))
 
-        complete = (replace(group, stored=stored(index)) for index, group in enumerate(groups))
-        return tuple(group for group in complete if group.stored)
+        complete = [replace(group, stored=stored(index)) for index, group in enumerate(groups)]
+        on_weights = [group for group in complete[: self.closed] if group.stored]
+        return (*on_weights, *with_batches([group for group in complete[self.closed :] if group.stored]))
 
 
 def _split_by_weights(graph: Graph) -> tuple[list[Operation], list[Operation]]:

@@ -2,13 +2,16 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from ...layouts import DataType
 from ...layouts.errors import NotSupportedError
+from ..ir.size import size_at
 from ..ir.tensor import Tensor
+from .schedule import Schedule
 
 MAX_PROGRAMS = 2**31 - 1
 INTERLEAVED_BYTES = 16
@@ -82,20 +85,34 @@ class Table:
 
 @dataclass(frozen=True)
 class Immediate:
-    """An int32 that differs between launches of one compiled kernel."""
+    """A number that differs between launches of one compiled kernel."""
 
-    value: int
+    value: float
+    data_type: DataType = DataType.INT32
+    """A register type."""
 
 
-Leaf = Pointer | Scalar | TensorMap | Table | Immediate
+@dataclass(frozen=True)
+class BatchSize(Immediate):
+    """The batch size, from which a kernel works out its Sizes."""
+
+    value: int = 1
+
+
+Access = Pointer | Scalar | TensorMap
+Leaf = Access | Table | Schedule | Immediate
 Argument = Leaf | tuple[Leaf, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """One kernel launch. `arguments` are the kernel's leading parameters and `constants` its constexprs."""
+    """One kernel launch. `arguments` are the kernel's leading parameters and `constants` its constexprs.
+
+    As an engine gives it, its grid and its arguments may have Sizes. Its constants never do.
+    """
 
     kernel: Any
+    """A jit function or, in a plan that was loaded from a bundle, its binary."""
     programs: int
     arguments: tuple[Argument, ...]
     constants: Mapping[str, object]
@@ -125,19 +142,37 @@ class Launch:
         """The arguments, with their tuples flattened."""
         return itertools.chain.from_iterable(a if isinstance(a, tuple) else (a,) for a in self.arguments)
 
-    @property
+    @cached_property
     def reads(self) -> tuple[Tensor, ...]:
-        return tuple(
-            leaf.tensor for leaf in self.leaves if not isinstance(leaf, Table | Immediate) and not leaf.written
-        )
+        return tuple(leaf.tensor for leaf in self.leaves if isinstance(leaf, Access) and not leaf.written)
 
-    @property
+    @cached_property
     def writes(self) -> tuple[Tensor, ...]:
-        return tuple(leaf.tensor for leaf in self.leaves if not isinstance(leaf, Table | Immediate) and leaf.written)
+        return tuple(leaf.tensor for leaf in self.leaves if isinstance(leaf, Access) and leaf.written)
 
     @property
     def hooks(self) -> tuple[Hook, ...]:
         return tuple(dict.fromkeys(_hooks_in(tuple(self.constants.values()))))
+
+    def at(self, batch: int, tensor_at: Callable[[Tensor], Tensor]) -> "Launch":
+        """The launch for one batch size of its bucket. `tensor_at` gives a descriptor for that size."""
+
+        def argument_at(argument: Any) -> Any:
+            match argument:
+                case tuple():
+                    return tuple(map(argument_at, argument))
+                case BatchSize():
+                    return BatchSize(batch)
+                case Schedule():
+                    return replace(argument, repeats=size_at(argument.repeats, batch))
+                case Pointer(tensor, written):
+                    return Pointer(tensor_at(tensor), written)
+                case TensorMap(tensor, shape, strides):
+                    shape, strides = (tuple(size_at(size, batch) for size in sizes) for sizes in (shape, strides))
+                    return replace(argument, tensor=tensor_at(tensor), shape=shape, strides=strides)
+            return argument
+
+        return replace(self, programs=size_at(self.programs, batch), arguments=argument_at(self.arguments))
 
     def describe(self) -> str:
         return f"{self.name or self.kernel.__name__}, grid {self.programs}, block {self.block[0]}"

@@ -1,13 +1,15 @@
 """A program is plain data: the steps of a plan and the workspace that they share. Making one needs no GPU."""
 
+import functools
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
 from ..ir.operation import Operation
+from ..ir.size import Size, size_at
 from ..ir.tensor import Tensor
 from .launch import Launch
 
@@ -64,6 +66,26 @@ class Transform:
 Step = Launch | Evaluation | Transform
 
 
+def steps_at(steps: Iterable[Step], batch: int) -> tuple[Step, ...]:
+    """The steps of a bucket, for one of its batch sizes. They then hold no Size."""
+
+    @functools.cache
+    def tensor_at(tensor: Tensor) -> Tensor:
+        return tensor.resized(lambda size: size_at(size, batch))
+
+    found: list[Step] = []
+    for step in steps:
+        if isinstance(step, Transform):
+            found.append(Transform(tensor_at(step.source), tensor_at(step.destination)))
+        elif isinstance(step, Evaluation):
+            reads, writes = tuple(map(tensor_at, step.reads)), tuple(map(tensor_at, step.writes))
+            operations = tuple(operation.resized(lambda size: size_at(size, batch)) for operation in step.operations)
+            found.append(Evaluation(operations, reads, writes))
+        elif size_at(step.programs, batch) > 0:
+            found.append(step.at(batch, tensor_at))
+    return tuple(found)
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """The steps of a plan, in the order in which they run."""
@@ -105,8 +127,12 @@ class Program:
         """The most bytes that any FFT step takes from torch's allocator, outside the workspace."""
         return max((step.allocated_bytes for step in self.steps if isinstance(step, Transform)), default=0)
 
+    def at(self, batch: int) -> "Program":
+        """The program of a bucket, for one of its batch sizes."""
+        return Program(steps_at(self.steps, batch), self.held)
+
     def hoist(self, constants: Collection[int]) -> tuple["Program", "Program"]:
-        """Split into the steps that depend on these tensors alone, to run once, and the rest."""
+        """Split into the steps that depend on these tensors alone, and not on the batch size, and the rest."""
         known = set(constants)
         once, rest = [], []
         # A concatenation has several writers, and so has a buffer that is filled in chunks.
@@ -114,7 +140,8 @@ class Program:
         for step in self.steps:
             reads, writes = _buffers(*step.reads), _buffers(*step.writes)
             is_settled = all(buffer.id in known for buffer in reads) and (reads or constants)
-            if is_settled and all(buffer.is_virtual and writers[buffer.id] == 1 for buffer in writes):
+            is_own = all(buffer.is_virtual and writers[buffer.id] == 1 for buffer in writes)
+            if is_settled and is_own and not any(isinstance(buffer.nbytes, Size) for buffer in writes):
                 known.update(buffer.id for buffer in writes)
                 once.append(step)
             else:

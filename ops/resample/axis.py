@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ..codegen.pointwise_functions import divide
+from ..ir.size import cdiv
 from .descriptor import PaddingMode, ResampleMode
 from .operations import Resample, ResampleBackward
 
@@ -74,7 +75,7 @@ def axes_of(op: Resample) -> list[ResampleAxis]:
 def _pooling(op: Resample, index: int, axis: ResampleAxis) -> ResampleAxis:
     desc, window = op.desc, op.window[index]
     if desc.adaptive:
-        visits = triton.cdiv(axis.outputs, axis.inputs) + 1 if axis.backward else window
+        visits = cdiv(axis.outputs, axis.inputs) + 1 if axis.backward else window
         return axis._replace(adaptive=True, window=window, visits=visits)
     stride, reach = int(desc.spatial_stride[index]), int(desc.reaches[index])
     repeats = desc.mode is ResampleMode.AVGPOOL_INCLUDE_PADDING and desc.padding_mode is PaddingMode.EDGE_VAL_PAD
@@ -84,7 +85,7 @@ def _pooling(op: Resample, index: int, axis: ResampleAxis) -> ResampleAxis:
         padding=int(desc.pre_padding[index]),
         dilation=desc.dilation[index] if desc.dilation else 1,
         repeats_edges=repeats,
-        visits=triton.cdiv(2 * reach if repeats else reach, stride) if axis.backward else window,
+        visits=cdiv(2 * reach if repeats else reach, stride) if axis.backward else window,
     )
 
 

@@ -12,10 +12,11 @@ from ..codegen.hooks import INT32_LIMIT, Arguments, Space, load_hook
 from ..codegen.language import TRITON_TYPES
 from ..codegen.names import kernel_name
 from ..engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
-from ..engine.protocol import Candidate, Engine, require_triton
+from ..engine.protocol import Candidate, Declined, Engine, powers_of_two, require_triton
 from ..fusion.epilogue import Band, lower_epilogue
 from ..ir.pointwise import Pointwise
 from ..ir.pointwise_descriptor import NanPropagation
+from ..ir.size import cdiv, formula_of
 from ..ir.tensor import Scratch
 from ..passes.group import Group
 from ..program.device import Device
@@ -61,6 +62,11 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     return [Candidate(config, microseconds) for config in dict.fromkeys(configs)]
 
 
+def check(group: Group, config: Config, device: Device) -> None:
+    if config.block_pixels * config.block_channels > 64 * 32 * config.warps:
+        raise Declined("each thread would hold more than 64 elements")
+
+
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
     op = group.anchor_as(Resample)  # type: ignore[type-abstract]
     arguments = Arguments()
@@ -74,11 +80,11 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         d,
         h,
         w,
-        pixels=pixels,
+        pixels=formula_of(pixels),
         channels=channels,
         block_pixels=config.block_pixels,
         block_channels=config.block_channels,
-        channel_tiles=triton.cdiv(channels, config.block_channels),
+        channel_tiles=cdiv(channels, config.block_channels),
         pads_with_zeros=op.desc.padding_mode is PaddingMode.ZERO_PAD and op.desc.has_window,
         propagates_nan=op.desc.nan_propagation is NanPropagation.PROPAGATE_NAN,
         has_index=op.idx is not None,
@@ -97,7 +103,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         given = [scratch.tensor(op.idx.shape, DataType.INT32)]
         group = replace(group, epilogue=(Pointwise.copy(given[0], op.idx), *group.epilogue))
     space = Space(group.domain, dict(zip(("pixel", "c"), op.bands, strict=True)))
-    bands = [Band(["pixel"], 0, triton.cdiv(pixels, config.block_pixels)), Band("c", 1, geometry.channel_tiles)]
+    bands = [Band(["pixel"], 0, cdiv(pixels, config.block_pixels)), Band("c", 1, geometry.channel_tiles)]
     epilogue = lower_epilogue(group, arguments, space, bands, device, scratch, blend, given)
     constants = {
         "G": geometry,
@@ -113,4 +119,5 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     return [main, *epilogue.finishing]
 
 
-RESAMPLE = Engine("resample", (Resample,), candidates, lower)
+_KNOBS = {"block_pixels": powers_of_two(1, 4096)}
+RESAMPLE = Engine("resample", (Resample,), Config, candidates, lower, _KNOBS, check)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..codegen.language import INTERPRETED, capability, pdl_wait
+from ..codegen.language import INTERPRETED, capability, pdl_wait, size_of
 from ..codegen.pointwise_functions import divide
+from ..ir.size import SizeFormula
 from .axis import MAXPOOL, ResampleAxis, divisor, tap_of, visit
 
 # The odd bytes lead their 16-bit halves as they are, and the even ones after a shift.
@@ -32,7 +33,7 @@ class Constants(NamedTuple):
     d: ResampleAxis
     h: ResampleAxis
     w: ResampleAxis
-    pixels: int
+    pixels: SizeFormula
     channels: int
     block_pixels: int
     block_channels: int
@@ -77,7 +78,7 @@ def resample_kernel(
     h = pixel // G.w.destinations % G.h.destinations
     d = pixel // (G.w.destinations * G.h.destinations) % G.d.destinations
     n = pixel // (G.w.destinations * G.h.destinations * G.d.destinations)
-    pixel_ok, c_ok = pixel < G.pixels, c < G.channels
+    pixel_ok, c_ok = pixel < size_of(G.pixels, args, G.index_type == tl.int64), c < G.channels
     SEEKS_MAXIMUM: tl.constexpr = G.w.mode == MAXPOOL and not G.w.backward
 
     pdl_wait(USE_PDL)

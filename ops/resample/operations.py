@@ -63,6 +63,9 @@ class Resample(Anchor, Composite):
     def bands(self) -> Sequence[Sequence[int]]:
         return [0, *range(2, len(self.source.shape))], [1]
 
+    def free_axes(self, port: str) -> Sequence[int]:
+        return (0,)
+
     @property
     def sizes(self) -> list[tuple[int, int]]:
         """Along each spatial axis, the extents of the forward operation's input and output."""

@@ -9,15 +9,16 @@ import triton.language as tl
 from ...layouts import DataType, Layout
 from ...layouts.algebra import packed_strides
 from ..codegen.hooks import INT32_LIMIT, Arguments, HookWriter, Space, tuple_code
-from ..codegen.language import pdl_wait
+from ..codegen.language import pdl_wait, size_of
 from ..codegen.names import kernel_name
 from ..engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ..engine.protocol import Candidate, Engine, require_triton
 from ..fusion.epilogue import lower_epilogue
+from ..ir.size import SizeFormula, cdiv, formula_of
 from ..ir.tensor import Scratch, Tensor
 from ..passes.group import Group
 from ..program.device import Device
-from ..program.launch import Launch
+from ..program.launch import Immediate, Launch
 from .operation import UNIT, Rng, RngDistribution
 
 BERNOULLI, UNIFORM, NORMAL = (tl.constexpr(distribution.value) for distribution in RngDistribution)
@@ -34,22 +35,25 @@ class Config(NamedTuple):
 class Constants(NamedTuple):
     """The constexpr `G` of the RNG kernel."""
 
-    size: int
+    size: SizeFormula
     block: int
     distribution: int
-    probability: float
-    scale: float
-    shift: float
     wide: bool
 
 
 @triton.jit
 def rng_kernel(
-    args: tl.tuple, G: tl.constexpr, COUNTER: tl.constexpr, EPILOGUE: tl.constexpr, USE_PDL: tl.constexpr
+    args: tl.tuple,
+    parameters: tl.tuple,
+    G: tl.constexpr,
+    COUNTER: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Draw one block of numbers, and run the epilogue on it. COUNTER gives the seed, the indices and the offset."""
     element = tl.program_id(0).to(tl.int64 if G.wide else tl.int32) * G.block + tl.arange(0, G.block)
-    coords, masks = (element,), (element < G.size,)
+    coords, masks = (element,), (element < size_of(G.size, args, G.wide),)
+    probability, scale, shift = parameters
     pdl_wait(USE_PDL)
     seed, index, offset = COUNTER(args, coords, masks)
     index += tl.zeros((G.block,), tl.int64)
@@ -59,11 +63,11 @@ def rng_kernel(
     )
     value = (words[0] >> 8).to(tl.float32) * STEP
     if G.distribution == BERNOULLI:
-        value = (value < G.probability).to(tl.float32)
+        value = (value < probability).to(tl.float32)
     elif G.distribution == NORMAL:
         angle = (words[1] >> 8).to(tl.float32) * STEP * 6.283185307179586
         value = tl.sqrt_rn(-2 * tl.log(value + STEP)) * tl.cos(angle)
-    EPILOGUE(args, (value * G.scale + G.shift,), coords, masks, ())
+    EPILOGUE(args, (value * scale + shift,), coords, masks, ())
 
 
 def candidates(group: Group, device: Device) -> list[Candidate]:
@@ -78,25 +82,25 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     writer = HookWriter(arguments, space)
     ones = (1,) * len(group.domain)
 
-    def number(tensor: Tensor | None, default: int) -> str:
-        scalar = tensor or Tensor(scratch.new_id(), ones, ones, DataType.INT64, is_by_value=True, const_value=default)
-        return writer.convert(writer.value(replace(scalar, dim=ones, stride=ones)), DataType.INT64).code
+    def number(name: str, tensor: Tensor | None, default: int) -> str:
+        if tensor is None:
+            return arguments.number(rng.y, name, default, DataType.INT64)
+        return writer.convert(writer.value(replace(tensor, dim=ones, stride=ones)), DataType.INT64).code
 
     index = writer.convert(writer.position(Layout.strided(group.domain, packed_strides(group.domain))), DataType.INT64)
-    counter = tuple_code([number(rng.seed_desc, rng.seed), index.code, number(rng.offset_desc, 0)])
+    counter = tuple_code([number("seed", rng.seed_desc, rng.seed), index.code, number("offset", rng.offset_desc, 0)])
     size, desc = rng.y.packed_element_count, rng.desc
     wide = size + config.block >= INT32_LIMIT
     constants = {
-        "G": Constants(
-            size, config.block, desc.distribution.value, desc.bernoulli_dist_probability, *desc.scale_and_shift, wide
-        ),
+        "G": Constants(formula_of(size), config.block, desc.distribution.value, wide),
         "COUNTER": writer.finish("counter", "args, coords, masks", counter),
         "EPILOGUE": lower_epilogue(group, arguments, space, (), device, scratch, rng.blend).hook,
         "USE_PDL": device.has_pdl,
     }
-    programs = triton.cdiv(size, config.block)
+    programs = cdiv(size, config.block)
     name = kernel_name("rng", group, [config.block])
-    return [Launch(rng_kernel, programs, (arguments.collected(),), constants, config.warps, name=name)]
+    parameters = tuple(Immediate(x, DataType.FLOAT) for x in (desc.bernoulli_dist_probability, *desc.scale_and_shift))
+    return [Launch(rng_kernel, programs, (arguments.collected(), parameters), constants, config.warps, name=name)]
 
 
-RNG = Engine("rng", (Rng,), candidates, lower)
+RNG = Engine("rng", (Rng,), Config, candidates, lower)

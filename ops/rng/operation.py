@@ -6,6 +6,7 @@ as its key and (i, offset) as its counter.
 
 import enum
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -105,6 +106,9 @@ class Rng(Anchor):
     @cached_property
     def blend(self) -> Pointwise:
         return Pointwise.blend(DataType.FLOAT, self.y)
+
+    def free_axes(self, port: str) -> Sequence[int]:
+        return range(len(self.y.shape)) if port == "y" else ()
 
     def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
         seed = int(read(self.seed_desc)) if self.seed_desc else self.seed

@@ -4,12 +4,12 @@ import contextlib
 import copy
 import functools
 import linecache
-import os
 import tempfile
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -19,13 +19,20 @@ from triton.errors import TritonError
 
 from ...layouts.errors import ExecutionError, NotSupportedError
 from ..codegen import pointwise_functions, reduce_functions
-from ..codegen.language import TRITON_TYPES
+from ..codegen.language import TRITON_TYPES, pdl_wait
+from ..ir.size import Size
 from ..ir.tensor import VECTOR_BYTES
 from ..program import tritons
-from ..program.device import INTERPRETING, Backend, Device
+from ..program.device import A100, INTERPRETING, Backend, Device
 from ..program.launch import Argument, Hook, Immediate, Launch, Leaf, Pointer, Scalar, Table, TensorMap
+from ..program.schedule import Schedule
 from . import binaries, store
 from .binaries import Binary
+from .compile_server import CompileServer, worker_count
+from .progress import progress
+
+_FEWEST_FOR_SERVER = 4  # kernels
+_MOST_IN_MEMORY = 1024
 
 
 class KernelTooLarge(NotSupportedError):
@@ -57,23 +64,53 @@ def constexpr(value: Any) -> Any:
     """A launch's constant as a kernel takes it. The compiler wants the numbers inside records wrapped as well."""
     if isinstance(value, Hook):
         return hook_function(value)
+    assert not isinstance(value, Size), "a kernel takes a size as its formula"
     if not isinstance(value, tuple):
         return value
     items = [constexpr(item) if INTERPRETING else tl.constexpr(constexpr(item)) for item in value]
     return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
 
 
+class KernelKey(NamedTuple):
+    """All of a launch that goes into its binary. The rest is passed at run time."""
+
+    kernel: Any
+    name: str
+    types: tuple[str | tuple[str, ...], ...]
+    aligned: tuple[tuple[int, ...], ...]
+    constants: tuple[tuple[str, object], ...]
+    options: tuple[tuple[str, int | None], ...]
+    capability: int
+
+    @classmethod
+    def of(cls, launch: Launch, device: Device) -> "KernelKey":
+        return cls(
+            launch.kernel,
+            launch.name or launch.kernel.__name__,
+            tuple(map(_type_of, launch.arguments)),
+            tuple(_aligned_paths(launch.arguments)),
+            tuple(launch.constants.items()),
+            (("num_warps", launch.warps), ("num_stages", launch.stages), ("maxnreg", launch.registers)),
+            device.capability,
+        )
+
+    @property
+    def text(self) -> str:
+        """It is the same in every process."""
+        named = tuple((name, getattr(value, "__qualname__", value)) for name, value in self.constants)
+        return repr(self._replace(kernel=(self.kernel.__module__, self.kernel.__name__), constants=named))
+
+
+_server = CompileServer(warm_up=f"{__name__}:_warm_up")
+_binaries: OrderedDict[KernelKey, Binary] = OrderedDict()
+
+
 def compile_launch(launch: Launch, device: Device) -> Binary:
     """The binary of a launch. Raises KernelTooLarge or CompileFailed where another config might serve."""
-    binary = _compile(
-        launch.kernel,
-        launch.name or launch.kernel.__name__,
-        tuple(map(_type_of, launch.arguments)),
-        tuple(_aligned_paths(launch.arguments)),
-        tuple(launch.constants.items()),
-        (("num_warps", launch.warps), ("num_stages", launch.stages), ("maxnreg", launch.registers)),
-        device,
-    )
+    if isinstance(launch.kernel, Binary):
+        return launch.kernel
+    key = KernelKey.of(launch, device)
+    binary = _cached(key) or _compile(key, device)
     if binary.shared_bytes > device.shared_bytes:
         raise KernelTooLarge(
             f"{binary.name} needs {binary.shared_bytes} bytes of shared memory, "
@@ -82,28 +119,34 @@ def compile_launch(launch: Launch, device: Device) -> Binary:
     return binary
 
 
+def expect_kernels(count: int, device: Device) -> None:
+    """Start the compile server if this many new kernels are worth its start, which then overlaps the caller's work."""
+    if count >= _FEWEST_FOR_SERVER and device.backend is Backend.CUDA and not INTERPRETING:
+        _server.start()
+
+
 @contextlib.contextmanager
 def compiling(device: Device) -> Iterator[Callable[[Iterable[Launch]], list[Future[Binary]]]]:
     """Gives a function that starts to fill the caches on all cores. What has not begun by the end is dropped.
 
     A failure is left for `compile_launch` to raise when its launch is needed.
     """
-    pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
-    started: dict[object, Future[Binary]] = {}
+    pool = ThreadPoolExecutor(worker_count())
+    started: dict[KernelKey, Future[Binary]] = {}
 
-    def start(launch: Launch) -> Future[Binary]:
-        key = (launch.kernel, launch.name, launch.warps, launch.stages, *launch.constants.values())
-        if key not in started:
-            started[key] = pool.submit(compile_launch, launch, device)
-        return started[key]
-
-    def start_all(launches: Iterable[Launch]) -> list[Future[Binary]]:
+    def start(launches: Iterable[Launch]) -> list[Future[Binary]]:
         if device.backend is not Backend.CUDA or INTERPRETING:
             return []
-        return [start(launch) for launch in launches]
+        keys = (KernelKey.of(launch, device) for launch in launches if not isinstance(launch.kernel, Binary))
+        missing = [key for key in dict.fromkeys(keys) if key in started or not _cached(key)]
+        expect_kernels(len({*started, *missing}), device)
+        for key in missing:
+            if key not in started:  # the first is compiled here, since the server may still be starting
+                started[key] = pool.submit(_compile, key, device, on_server=bool(started))
+        return [started[key] for key in missing]
 
     try:
-        yield start_all
+        yield start
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
@@ -111,7 +154,8 @@ def compiling(device: Device) -> Iterator[Callable[[Iterable[Launch]], list[Futu
 def precompile(launches: Iterable[Launch], device: Device) -> None:
     """Fill the caches with these launches' binaries, on all cores."""
     with compiling(device) as start:
-        wait(start(launches))
+        if futures := start(launches):
+            list(progress(as_completed(futures), "Compiling", "kernel", len(futures)))
 
 
 def compile_launches(launches: Sequence[Launch], device: Device) -> list[Binary]:
@@ -120,48 +164,58 @@ def compile_launches(launches: Sequence[Launch], device: Device) -> list[Binary]
     return [compile_launch(launch, device) for launch in launches]
 
 
-@functools.lru_cache(maxsize=512)
-def _compile(
-    kernel: Any,
-    name: str,
-    types: tuple[str | tuple[str, ...], ...],
-    aligned: tuple[tuple[int, ...], ...],
-    constants: tuple[tuple[str, object], ...],
-    options: tuple[tuple[str, int | None], ...],
-    device: Device,
-) -> Binary:
-    """The binary of one specialisation of a kernel, from memory, from disk or from Triton.
+def _cached(key: KernelKey) -> Binary | None:
+    """A binary from memory or from disk. Looking in Triton's own cache takes most of a second the first time."""
+    binary = _binaries.get(key)
+    if binary is None and (binary := binaries.load(key.text)):
+        _remember(key, binary)
+    return binary
 
-    Looking in Triton's own cache takes most of a second the first time, so binaries are kept on disk here too.
-    """
-    named = tuple((name, getattr(value, "__qualname__", value)) for name, value in constants)
-    key = repr((kernel.__module__, kernel.__name__, name, types, aligned, named, options, device.capability))
-    if binary := binaries.load(key):
-        return binary
-    tritons.require_architecture(device.name, device.capability)
-    signature = dict(zip(kernel.arg_names, types, strict=False)) | {name: "constexpr" for name, _ in constants}
+
+def _remember(key: KernelKey, binary: Binary) -> None:
+    _binaries[key] = binary
+    if len(_binaries) > _MOST_IN_MEMORY:
+        _binaries.popitem(last=False)
+
+
+def _compile(key: KernelKey, device: Device, on_server: bool = False) -> Binary:
+    """A new binary, which is added to the caches. What fails on the server is tried again here, for its error."""
+    binary = _server.call(_built, key, device) if on_server else None
+    binary = binary or _built(key, device)
+    binaries.save(key.text, binary)
+    _remember(key, binary)
+    return binary
+
+
+def _built(key: KernelKey, device: Device) -> Binary:
+    tritons.require_architecture(device.name, key.capability)
+    signature = dict(zip(key.kernel.arg_names, key.types, strict=False))
+    signature |= {name: "constexpr" for name, _ in key.constants}
     source_type = ASTSource
-    if kernel.is_gluon():
+    if key.kernel.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource as source_type  # type: ignore[no-redef]
     source = source_type(
-        _renamed(kernel, name),
+        _renamed(key.kernel, key.name),
         signature,
-        {name: constexpr(value) for name, value in constants},
-        {path: [["tt.divisibility", VECTOR_BYTES]] for path in aligned},
+        {name: constexpr(value) for name, value in key.constants},
+        {path: [["tt.divisibility", VECTOR_BYTES]] for path in key.aligned},
     )
-    target = GPUTarget("cuda", device.capability, 32)
+    target = GPUTarget("cuda", key.capability, 32)
     try:
-        compiled = _run_compiler(source, target, {"enable_fp_fusion": True, **dict(options)})
+        compiled = _run_compiler(source, target, {"enable_fp_fusion": True, **dict(key.options)})
     except (TritonError, RuntimeError) as error:  # its passes raise the latter
         raise CompileFailed(
-            f"Triton {triton.__version__} failed on {name} for {device.name}: {_root_cause(error)}"
+            f"Triton {triton.__version__} failed on {key.name} for {device.name}: {_root_cause(error)}"
         ) from error
     metadata = compiled.metadata
     if metadata.global_scratch_size or metadata.profile_scratch_size:
         raise NotSupportedError(f"Triton gave {metadata.name} scratch memory, as its profiler does; turn that off")
-    binary = Binary(metadata.name, compiled.asm["cubin"], compiled.asm["ptx"], 32 * metadata.num_warps, metadata.shared)
-    binaries.save(key, binary)
-    return binary
+    return Binary(metadata.name, compiled.asm["cubin"], compiled.asm["ptx"], 32 * metadata.num_warps, metadata.shared)
+
+
+def _warm_up() -> None:
+    """Compile an empty kernel. The first compile of a process takes a second longer, mostly to hash Triton itself."""
+    _built(KernelKey(pdl_wait, "empty", (), (), (("USE_PDL", False),), (), A100.capability), A100)
 
 
 def _renamed(kernel: Any, name: str) -> Any:
@@ -205,10 +259,10 @@ def _type_of(argument: Argument) -> Any:
     match argument:
         case tuple():
             return tuple(map(_type_of, argument))
-        case Table():
+        case Table() | Schedule():
             return "*i32"
         case Immediate():
-            return "i32"
+            return _type_name(TRITON_TYPES[argument.data_type])
         case Scalar(tensor):
             return _type_name(TRITON_TYPES[tensor.data_type.register_type])
         case Pointer(tensor):
@@ -228,7 +282,7 @@ def _aligned_paths(arguments: tuple[Argument, ...]) -> Iterator[tuple[int, ...]]
     """The positions, within the nested arguments, of the pointers that are aligned to 16 bytes."""
 
     def is_aligned(leaf: Leaf) -> bool:
-        return isinstance(leaf, Table) or (isinstance(leaf, Pointer) and leaf.tensor.is_aligned)
+        return isinstance(leaf, Table | Schedule) or (isinstance(leaf, Pointer) and leaf.tensor.is_aligned)
 
     for index, argument in enumerate(arguments):
         if isinstance(argument, tuple):

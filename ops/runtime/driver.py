@@ -7,14 +7,13 @@ strided boxes nor boxes that are not powers of two. It also needs a C compiler. 
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_double, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from ...layouts import DataType
 from ...layouts.errors import ExecutionError
-from ..ir.tensor import Tensor
-from ..program.launch import INTERLEAVED_BYTES, Immediate, Launch, Scalar, Table, TensorMap
+from ..program.launch import INTERLEAVED_BYTES, Launch, Leaf, TensorMap
 from .binaries import Binary
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
@@ -73,6 +72,7 @@ class Context:
         _call("cuDeviceGet", byref(device), index)
         _call("cuDevicePrimaryCtxRetain", byref(self._handle), device)
         self._push, self._pop = _library().cuCtxPushCurrent_v2, _library().cuCtxPopCurrent_v2
+        self._get_current = _library().cuCtxGetCurrent
         self._functions: dict[bytes, c_void_p] = {}
 
     def __enter__(self) -> None:
@@ -81,6 +81,12 @@ class Context:
 
     def __exit__(self, *_: object) -> None:
         self._pop(None)
+
+    def test(self) -> Callable[[], bool]:
+        """A function that tells whether it is current, in half the time that entering takes. Calls must not overlap."""
+        current, own, get_current = c_void_p(), self._handle.value, self._get_current
+        answer = byref(current)
+        return lambda: not get_current(answer) and current.value == own
 
     def load(self, binary: Binary) -> c_void_p:
         """The CUfunction of a binary. Modules stay loaded, since a captured CUDA graph may still launch them."""
@@ -154,12 +160,12 @@ def _interleaved(description: TensorMap) -> list[tuple[int, ...]]:
 
 
 class _EncodedMap:
-    """A CUtensorMap, encoded again only when its tensor has moved."""
+    """A CUtensorMap. It is encoded once, and after that only its address is replaced."""
 
     def __init__(self, description: TensorMap) -> None:
         self._memory = ctypes.create_string_buffer(256)
         self.pointer = c_void_p(-(-ctypes.addressof(self._memory) // 128) * 128)
-        self._address = c_void_p()
+        self.address = c_uint64()
         size, rank = description.tensor.data_type.size, len(description.shape)
         shape, strides, box, steps = _interleaved(description) if description.interleaved else _plain(description)
         reach = [(count - 1) * step + 1 for count, step in zip(box, steps, strict=True)]
@@ -168,7 +174,7 @@ class _EncodedMap:
             self.pointer,
             _MAP_TF32 if description.rounds_to_tf32 else _MAP_TYPES[8 if description.interleaved else size],
             rank,
-            self._address,
+            self.address,
             (c_uint64 * rank)(*reversed(shape)),
             (c_uint64 * rank)(*(stride * size for stride in reversed(strides[:-1]))),
             (c_uint32 * rank)(*reversed(reach)),
@@ -178,41 +184,79 @@ class _EncodedMap:
             _L2_PROMOTION_128B,
             0,  # zeros outside the tensor
         )
+        self.update: Callable[[], int] = self._first_update
+        """Takes in a new `address`, and gives the driver's status."""
 
-    def move_to(self, address: int) -> None:
-        if address != self._address.value:
-            self._address.value = address
-            if status := self._encode():
-                self._address.value = None
-                raise _failure(status, "cuTensorMapEncodeTiled")
+    def _first_update(self) -> int:
+        if not (status := self._encode()):
+            self.update = functools.partial(_library().cuTensorMapReplaceAddress, self.pointer, self.address)
+        return status
 
 
-def _place(tensor: Tensor) -> tuple[int, int]:
-    """The id of a tensor's buffer, and the bytes from that one's start to its own."""
-    return tensor.storage.id, tensor.offset * tensor.data_type.size
+Place = tuple[int, int]
+"""Where a tensor starts: the number of one of a call's addresses, and the bytes after that."""
+
+
+class Parameters:
+    """The values in the parameters of some kernels that a call may change: addresses, and by-value tensors.
+
+    Kernels share one slot for each place, so that moving a buffer costs the same however many of them use it.
+    """
+
+    def __init__(self, address_count: int) -> None:
+        self._slots: list[dict[int, c_uint64]] = [{} for _ in range(address_count)]
+        self._maps: list[list[tuple[int, _EncodedMap]]] = [[] for _ in range(address_count)]
+        self._scalars: dict[int, Any] = {}
+        self._addresses: Sequence[int | None] = (None,) * address_count
+
+    def pointer(self, place: Place) -> c_uint64:
+        return self._slots[place[0]].setdefault(place[1], c_uint64())
+
+    def tensor_map(self, place: Place, description: TensorMap) -> _EncodedMap:
+        encoded = _EncodedMap(description)
+        self._maps[place[0]].append((place[1], encoded))
+        return encoded
+
+    def scalar(self, number: int, data_type: DataType) -> Any:
+        return self._scalars.setdefault(number, _SCALARS[data_type]())
+
+    def set_addresses(self, addresses: Sequence[int]) -> None:
+        """It needs the device's context current."""
+        before = self._addresses
+        if addresses == before:
+            return
+        self._addresses = (None,) * len(before)  # a failure leaves nothing to rely on
+        for address, earlier, slots, maps in zip(addresses, before, self._slots, self._maps, strict=True):
+            if address != earlier:
+                for shift, slot in slots.items():
+                    slot.value = address + shift
+                for shift, encoded in maps:
+                    encoded.address.value = address + shift
+                    if status := encoded.update():
+                        raise _failure(status, "encoding a tensor map")
+        self._addresses = addresses
+
+    def set_scalars(self, values: Sequence[float]) -> None:
+        for number, slot in self._scalars.items():
+            slot.value = values[number]
+
+
+def immediate(value: float, data_type: DataType = DataType.INT64) -> Any:
+    """A parameter that never changes."""
+    return _SCALARS[data_type](value)  # type: ignore[arg-type]
 
 
 class BoundKernel:
     """A loaded kernel with its parameters laid out. Calls must not overlap, and need the device's context current."""
 
-    def __init__(self, launch: Launch, binary: Binary, function: c_void_p, tables: Mapping[Table, int]) -> None:
-        self._name, self._function = binary.name, function
-        self._slots: list[tuple[int, int, Any]] = []
-        self._maps: list[tuple[int, int, _EncodedMap]] = []
+    def __init__(self, launch: Launch, binary: Binary, function: c_void_p, parameter: Callable[[Leaf], Any]) -> None:
+        """`parameter` gives the memory that holds a leaf's value, from `Parameters` or `immediate`."""
+        self._name = binary.name
         self._values: list[Any] = []
         for leaf in launch.leaves:
-            if isinstance(leaf, Table):
-                self._values.append(c_uint64(tables[leaf]))
-            elif isinstance(leaf, Immediate):
-                self._values.append(c_int32(leaf.value))
-            elif isinstance(leaf, TensorMap):  # Triton follows each map with its shape and strides
-                encoded = _EncodedMap(leaf)
-                self._maps.append((*_place(leaf.tensor), encoded))
-                self._values += [encoded, *map(c_int32, leaf.shape), *map(c_int64, leaf.strides)]
-            else:
-                slot = _SCALARS[leaf.tensor.data_type.register_type]() if isinstance(leaf, Scalar) else c_uint64()
-                self._slots.append((*_place(leaf.tensor), slot))
-                self._values.append(slot)
+            self._values.append(parameter(leaf))
+            if isinstance(leaf, TensorMap):  # Triton follows each map with its shape and strides
+                self._values += [*map(c_int32, leaf.shape), *map(c_int64, leaf.strides)]
         self._values += [c_uint64() for _ in range(binary.parameter_count - len(self._values))]
         self._parameters = (c_void_p * len(self._values))(
             *(value.pointer if isinstance(value, _EncodedMap) else ctypes.addressof(value) for value in self._values)
@@ -229,13 +273,6 @@ class BoundKernel:
         self._launch = functools.partial(
             _library().cuLaunchKernelEx, byref(self._config), function, self._parameters, None
         )
-
-    def bind(self, values: Mapping[int, Any]) -> None:
-        """Fill in the parameters. `values` holds an address per buffer's id, or the number for a by-value tensor."""
-        for uid, shift, slot in self._slots:
-            slot.value = values[uid] + shift if shift else values[uid]
-        for uid, shift, encoded in self._maps:
-            encoded.move_to(values[uid] + shift)
 
     def launch(self, stream: int) -> None:
         self._config.stream = stream

@@ -1,18 +1,23 @@
 """Run a program on tensors that have been checked already."""
 
+import array
+import copy
 import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from ...layouts import DataType
 from ...layouts.dtypes import convert
 from ..codegen.language import interpreted_value
+from ..ir.tensor import VECTOR_BYTES, Tensor
 from ..program.device import INTERPRETING, Backend, Device, describe_device
-from ..program.launch import Argument, Immediate, Launch, Pointer, Scalar, Table
+from ..program.launch import Argument, Immediate, Launch, Leaf, Pointer, Scalar, Table, TensorMap
 from ..program.program import Program, Transform
+from ..program.schedule import Schedule
 from . import compiler, driver
 from .evaluator import evaluate, memory_of
 from .replay import FEWEST_LAUNCHES, Replays
@@ -24,26 +29,55 @@ Bindings = Mapping[int, Any]
 _INTERPRETER_LOCK = threading.Lock()  # the interpreter patches Triton for the whole process
 
 
-def executor_for(program: Program, device: torch.device, held: Bindings | None = None) -> "Executor":
-    """The executor that suits a device. `held` binds tensors once and for all."""
+def executor_for(
+    program: Program, device: torch.device, held: Bindings | None = None, given: Sequence[Tensor] | None = None
+) -> "Executor":
+    """The executor that suits a device. `held` binds tensors once and for all, and `given` is as in `Executor`."""
     kind = CudaExecutor if describe_device(device).backend is Backend.CUDA else HostExecutor
-    return kind(program, device, held or {})
+    return kind(program, device, held or {}, given)
 
 
 class Executor:
     """A program that is ready to run on one device, with the tensors that it holds."""
 
-    def __init__(self, program: Program, device: torch.device, held: Bindings) -> None:
+    def __init__(
+        self, program: Program, device: torch.device, held: Bindings, given: Sequence[Tensor] | None = None
+    ) -> None:
+        """`given` sets the order in which `launch` takes the caller's tensors, and may have some that no step uses."""
         self.program, self.device, self.held = program, device, held
+        if given is None:
+            given = [t for uid, t in program.tensors.items() if uid not in program.offsets and uid not in held]
+        self.buffer_ids = [tensor.id for tensor in given if not tensor.is_by_value]
+        self.scalar_ids = [tensor.id for tensor in given if tensor.is_by_value]
 
     def run(self, bindings: Bindings, workspace: torch.Tensor | None = None) -> None:
         """Run the program's steps. Without a workspace, one is taken from torch's allocator."""
-        if workspace is None and self.program.workspace_size:
-            workspace = torch.empty(self.program.workspace_size, dtype=torch.uint8, device=self.device)
-        self._run(bindings, workspace)
+        buffers = [bindings[uid] for uid in self.buffer_ids]
+        scalars = [bindings[uid] for uid in self.scalar_ids]
+        self.launch(buffers, tuple(map(torch.Tensor.data_ptr, buffers)), scalars, workspace)
 
-    def _run(self, bindings: Bindings, workspace: torch.Tensor | None) -> None:
+    def launch(
+        self,
+        buffers: Sequence[torch.Tensor],
+        addresses: tuple[int, ...],
+        scalars: Sequence[float] = (),
+        workspace: torch.Tensor | None = None,
+    ) -> None:
+        """`run`, for a caller that has its tensors in order, and has read their addresses already."""
         raise NotImplementedError
+
+    def bound(
+        self, buffers: Sequence[torch.Tensor], scalars: Sequence[float], workspace: torch.Tensor | None
+    ) -> Callable[[], None]:
+        """A function that runs the program on these tensors, at the least cost to the host."""
+        return functools.partial(self.launch, buffers, tuple(map(torch.Tensor.data_ptr, buffers)), scalars, workspace)
+
+    def new_workspace(self) -> torch.Tensor | None:
+        size = self.program.workspace_size
+        return torch.empty(size, dtype=torch.uint8, device=self.device) if size else None
+
+    def _bindings(self, buffers: Sequence[torch.Tensor], scalars: Sequence[float]) -> Bindings:
+        return dict(zip((*self.buffer_ids, *self.scalar_ids), (*buffers, *scalars), strict=True))
 
     def _storage(self, uid: int, bindings: Bindings, workspace: torch.Tensor | None) -> Any:
         """What a tensor id is bound to: a piece of the workspace, a held tensor or the caller's."""
@@ -75,76 +109,121 @@ class CudaExecutor(Executor):
     Running binds addresses and launches on torch's current stream, or replays the launches of an earlier call.
     """
 
-    def __init__(self, program: Program, device: torch.device, held: Bindings) -> None:
-        super().__init__(program, device, held)
-        binaries = compiler.compile_launches(program.launches, describe_device(device))
-        leaves = (leaf for launch in program.launches for leaf in launch.leaves)
-        tables = {leaf: _table_on(leaf, device) for leaf in leaves if isinstance(leaf, Table)}
-        addresses = {table: tensor.data_ptr() for table, tensor in tables.items()}
+    def __init__(
+        self, program: Program, device: torch.device, held: Bindings, given: Sequence[Tensor] | None = None
+    ) -> None:
+        super().__init__(program, device, held, given)
+        self._binaries = compiler.compile_launches(program.launches, describe_device(device))
+        self._tables, memory = _tables_on(program, device)
+        self._owned = [*memory, *(value for value in held.values() if isinstance(value, torch.Tensor))]
         self._context = driver.context(device.index)
-        kernels = {
-            launch: driver.BoundKernel(launch, binary, self._context.load(binary), addresses)
-            for launch, binary in zip(program.launches, binaries, strict=True)
-        }
-        self._steps: list[Any] = [kernels[step] if isinstance(step, Launch) else step for step in program.steps]
-        self._owned = [*tables.values(), *(value for value in held.values() if isinstance(value, torch.Tensor))]
-        self._held_values = _addresses(held)
-        self._scalars = [uid for uid, tensor in program.tensors.items() if tensor.is_by_value]
-        self._users: dict[int, list[driver.BoundKernel]] = {uid: [] for uid in program.tensors}
-        for launch, kernel in kernels.items():
-            for tensor in (*launch.reads, *launch.writes):
-                self._users[tensor.storage.id].append(kernel)
-        self._bound: dict[int, Any] = {}  # the values that the kernels' parameters hold
-        can_replay = len(kernels) == len(program.steps) >= FEWEST_LAUNCHES and not self._scalars
-        self._given = [uid for uid in program.tensors if uid not in program.offsets and uid not in held]
-        self._replays = Replays() if can_replay else None
-        self._index = device.index
+        self._index, self._workspace_size = device.index, program.workspace_size
+        self._has_transforms = len(program.launches) < len(program.steps)
         self._streams_seen: set[int] = set()
-        self._lock = threading.Lock()
+        self._lay_out_parameters()
 
-    def _run(self, bindings: Bindings, workspace: torch.Tensor | None) -> None:
+    def _lay_out_parameters(self) -> None:
+        """Make all that calls change. A call's addresses are the caller's buffers', and then the workspace's."""
+        program, held = self.program, self.held
+        self._parameters = parameters = driver.Parameters(len(self.buffer_ids) + 1)
+        places = {uid: (number, 0) for number, uid in enumerate(self.buffer_ids)}
+        places |= {uid: (len(self.buffer_ids), offset) for uid, offset in program.offsets.items()}
+        fixed = driver.Parameters(1)  # held tensors lie at their addresses' distance from 0
+
+        def parameter(leaf: Leaf) -> Any:
+            match leaf:
+                case Table() | Schedule():
+                    return driver.immediate(self._tables[leaf])
+                case Immediate(value, data_type):
+                    return driver.immediate(value, data_type)
+                case Scalar(tensor) if tensor.id in held:
+                    return driver.immediate(held[tensor.id], tensor.data_type.register_type)
+                case Scalar(tensor):
+                    return parameters.scalar(self.scalar_ids.index(tensor.id), tensor.data_type.register_type)
+            uid = leaf.tensor.storage.id
+            owner, (number, start) = (parameters, places[uid]) if uid in places else (fixed, (0, held[uid].data_ptr()))
+            place = number, start + leaf.tensor.offset * leaf.tensor.data_type.size
+            return owner.tensor_map(place, leaf) if isinstance(leaf, TensorMap) else owner.pointer(place)
+
+        kernels = {
+            launch: driver.BoundKernel(launch, binary, self._context.load(binary), parameter)
+            for launch, binary in zip(program.launches, self._binaries, strict=True)
+        }
+        with self._context:
+            fixed.set_addresses((0,))
+        self._steps: list[Any] = [kernels[step] if isinstance(step, Launch) else step for step in program.steps]
+        self._replays = Replays() if len(kernels) >= FEWEST_LAUNCHES and not self._has_transforms else None
+        self._has_context, self._lock = self._context.test(), threading.Lock()
+
+    def launch(
+        self,
+        buffers: Sequence[torch.Tensor],
+        addresses: tuple[int, ...],
+        scalars: Sequence[float] = (),
+        workspace: torch.Tensor | None = None,
+    ) -> None:
         stream = current_raw_stream(self._index)
         if stream not in self._streams_seen:
             self._streams_seen.add(stream)
             for tensor in self._owned:  # or torch could reuse them, once the plan is dropped, under a running kernel
                 tensor.record_stream(torch.cuda.current_stream(self.device))
-        base = 0 if workspace is None else workspace.data_ptr()
-        with self._lock, self._context:
-            if self._replays is None:
-                self._launch(bindings, workspace, base, stream)
-                return
-            addresses = base, *map(torch.Tensor.data_ptr, map(bindings.__getitem__, self._given))
-            if not self._replays.replay(addresses, stream):
-                self._launch(bindings, workspace, base, stream)
-                self._replays.note(addresses, stream, functools.partial(self._launch, bindings, workspace, base))
+        if self._workspace_size and workspace is None:
+            workspace = self.new_workspace()
+        addresses += (workspace.data_ptr(),) if workspace is not None and self._workspace_size else (0,)
+        with self._lock:
+            if self._has_context():
+                self._queue(buffers, addresses, scalars, workspace, stream)
+            else:
+                with self._context:
+                    self._queue(buffers, addresses, scalars, workspace, stream)
 
-    def _launch(self, bindings: Bindings, workspace: torch.Tensor | None, base: int, stream: int) -> None:
-        """Run the steps one by one. `base` is the workspace's address."""
-        values = _addresses(bindings)
-        values.update(self._held_values)
-        for uid, offset in self.program.offsets.items():
-            values[uid] = base + offset
-        self._bind(values)
+    def bound(
+        self, buffers: Sequence[torch.Tensor], scalars: Sequence[float], workspace: torch.Tensor | None
+    ) -> Callable[[], None]:
+        twin = copy.copy(self)  # with parameters of its own, which then never change
+        twin._lay_out_parameters()
+        return Executor.bound(twin, buffers, scalars, workspace)
+
+    def _queue(
+        self,
+        buffers: Sequence[torch.Tensor],
+        addresses: tuple[int, ...],
+        scalars: Sequence[float],
+        workspace: torch.Tensor | None,
+        stream: int,
+    ) -> None:
+        """Replay the steps, or else run them one by one."""
+        if self._replays is not None:
+            key = addresses, repr(scalars) if scalars else ""  # the text tells -0.0 from 0.0
+            if self._replays.replay(key, stream):
+                return
+        self._parameters.set_addresses(addresses)
+        if scalars:
+            self._parameters.set_scalars(scalars)
         for step in self._steps:
-            if isinstance(step, Transform):
-                self._transform(step, bindings, workspace)
+            if self._has_transforms and isinstance(step, Transform):
+                self._transform(step, self._bindings(buffers, scalars), workspace)
             else:
                 step.launch(stream)
+        if self._replays is not None:
+            self._replays.note(key, stream, self._launch_again)
 
-    def _bind(self, values: dict[int, Any]) -> None:
-        """Update the parameters of the kernels whose tensors have moved. Scalars always count, since -0.0 == 0.0."""
-        before, self._bound = self._bound, {}  # a failure leaves nothing to rely on
-        if values != before or self._scalars:
-            changed = [uid for uid, value in values.items() if before.get(uid) != value] + self._scalars
-            for kernel in {kernel for uid in changed for kernel in self._users.get(uid, ())}:
-                kernel.bind(values)
-        self._bound = values
+    def _launch_again(self, stream: int) -> None:
+        for kernel in self._steps:
+            kernel.launch(stream)
 
 
 class HostExecutor(Executor):
     """The executor that runs evaluations in torch, and launches in Triton's interpreter."""
 
-    def _run(self, bindings: Bindings, workspace: torch.Tensor | None) -> None:
+    def launch(
+        self,
+        buffers: Sequence[torch.Tensor],
+        addresses: tuple[int, ...],
+        scalars: Sequence[float] = (),
+        workspace: torch.Tensor | None = None,
+    ) -> None:
+        bindings, workspace = self._bindings(buffers, scalars), self.new_workspace() if workspace is None else workspace
         with torch.inference_mode():
             values = {uid: self._storage(uid, bindings, workspace) for uid in self.program.tensors}
             for step in self.program.steps:
@@ -161,13 +240,11 @@ class HostExecutor(Executor):
                 case Pointer(tensor):
                     return memory_of(tensor, values)
                 case Scalar(tensor):
-                    exact = torch.float64 if tensor.data_type.is_float else torch.int64
-                    number = torch.tensor(values[tensor.id], dtype=exact)
-                    return interpreted_value(convert(number, tensor.data_type.register_type))
-                case Immediate(value):
-                    return value
+                    return _interpreted_number(values[tensor.id], tensor.data_type.register_type)
+                case Immediate(value, data_type):
+                    return _interpreted_number(value, data_type)
                 case Table():
-                    return _table_on(argument, self.device)
+                    return torch.tensor(argument.values, dtype=torch.int32, device=self.device)
             assert isinstance(argument, tuple), "only compiled kernels take tensor maps"
             return tuple(map(bind, argument))
 
@@ -176,9 +253,21 @@ class HostExecutor(Executor):
             launch.kernel[(launch.programs,)](*map(bind, launch.arguments), **constants)
 
 
-def _addresses(bindings: Bindings) -> dict[int, Any]:
-    return {uid: value if type(value) in (int, float) else value.data_ptr() for uid, value in bindings.items()}
+def _interpreted_number(value: float, data_type: DataType) -> Any:
+    exact = torch.float64 if data_type.is_float else torch.int64
+    return interpreted_value(convert(torch.tensor(value, dtype=exact), data_type))
 
 
-def _table_on(table: Table, device: torch.device) -> torch.Tensor:
-    return torch.tensor(table.values, dtype=torch.int32, device=device)
+def _tables_on(program: Program, device: torch.device) -> tuple[dict[Table | Schedule, int], list[torch.Tensor]]:
+    """The address of each of a program's tables, and the memory that they lie in, which is filled by one copy."""
+    leaves = (leaf for launch in program.launches for leaf in launch.leaves)
+    starts: dict[Table | Schedule, int] = {}
+    values = array.array("i")
+    for table in dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Table | Schedule)):
+        starts[table] = len(values) * values.itemsize
+        values.extend(table.values)
+        values.extend([0] * (-len(values) % (VECTOR_BYTES // values.itemsize)))
+    if not starts:
+        return {}, []
+    memory = torch.frombuffer(values, dtype=torch.int32).to(device, copy=True)
+    return {table: memory.data_ptr() + start for table, start in starts.items()}, [memory]

@@ -7,7 +7,11 @@ import os
 import uuid
 from pathlib import Path
 
+import triton
+
 logger = logging.getLogger("tridnn")
+
+_LOCATIONS = ("TRITON_CACHE_DIR", "TRITON_HOME", "TRITON_INTERPRET")  # the variables that change no binary
 
 
 def cache_directory() -> Path:
@@ -19,6 +23,37 @@ def cache_directory() -> Path:
 
 def digest(text: str | bytes) -> str:
     return hashlib.sha256(text.encode() if isinstance(text, str) else text).hexdigest()
+
+
+@functools.cache
+def _toolchain() -> str:
+    """The source of `ops` and Triton's settings, which shape every kernel and estimate."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    settings = sorted((k, v) for k, v in os.environ.items() if k.startswith("TRITON_") and k not in _LOCATIONS)
+    return repr((digest(sources), settings))
+
+
+def entry_path(folder: Path, key: str) -> Path:
+    """Its name is a digest of all that went into it, so an entry is never out of date, only no longer asked for."""
+    return folder / f"{digest(_toolchain() + triton.__version__ + key)}.bin"
+
+
+def load_entry(folder: Path, key: str) -> bytes | None:
+    """What `save_entry` was given, or None if there is no sound file."""
+    path = entry_path(folder, key)
+    if (data := read(path)) is None:
+        return None
+    checksum, body = data[:64], data[64:]
+    if checksum != digest(path.name.encode() + body).encode():
+        warn_once(f"ignoring the cache file {path}: it is damaged, or not tridnn's")
+        return None
+    return body
+
+
+def save_entry(folder: Path, key: str, body: bytes) -> None:
+    """Write a file of a checksum and the body."""
+    path = entry_path(folder, key)
+    write(path, digest(path.name.encode() + body).encode() + body)
 
 
 def read(path: Path) -> bytes | None:

@@ -74,6 +74,11 @@ def static_input_positions() -> Sequence[int]:
         return ()
 
 
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """torch watches every operator of a compiled graph's first call, which makes planning's meta tensors slow."""
+    return getattr(torch._C, "_DisableTorchDispatch", contextlib.nullcontext)()
+
+
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
     """Queue a kernel that stops the device's work unless the one element of `condition` is true."""
     torch._assert_async(condition, message)
@@ -95,6 +100,14 @@ def fake_tensor_mode() -> contextlib.AbstractContextManager[Any]:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+
+
+def free_size(mode: Any, value: int) -> Any:
+    """A symbolic size of a `fake_tensor_mode`, for which tracing takes the branches that this value does."""
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
+
+    context: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC])
+    return mode.from_tensor(torch.empty(value, device="meta"), static_shapes=False, symbolic_context=context).shape[0]
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
@@ -142,6 +155,20 @@ def cudnn_flags_left_alone() -> Iterator[None]:
         yield
     finally:
         cudnn.set_flags = original
+
+
+@contextlib.contextmanager
+def convolution_libraries_off() -> Iterator[None]:
+    """For a symbolic batch, or torch would assume whatever of its size makes it choose the same library."""
+    switches = [
+        (getattr(torch._C, f"_get_{name}_enabled"), getattr(torch._C, f"_set_{name}_enabled"))
+        for name in ("cudnn", "mkldnn", "nnpack")
+    ]
+    with contextlib.ExitStack() as restoring:
+        for is_enabled, set_enabled in switches:
+            restoring.callback(set_enabled, is_enabled())
+            set_enabled(False)
+        yield
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import triton
 from ...layouts import DataType, Layout
 from ..codegen.hooks import INT32_LIMIT, Arguments, HookWriter, Space, tuple_code
 from ..engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
-from ..engine.protocol import Candidate, Engine, require_triton
+from ..engine.protocol import Candidate, Engine, powers_of_two, require_triton
 from ..fusion.pointwise import Tiling
 from ..ir.tensor import Scratch
 from ..passes.group import Group
@@ -56,8 +56,8 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     locate = writer.finish("locate", "args, coords, masks, SIZES: tl.constexpr", f"{indices}, {masks}")
     coordinates = {f"x{axis}": [axis] for axis in range(len(op.x.shape))}
     source = Source(op.x, coordinates, locate, (), group.prologue_of(op.x), op.filler)
-    tiling = Tiling.of(space, *config)
-    return launch_rearrangement(source, group, op.blend, space, tiling, arguments, device, scratch)
+    tiling = Tiling(space, *config)
+    return launch_rearrangement(source, group, op.blend, tiling, arguments, device, scratch)
 
 
 def _own_position(writer: HookWriter, axis: int) -> _Position:
@@ -115,4 +115,5 @@ def _spanning(positions: list[_Position]) -> list[_Position]:
     return [_Position(f"{index} + row * 0", is_inside)]
 
 
-GATHER = Engine("gather", (Picking,), candidates, lower)
+_KNOBS = {"block_rows": powers_of_two(1, _TILE), "block_columns": powers_of_two(1, _WIDEST)}
+GATHER = Engine("gather", (Picking,), Config, candidates, lower, _KNOBS)

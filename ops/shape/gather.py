@@ -91,6 +91,10 @@ class Remap(Picking):
     def filler(self) -> float:
         return self.value
 
+    def free_axes(self, port: str) -> Sequence[int]:
+        unmoved = (axis for axis, mapping in enumerate(self.axes) if mapping == AxisMap())
+        return [axis for axis in unmoved if self.x.shape[axis] == self.y.shape[axis]]
+
     def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
         values = read(self.x)
         for axis, ((start, step), count, extent) in enumerate(zip(self.axes, self.y.shape, self.x.shape, strict=True)):
@@ -193,6 +197,9 @@ class Gather(Picking):
     @property
     def tag(self) -> str:
         return "Gather"
+
+    def free_axes(self, port: str) -> Sequence[int]:
+        return [axis for axis in range(len(self.ports[port].shape)) if (port, axis) != ("x", self.axis)]
 
     def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
         return (self._picked(read(self.x), self.axis, read(self.idx).long().flatten()).reshape(self.y.shape),)

@@ -43,11 +43,10 @@ def rearrange_kernel(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Gather one tile from the places that LOCATE gives, and run the epilogue on it."""
-    row, column, slots = tile_of(tl.program_id(0), G)
-    masks = (row < G.rows, column < G.columns)
+    coords, masks, slots = tile_of(tl.program_id(0), args, G)
     pdl_wait(USE_PDL)
-    there, exists = LOCATE(args, (row, column), masks, SIZES)
-    EPILOGUE(args, (LOAD(args, there, exists),), (row, column), masks, slots)
+    there, exists = LOCATE(args, coords, masks, SIZES)
+    EPILOGUE(args, (LOAD(args, there, exists),), coords, masks, slots)
 
 
 def rearrange(source: Source, group: Group, blend: Pointwise, device: Device, scratch: Scratch) -> list[Launch]:
@@ -59,15 +58,14 @@ def rearrange(source: Source, group: Group, blend: Pointwise, device: Device, sc
     rows, columns = space.extents
     block_columns = min(_WIDEST, triton.next_power_of_2(columns))
     block_rows = min(_TILE // block_columns, triton.next_power_of_2(rows))
-    tiling = Tiling.of(space, block_rows, block_columns)
-    return launch_rearrangement(source, group, blend, space, tiling, Arguments(), device, scratch)
+    tiling = Tiling(space, block_rows, block_columns)
+    return launch_rearrangement(source, group, blend, tiling, Arguments(), device, scratch)
 
 
 def launch_rearrangement(
     source: Source,
     group: Group,
     blend: Pointwise,
-    space: Space,
     tiling: Tiling,
     arguments: Arguments,
     device: Device,
@@ -76,9 +74,9 @@ def launch_rearrangement(
     """`rearrange`, over any tiles of any "row" and "column". `arguments` holds those that `source.locate` uses."""
     over = Space(source.tensor.shape, source.coordinates)
     load = load_hook("load", arguments, over, source.tensor, blend.x.data_type, source.prologue, source.filler)
-    epilogue = lower_epilogue(group, arguments, space, tiling.bands, device, scratch, blend)
+    epilogue = lower_epilogue(group, arguments, tiling.space, tiling.bands, device, scratch, blend)
     constants = {
-        "G": tiling,
+        "G": tiling.constants,
         "SIZES": source.sizes,
         "LOCATE": source.locate,
         "LOAD": load,

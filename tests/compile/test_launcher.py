@@ -11,6 +11,7 @@ from support.fake_cuda import STREAM, TensorMap, check_tensor_map, faked, last_b
 import tridnn.frontend as fe
 from tridnn import layouts
 from tridnn.ops.program import launch as leaves
+from tridnn.ops.program.schedule import Schedule
 
 pytestmark = pytest.mark.every_triton
 
@@ -53,7 +54,7 @@ def check_parameters(launch, recorded, binary, memory):
             assert [next(given) for _ in expected] == expected
         elif isinstance(leaf, leaves.Pointer):
             assert (size, value) == (8, memory[leaf.tensor.id][0])
-        elif isinstance(leaf, leaves.Table):
+        elif isinstance(leaf, leaves.Table | Schedule):
             assert size == 8
             assert tuple((ctypes.c_int32 * len(leaf.values)).from_address(value)) == leaf.values
         else:

@@ -84,9 +84,9 @@ def test_overlapping_views_start_where_they_should(compiler_process, columns):
 @pytest.fixture
 def unknown_triton(monkeypatch):
     monkeypatch.setattr(triton, "__version__", "4.0.0+git1234")
-    selection.survey.cache_clear()
+    selection._ranked_choices.cache_clear()
     yield
-    selection.survey.cache_clear()
+    selection._ranked_choices.cache_clear()
 
 
 def test_an_unknown_triton_is_warned_of_once(unknown_triton, caplog):

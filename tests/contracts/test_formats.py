@@ -81,7 +81,7 @@ def test_the_tuning_format(tuning_file):
     config = small_graph(A100).config(tune=True, budget=0)
     assert KNOBS.items() <= config.knobs[0].items()
     tuning_file.unlink()
-    tuning_cache.save(sample(TUNING)["key"], config.graph, config.choices)
+    tuning_cache.save(sample(TUNING)["key"], config.graph.tag, config.choices)
     assert as_sampled(tuning_file.read_text()) == sample(TUNING)
 
 

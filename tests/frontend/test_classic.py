@@ -84,7 +84,7 @@ def test_one_plan_serves_every_alpha(any_handle):
     x, w = on(any_handle, [1, 2, 3, 3], [2, 2, 1, 1], dtype=torch.float64)
     for alpha in (0.1, 0.2, 0.3):
         assert_matches(classic.convolution_forward(x, w, alpha=alpha), alpha * reference_conv(x, w))
-    assert call._planned.cache_info().misses == 1
+    assert len(call._plans) == 1
 
 
 def test_int8x32_with_a_reordered_filter(any_handle):

@@ -53,7 +53,7 @@ def test_nothing_runs_on_a_target():
     for purpose, attempt in [
         ("executing a plan", lambda: plan(data)),
         ("executing a plan", lambda: plan.execute(fe.VariantPackBuilder().set_data_pointers(data).build())),
-        ("preparing a plan", lambda: plan.prepare({})),
+        ("binding a plan", lambda: plan.bind(data)),
         ("timing candidates", lambda: graph.plan(tune=True)),
         ("timing candidates", lambda: fe.time_sorted_plan([plan])),
     ]:
@@ -150,7 +150,7 @@ def plan_despite(fault, failing):
         compiled.metadata = compiled.metadata._replace(shared=2**20)
         return compiled
 
-    compiler._compile.cache_clear()
+    compiler._binaries.clear()
     with (
         mock.patch.object(compiler, "_run_compiler", faulty),
         mock.patch.object(compiler, "binaries", mock.Mock(load=lambda _: None)),
@@ -159,7 +159,7 @@ def plan_despite(fault, failing):
         try:
             return configs.index(graph.plan().engine_config), [c.args[0].getMessage() for c in logged.call_args_list]
         finally:
-            compiler._compile.cache_clear()
+            compiler._binaries.clear()
 
 
 def test_a_plan_moves_on_from_a_kernel_that_does_not_fit(compiler_process):

@@ -228,7 +228,7 @@ def test_training_is_left_to_torch_with_a_warning():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"options": {"tuned": True}}, "no option 'tuned', expected tune or frozen"),
+        ({"options": {"tuned": True}}, "no option 'tuned', expected tune, frozen or max_shapes"),
         ({"options": {"tune": "yes"}}, "the option tune is 'yes'"),
         ({"mode": "fastest"}, "the mode is 'fastest', expected 'default', 'reduce-overhead' or"),
     ],

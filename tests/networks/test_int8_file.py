@@ -14,8 +14,8 @@ from torch import nn
 
 import tridnn.frontend as fe
 from tridnn.frontend import int8
-from tridnn.frontend.int8.files import file
-from tridnn.frontend.int8.tracing import exporting
+from tridnn.frontend.pytorch.programs import exporting
+from tridnn.frontend.storage import container
 
 pytestmark = EVALUATED_INFERENCE
 
@@ -198,7 +198,7 @@ def edited(metadata=(), tensors=(), checksum=False):
     def edit(source, path):
         found, fields = contents(source)
         found, fields = found | dict(tensors), fields | dict(metadata)
-        save_file(found, path, fields | ({"sha256": file._checksum(fields["model"], found)} if checksum else {}))
+        save_file(found, path, fields | ({"sha256": container._checksum(fields["model"], found)} if checksum else {}))
 
     return edit
 

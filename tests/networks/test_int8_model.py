@@ -16,10 +16,9 @@ from torch import nn
 
 import tridnn.frontend as fe
 from tridnn.frontend import int8
-from tridnn.frontend.int8 import model as model_module
 from tridnn.frontend.int8.passes.recipe import Recipe
-from tridnn.frontend.int8.tracing.architecture import Architecture, eval_copy
 from tridnn.frontend.pytorch.nodes import layer_name
+from tridnn.frontend.pytorch.programs.architecture import Architecture, eval_copy
 
 pytestmark = EVALUATED_INFERENCE
 
@@ -198,9 +197,9 @@ def test_a_bad_input_is_refused(args, message):
         packed(*args)
 
 
-def test_only_the_most_recent_shapes_keep_their_plans(monkeypatch):
-    monkeypatch.setattr(model_module, "_MOST_SHAPES", 2)
+def test_only_the_most_recent_shapes_keep_their_plans():
     packed = in_float(nn.Conv2d(3, 4, 1))
+    packed.max_shapes = 2
     one, two, again, _ = (packed.plan(images(count)) for count in (1, 2, 1, 3))
     assert one is again is packed.plan(images(1))
     assert two is not packed.plan(images(2))

@@ -12,7 +12,7 @@ from version1_models import MODELS, Blocks, Nested, WholeImage
 
 import tridnn.frontend as fe
 from tridnn.frontend import int8
-from tridnn.frontend.int8.files import file, version1
+from tridnn.frontend.int8.files import version1, version2
 
 FILES = Path(__file__).parents[1] / "golden" / "released"
 EXPECTED = torch.load(FILES / "int8-expected.pt")
@@ -40,7 +40,7 @@ def test_the_results_are_those_of_the_release(name):
 def test_it_saves_as_version_2(tmp_path):
     int8.load(path_of("nested-nhwc"), Nested()).save(path := tmp_path / "again")
     ((x, expected),) = EXPECTED["nested-nhwc"]
-    assert file.read(path).version == 2
+    assert version2.FORMAT.read(path).version == 2
     assert_same(int8.load(path, device="cpu")(x), expected)
     assert int8.load(path, Nested())(x[:1])["rest"][1].shape == (1, 5, 1, 1)
 
@@ -87,7 +87,7 @@ def test_a_file_of_another_model_is_refused(other, message):
     ],
 )
 def test_bad_tensors_are_refused(tensors, message):
-    stored = file.read(path_of("whole-image-nhwc"))
+    stored = version2.FORMAT.read(path_of("whole-image-nhwc"))
     with pytest.raises(fe.BadParamError, match=message):
         version1.migrated(stored.model, stored.tensors | tensors, WholeImage())
 
@@ -104,7 +104,7 @@ def test_bad_tensors_are_refused(tensors, message):
     ],
 )
 def test_a_bad_line_is_refused(line):
-    stored = file.read(path_of("whole-image-nhwc"))
+    stored = version2.FORMAT.read(path_of("whole-image-nhwc"))
     stored.model["layers"][2] = line
     with pytest.raises(fe.BadParamError, match=r"its layer 2 is .*, which describes no layer"):
         version1.migrated(stored.model, stored.tensors, WholeImage())

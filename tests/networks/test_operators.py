@@ -139,9 +139,9 @@ def test_autocast_uses_the_regions_type(any_handle, dtype):
 def test_plans_are_kept():
     x, w = torch.randn(1, 2, 4), torch.randn(2, 2, 1)
     pytorch.conv(x, w)
-    misses = call._planned.cache_info().misses
+    kept = len(call._plans)
     torch.testing.assert_close(pytorch.conv(x + 1, 2 * w), F.conv1d(x + 1, 2 * w))
-    assert call._planned.cache_info().misses == misses
+    assert len(call._plans) == kept
 
 
 @on_evaluator

@@ -18,6 +18,15 @@ def random_window(rng, stride=8, dilation=4):
             return window
 
 
+def tiles_by_program(schedule):
+    """Read from the table, as the kernel does."""
+    table = schedule.values
+    for program in range(schedule.programs):
+        length, first, start, _ = table[4 * program : 4 * program + 4]
+        assert (table[start], table[start + length]) == (first, 0)
+        yield table[start : start + length]
+
+
 @pytest.mark.parametrize("backward", [False, True])
 def test_each_output_is_in_one_box_which_visits_the_taps_that_reach_it(backward):
     rng = random.Random(0)
@@ -55,8 +64,8 @@ def test_boxes_fit_the_copy_engine_and_the_schedule_holds_each_tile_once(exact, 
         assert pixels == block_m if exact else pixels <= block_m
         assert all(shift % 8 == 0 for load in tiling.loads_of(axes, halo) for shift in load.shifts)
         assert all((axis.box - 1) * axis.stride < 256 and axis.box * axis.tiles >= axis.outputs for axis in axes)
-        taps = tiling.tile_taps(axes, 2)
-        assert sorted(tile for row in tiling.balance_tiles(taps, 132) for tile in row) == list(range(len(taps)))
+        tiles = sorted(tile for row in tiles_by_program(tiling.schedule_of(axes, 2, 132)) for tile in row)
+        assert tiles == list(range(2 * math.prod(axis.tiles for axis in axes)))
 
 
 @pytest.mark.parametrize("filters", [64, 256, 640, 1024])
@@ -65,10 +74,9 @@ def test_each_program_keeps_to_the_filters_that_it_has_resident(filters):
     x, w = (torch.empty(s, dtype=torch.int8, device="meta") for s in ([64, 56, 56, 64], [filters, 3, 3, 64]))
     g.input_like(x.permute(0, 3, 1, 2)).conv(g.input_like(w.permute(0, 3, 1, 2)), padding=1).output(torch.int8)
     (launch,) = g.build().config().program.launches
-    constants, table = launch.constants["G"], launch.arguments[-1].values
+    constants, schedule = launch.constants["G"], launch.arguments[-1]
     assert constants.pipeline.resident_steps == 9
-    for start in range(0, len(table), constants.schedule_row_length):
-        tiles = table[start + 1 : start + 1 + table[start]]
+    for tiles in tiles_by_program(schedule):
         assert len({tile % constants.filter_tiles for tile in tiles}) == 1
 
 

@@ -41,8 +41,7 @@ def engine_name(handle, restate, wanted, monkeypatch):
         inner = {"y": registry.IMPLICIT_GEMM, "x": registry.DATA_GRADIENT, "w": registry.FILTER_GRADIENT}[wanted]
         stand_in = rewriting_engine(name, restate, inner)
         monkeypatch.setattr(selection, "ENGINES", tuple(stand_in if e.name == name else e for e in selection.ENGINES))
-        monkeypatch.setattr(selection, "survey", selection.survey.__wrapped__)
-        monkeypatch.setattr("tridnn.frontend.execution.engine_config.survey", selection.survey)
+        monkeypatch.setattr(selection, "_ranked_choices", selection._ranked_choices.__wrapped__)
     return name
 
 

@@ -139,6 +139,10 @@ class FakeCuda:
     def cuCtxPopCurrent_v2(self, _):
         self._contexts.pop()
 
+    @_c_function(POINTER(c_void_p))
+    def cuCtxGetCurrent(self, context):
+        context[0] = self._contexts[-1] if self._contexts else None
+
     @property
     def has_context(self):
         return bool(self._contexts)
@@ -177,6 +181,14 @@ class FakeCuda:
         )
         check_tensor_map(given)
         self.maps.append(given)
+        ctypes.memmove(encoded, len(self.maps).to_bytes(128, "little"), 128)
+
+    @_c_function(c_void_p, c_void_p)
+    def cuTensorMapReplaceAddress(self, encoded, address):
+        assert self.has_context
+        moved = self.maps[int.from_bytes(ctypes.string_at(encoded, 128), "little") - 1]._replace(address=address)
+        check_tensor_map(moved)
+        self.maps.append(moved)
         ctypes.memmove(encoded, len(self.maps).to_bytes(128, "little"), 128)
 
     @_c_function(POINTER(_Config), c_void_p, POINTER(c_void_p), c_void_p)

@@ -57,7 +57,7 @@ class Errors:
             if name := names.get(node):
                 self._differences[name].add(_in_int8(Product(node), self._layers[name], values), exact.float())
 
-        return simulate(graph.editor.graph, graph.trace.module, batch.inputs, watch)[: graph.trace.output_count]
+        return simulate(graph.editor.graph, graph.trace.module, batch.inputs, watch)[: graph.trace.ending.output_count]
 
 
 def _in_int8(product: Product, layer: Layer, values: Mapping[Node, Tensor]) -> Tensor:

@@ -9,8 +9,8 @@ from typing import Self
 import torch
 
 from ....layouts.errors import BadParamError, Error
-from ..tracing.architecture import Architecture, eval_copy
-from ..tracing.calls import Call, CallSpec
+from ...pytorch.programs.architecture import Architecture, eval_copy
+from ...pytorch.programs.calls import Call, CallSpec
 from .errors import Batch
 from .samples import Reservoir, each_batch
 from .watching import FloatGraph

@@ -11,11 +11,11 @@ from torch.fx import Node
 from ....layouts.errors import BadParamError
 from ...pytorch.importer import simplified
 from ...pytorch.nodes import tensor_name
+from ...pytorch.programs.trace import Trace
 from ..passes.editing import Editor, example, is_float
 from ..passes.placement import Activation, Flow, activation_names
 from ..passes.products import Product, named_products
 from ..passes.recipe import Layer, Quantizer
-from ..tracing.trace import Trace
 from . import scales
 from .filters import quantized_layer
 from .histogram import Histogram

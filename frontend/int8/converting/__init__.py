@@ -6,12 +6,12 @@ from torch import nn
 from torch.fx import GraphModule
 
 from ....layouts.errors import BadParamError
+from ...pytorch.programs.architecture import Architecture, eval_copy
 from ...pytorch.quantized import fake_quantize
 from ..calibration.samples import arguments_of
 from ..model import Int8Model
 from ..passes.lowering import check_layout
 from ..passes.recipe import Recipe
-from ..tracing.architecture import Architecture, eval_copy
 from .exported_models import example_of, make_ready_for_inference
 from .operators import is_quantizer, respell_quantizers
 from .quantizers import freeze_quantizers, refuse_packed_weights

@@ -10,9 +10,9 @@ from torch.fx import Node, map_arg
 
 from ....layouts.errors import BadParamError, Error
 from ...pytorch.nodes import is_operator, is_view, layer_name, operator_name
-from ..tracing.architecture import Architecture
-from ..tracing.calls import Spec
-from ..tracing.trace import Trace
+from ...pytorch.programs.architecture import Architecture
+from ...pytorch.programs.calls import Spec
+from ...pytorch.programs.trace import Trace
 
 _SHOWN = 300  # characters of a layer's description
 

@@ -8,16 +8,21 @@ from torch import Tensor
 from ....layouts import fields
 from ....layouts.errors import BadParamError
 from ...pytorch.nodes import with_strides
+from ...pytorch.programs import architecture_json
+from ...pytorch.programs.architecture import Architecture
+from ...pytorch.programs.calls import Spec
+from ...pytorch.programs.values_json import read_specs, written_spec
 from ...storage import document
+from ...storage.container import Format
 from ..passes.lowering import check_layout
 from ..passes.recipe import Recipe
 from ..report import Report
-from ..tracing.architecture import Architecture
-from ..tracing.calls import Spec
-from . import architecture_json
-from .values_json import read_specs, written_spec
 
 _KEYS = ("layout", "architecture", "dropped", "sources", "recipe", "constants", "report")
+
+FORMAT = Format(
+    "tridnn.int8", 2, "it is no packed model; for float weights, load them into the model and call quantize"
+)
 
 
 class Contents(NamedTuple):

@@ -13,7 +13,6 @@ from ....ops.convolution.operations import Convolution
 from ....ops.ir.graph import Graph as OperationGraph
 from ....ops.ir.tensor import VECTOR_BYTES, Tensor
 from ....ops.shape.reshape import Reshape
-from ...execution.weight_pool import WeightPool
 from ...pytorch.importer import Policy
 from . import recipe as recipes
 from .editing import Editor
@@ -39,7 +38,7 @@ def check_layout(layout: object) -> str:
     return layout
 
 
-def int8_policy(recipe: Recipe, layout: str, tune: bool, pool: WeightPool) -> Policy:
+def int8_policy(recipe: Recipe, layout: str, tune: bool) -> Policy:
     lanes, multiple = _LAYOUTS[layout]
 
     def quantize(graph: Graph, module: GraphModule) -> None:
@@ -48,7 +47,7 @@ def int8_policy(recipe: Recipe, layout: str, tune: bool, pool: WeightPool) -> Po
         pad_channels(editor, multiple)
         editor.finish()
 
-    return Policy(tune=tune, passes=[quantize], arrange=functools.partial(_arranged, lanes=lanes), pool=pool)
+    return Policy(tune=tune, passes=[quantize], arrange=functools.partial(_arranged, lanes=lanes))
 
 
 def to_integers(editor: Editor, recipe: Recipe) -> None:

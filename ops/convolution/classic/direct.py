@@ -10,12 +10,13 @@ import triton
 import triton.language as tl
 
 from ...codegen.hooks import INT32_LIMIT, Arguments, Space, load_hook
-from ...codegen.language import TRITON_TYPES, pdl_wait
+from ...codegen.language import TRITON_TYPES, pdl_wait, size_of
 from ...codegen.names import kernel_name
 from ...engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ...engine.protocol import Candidate, Declined, Engine, powers_of_two, require_triton
 from ...fusion.epilogue import Band, lower_epilogue
 from ...gemm.problem import ConvAxis
+from ...ir.size import SizeFormula, cdiv, formula_of
 from ...ir.tensor import Scratch
 from ...passes.group import Group
 from ...program.device import Device
@@ -39,7 +40,7 @@ class Constants(NamedTuple):
     d: ConvAxis
     h: ConvAxis
     w: ConvAxis
-    pixels: int
+    pixels: SizeFormula
     K: int
     channels: int
     """Input channels per group."""
@@ -68,7 +69,7 @@ def direct_kernel(
     pixel_tile, filter_tile = tl.program_id(0) // G.filter_tiles, tl.program_id(0) % G.filter_tiles
     pixel = (pixel_tile.to(tl.int64 if G.wide else tl.int32) * G.block_pixels + tl.arange(0, G.block_pixels))[:, None]
     k = (filter_tile * G.block_filters + tl.arange(0, G.block_filters))[None, :]
-    pixel_ok, k_ok = pixel < G.pixels, k < G.K
+    pixel_ok, k_ok = pixel < size_of(G.pixels, args, G.wide), k < G.K
     if G.filters % G.block_filters == 0:  # the tile lies in one group, so its filters share each input
         first_channel, channel_ok = filter_tile * G.block_filters // G.filters * G.channels, tl.full((), True, tl.int1)
     else:
@@ -106,7 +107,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     for width in (min(width, triton.next_power_of_2(problem.K)) for width in widths):
         for elements in (2048, 4096):
             config = Config(min(elements // width, triton.next_power_of_2(problem.pixels), 1024), width, 4)
-            programs = triton.cdiv(problem.pixels, config.block_pixels) * triton.cdiv(problem.K, width)
+            programs = cdiv(problem.pixels, config.block_pixels) * cdiv(problem.K, width)
             # The loads set the pace, unless the filters of a tile share them.
             if problem.group_filters % width == 0 and width >= 16:
                 per_cycle = 40
@@ -114,10 +115,8 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
                 per_cycle = 24
             else:
                 per_cycle = 8
-            step = max(
-                config.block_pixels * width / per_cycle, 300 / min(8, triton.cdiv(programs, device.multiprocessors))
-            )
-            cycles = triton.cdiv(programs, device.multiprocessors) * problem.taps * problem.group_channels * step
+            step = max(config.block_pixels * width / per_cycle, 300 / min(8, cdiv(programs, device.multiprocessors)))
+            cycles = cdiv(programs, device.multiprocessors) * problem.taps * problem.group_channels * step
             busy = max(cycles / device.cycles_per_microsecond, memory_microseconds(group.traffic, device))
             found[config] = Candidate(config, LAUNCH_MICROSECONDS + 1.2 * busy)
     return list(found.values())
@@ -134,7 +133,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         d,
         h,
         w,
-        pixels=problem.pixels,
+        pixels=formula_of(problem.pixels),
         K=problem.K,
         channels=problem.group_channels,
         filters=problem.group_filters,
@@ -142,7 +141,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         flips=conv.desc.flips,
         block_pixels=config.block_pixels,
         block_filters=config.block_filters,
-        filter_tiles=triton.cdiv(problem.K, config.block_filters),
+        filter_tiles=cdiv(problem.K, config.block_filters),
         unroll=inner if inner <= 8 else 4,
         wide=problem.pixels + config.block_pixels >= INT32_LIMIT,
     )
@@ -150,7 +149,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     load_x = load_hook("load_x", arguments, image_space(conv.x, problem), conv.x, types, group.prologue_of(conv.x))
     load_w = load_hook("load_w", arguments, filter_space(problem), conv.w, types, group.prologue_of(conv.w))
     space = Space(group.domain, dict(zip(("pixel", "k"), conv.bands, strict=True)))
-    bands = [Band(["pixel"], 0, triton.cdiv(problem.pixels, config.block_pixels)), Band("k", 1, G.filter_tiles)]
+    bands = [Band(["pixel"], 0, cdiv(problem.pixels, config.block_pixels)), Band("k", 1, G.filter_tiles)]
     epilogue = lower_epilogue(group, arguments, space, bands, device, scratch, conv.blend)
     constants = {
         "G": G,
@@ -167,4 +166,4 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
 
 
 _KNOBS = {"block_pixels": powers_of_two(1, 1024), "block_filters": powers_of_two(1, 128), "warps": (1, 2, 4, 8)}
-DIRECT = Engine("direct", (ConvolutionForward,), candidates, lower, _KNOBS, check)
+DIRECT = Engine("direct", (ConvolutionForward,), Config, candidates, lower, _KNOBS, check)

@@ -10,11 +10,12 @@ import triton
 import triton.language as tl
 
 from ...codegen.hooks import Arguments, Space, load_hook, store_hook
-from ...codegen.language import pdl_wait
+from ...codegen.language import pdl_wait, size_of
 from ...codegen.names import kernel_name
 from ...engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ...engine.protocol import Candidate, Declined, Engine
 from ...engine.tiles import TILE_KNOBS, Tiles, check_tiles
+from ...ir.size import cdiv
 from ...ir.tensor import Scratch, Tensor
 from ...passes.group import Group
 from ...program.device import Device
@@ -66,7 +67,13 @@ def im2col_kernel(
     pdl_wait(USE_PDL)
     values = gather_by_arithmetic(args, (), pixel, group, step, G, LOAD_X)
     term, exists = step_terms(step, G)
-    STORE(args, (values,), (tile_pixels(tile, G), group * G.taps * G.channels + term), (pixel < G.pixels, exists), ())
+    STORE(
+        args,
+        (values,),
+        (tile_pixels(tile, G), group * G.taps * G.channels + term),
+        (pixel < size_of(G.pixels, args, G.wide), exists),
+        (),
+    )
 
 
 @triton.jit
@@ -82,7 +89,7 @@ def gather_from_matrix(
     """One step's tile of the im2col matrix. `extra` holds the chunk's first tile, if the matrix is in chunks."""
     term, exists = step_terms(step, G)
     row = pixel - extra[0].to(pixel.dtype) * G.block_m if len(extra) > 0 else pixel
-    return LOAD_X(args, (row, group * G.taps * G.channels + term), (pixel < G.pixels, exists))
+    return LOAD_X(args, (row, group * G.taps * G.channels + term), (pixel < size_of(G.pixels, args, G.wide), exists))
 
 
 def _x_as_matrix(group: Group) -> Tensor | None:
@@ -104,7 +111,7 @@ def _chunk_tiles(group: Group, config: Config) -> int:
     conv = group.anchor_as(ConvolutionForward)
     problem = conv.problem
     tile_bytes = config.block_m * problem.taps * problem.C * conv.operand_type.size
-    return min(1024 * config.chunk_kib // tile_bytes, triton.cdiv(problem.pixels, config.block_m))
+    return min(1024 * config.chunk_kib // tile_bytes, int(cdiv(problem.pixels, config.block_m)))
 
 
 def check(group: Group, config: Config, device: Device) -> None:
@@ -129,7 +136,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
             tiles = _chunk_tiles(group, config)
             if not tiles:
                 continue
-            chunks = triton.cdiv(problem.pixels, tiles * config.block_m)
+            chunks = cdiv(problem.pixels, tiles * config.block_m)
             if chunks <= _MOST_CHUNKS:
                 idle = max(1, min(chunks, device.multiprocessors / tiles))
                 cost = tiling.microseconds * idle + moving + (2 * chunks - 1) * LAUNCH_MICROSECONDS
@@ -149,7 +156,8 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         return [*loop.before, loop.launch(gather_from_matrix, load), *loop.after]
 
     chunk_tiles = _chunk_tiles(group, config)
-    matrix = scratch.tensor([min(chunk_tiles * config.block_m, problem.pixels), problem.C * problem.taps], operands)
+    rows = chunk_tiles * config.block_m
+    matrix = scratch.tensor([problem.pixels if problem.pixels <= rows else rows, problem.C * problem.taps], operands)
     space = Space(matrix.shape, {"row": [0], "term": [1]})
     arguments = Arguments()
     constants = {
@@ -162,17 +170,17 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     name = kernel_name("im2col", group, (config.block_m, config.block_k))
     launches = list(loop.before)
     for first in range(0, loop.pixel_tiles, chunk_tiles):
-        tiles = range(first, min(first + chunk_tiles, loop.pixel_tiles))
-        programs = len(tiles) * problem.groups * loop.G.steps
+        chunk = range(first, first + chunk_tiles)
+        programs = loop.programs(problem.groups * loop.G.steps, chunk)
         launches.append(
             Launch(
                 im2col_kernel, programs, (arguments.collected(), Immediate(first)), constants, config.warps, name=name
             )
         )
-        launches.append(loop.launch(gather_from_matrix, load, (Immediate(first),), tiles))
+        launches.append(loop.launch(gather_from_matrix, load, (Immediate(first),), chunk))
     return [*launches, *loop.after]
 
 
 EXPLICIT_GEMM = Engine(
-    "explicit_gemm", (ConvolutionForward,), candidates, lower, TILE_KNOBS | {"chunk_kib": _CHUNK_KIB}, check
+    "explicit_gemm", (ConvolutionForward,), Config, candidates, lower, TILE_KNOBS | {"chunk_kib": _CHUNK_KIB}, check
 )

@@ -11,11 +11,12 @@ import triton.language as tl
 
 from ....layouts import DataType, Layout
 from ...codegen.hooks import INT32_LIMIT, Arguments, HookWriter
-from ...codegen.language import pdl_wait
+from ...codegen.language import pdl_wait, size_of
 from ...codegen.names import kernel_name
 from ...engine.cost import LAUNCH_MICROSECONDS
 from ...engine.protocol import Candidate, Declined, Engine
 from ...engine.tiles import TILE_KNOBS, Tiles, check_tiles
+from ...ir.size import cdiv, known_divisor
 from ...ir.tensor import VECTOR_BYTES, Scratch
 from ...passes.group import Group
 from ...program.device import Device
@@ -29,15 +30,16 @@ _TABLE_BLOCK = 512
 
 
 @triton.jit
-def store_entry(table: tl.tensor, index: tl.tensor, COUNT: tl.constexpr, offset: tl.tensor, position: tl.tuple) -> None:
-    """Store entries of a `[4, COUNT]` table: the offset, and the position along depth, height and width."""
-    tl.store(table + index, offset, mask=index < COUNT)
+def store_entry(table: tl.tensor, index: tl.tensor, count: tl.tensor, offset: tl.tensor, position: tl.tuple) -> None:
+    """Store entries of a `[4, count]` table: the offset, and the position along depth, height and width."""
+    tl.store(table + index, offset, mask=index < count)
     for axis in tl.static_range(3):
-        tl.store(table + (axis + 1) * COUNT + index, position[axis], mask=index < COUNT)
+        tl.store(table + (axis + 1) * count + index, position[axis], mask=index < count)
 
 
 @triton.jit
 def offset_tables_kernel(
+    args: tl.tuple,
     pixel_table: tl.tensor,
     term_table: tl.tensor,
     G: tl.constexpr,
@@ -52,24 +54,23 @@ def offset_tables_kernel(
     row = index // G.w.outputs
     plane = row // G.h.outputs
     corner = input_position(plane, 0, G.d)[0], input_position(row, 0, G.h)[0], input_position(index, 0, G.w)[0]
-    store_entry(
-        pixel_table, index, G.pixels, OFFSET((plane // G.d.outputs, corner[0], corner[1], corner[2], zero)), corner
-    )
+    origin = OFFSET(args, (plane // G.d.outputs, corner[0], corner[1], corner[2], zero))
+    store_entry(pixel_table, index, size_of(G.pixels, args), origin, corner)
 
     group, term = index // (G.steps * G.block_k), index % (G.steps * G.block_k)
     tap = term // G.channels
     d = tap // (G.w.taps * G.h.taps) * G.d.dilation
     h = tap // G.w.taps % G.h.taps * G.h.dilation
     w = tap % G.w.taps * G.w.dilation
-    offset = OFFSET((zero, d, h, w, group * G.channels + term % G.channels))
+    offset = OFFSET(args, (zero, d, h, w, group * G.channels + term % G.channels))
     store_entry(term_table, index, G.groups * G.steps * G.block_k, offset, (d, h, w))
 
 
 @triton.jit
-def inside(entries: tl.tuple, AXIS: tl.constexpr, A: tl.constexpr, G: tl.constexpr) -> tl.tensor:
+def inside(entries: tl.tuple, pixels: tl.tensor, AXIS: tl.constexpr, A: tl.constexpr, G: tl.constexpr) -> tl.tensor:
     """Whether each pixel's terms lie inside x along one axis. Where no tap overhangs, the compiler drops the loads."""
     shift = tl.load(entries[1] + (AXIS + 1) * G.groups * G.steps * G.block_k)
-    position = tl.load(entries[0] + (AXIS + 1) * G.pixels) + tl.max_constancy(shift, [1, G.run])
+    position = tl.load(entries[0] + (AXIS + 1) * pixels) + tl.max_constancy(shift, [1, G.run])
     return inside_input(position, A)
 
 
@@ -86,12 +87,13 @@ def gather_by_tables(
     """One step's tile of x, at the sums of its pixels' and terms' offsets. `extra` holds x and the two tables."""
     x, pixel_table, term_table = extra
     term = (step * G.block_k + tl.arange(0, G.block_k))[None, :]
-    entries = pixel_table + tl.minimum(pixel, G.pixels - 1), term_table + group * G.steps * G.block_k + term
+    pixels = size_of(G.pixels, args)
+    entries = pixel_table + tl.minimum(pixel, pixels - 1), term_table + group * G.steps * G.block_k + term
     mask = (
         (term < G.taps * G.channels)
-        & inside(entries, 0, G.d, G)
-        & inside(entries, 1, G.h, G)
-        & inside(entries, 2, G.w, G)
+        & inside(entries, pixels, 0, G.d, G)
+        & inside(entries, pixels, 1, G.h, G)
+        & inside(entries, pixels, 2, G.w, G)
     )
     offsets = tl.load(entries[0]) + tl.load(entries[1])
     offsets = tl.max_contiguous(tl.multiple_of(offsets, [1, G.run]), [1, G.run])  # the compiler cannot see these runs
@@ -127,13 +129,13 @@ def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list
     if index_type is DataType.INT64:
         for name in space.coordinates:
             writer.emit(f"{name} = tl.cast({name}, tl.int64)")
-    offset = writer.finish("offset", "coords", " + ".join(writer.offsets(x.layout, whole_tile=True).values()))
+    offset = writer.finish("offset", "args, coords", " + ".join(writer.offsets(x.layout, whole_tile=True).values()))
     terms = problem.groups * loop.G.steps * config.block_k
     tables = [scratch.tensor([4, count], index_type) for count in (problem.pixels, terms)]
     fill = Launch(
         offset_tables_kernel,
-        triton.cdiv(max(problem.pixels, terms), _TABLE_BLOCK),
-        tuple(Pointer(table, written=True) for table in tables),
+        cdiv(max(int(problem.pixels), terms), _TABLE_BLOCK),
+        (writer.arguments.collected(), *(Pointer(table, written=True) for table in tables)),
         {"G": loop.G, "BLOCK": _TABLE_BLOCK, "OFFSET": offset, "USE_PDL": device.has_pdl},
         name=kernel_name("offset_tables", group, [_TABLE_BLOCK]),
     )
@@ -143,9 +145,9 @@ def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list
 def _run(view: Layout, conv: ConvolutionForward, block_k: int) -> int:
     """The elements in the longest vector that stays within one tap, and starts on a multiple of its length."""
     outer = view.factors[:-1] if view.run(4) > 1 else view.factors
-    others = [factor.stride for factor in outer]
+    others = [known_divisor(factor.stride) for factor in outer]
     widest = VECTOR_BYTES // conv.x.data_type.size if conv.x.is_aligned else 1
     return math.gcd(widest, view.run(4), conv.problem.group_channels, block_k, *others)
 
 
-PRECOMPUTED_GEMM = Engine("precomputed_gemm", (ConvolutionForward,), candidates, lower, TILE_KNOBS, check_tiles)
+PRECOMPUTED_GEMM = Engine("precomputed_gemm", (ConvolutionForward,), Tiles, candidates, lower, TILE_KNOBS, check_tiles)

@@ -17,6 +17,7 @@ from ...fusion.epilogue import Band, lower_epilogue
 from ...fusion.pointwise import repack
 from ...gemm.copies import channels_last
 from ...gemm.problem import ImplicitGemmProblem
+from ...ir.size import cdiv, formula_of
 from ...ir.tensor import Scratch, Tensor
 from ...passes.group import Group
 from ...program.device import Device
@@ -74,7 +75,7 @@ def _constants(group: Group, config: Config) -> Constants:
     images, _, h, w = problem.conv_axes
     reads = [[b * w.stride + s * w.dilation for s in range(w.taps)] for b in range(config.beside)]
     offsets = sorted(set(itertools.chain(*reads)))
-    runs = triton.cdiv(w.outputs, config.beside)
+    runs = cdiv(w.outputs, config.beside)
     period = config.block_channels // math.gcd(config.block_channels, channels) if _runs_on(group) else 1
     if isinstance(group.anchor, ConvolutionBackwardFilter) and period * split_bytes(group) > MOST_SPLIT_K_BYTES:
         period = 1  # each column of a period has a partial of its own
@@ -85,29 +86,32 @@ def _constants(group: Group, config: Config) -> Constants:
         offsets=tuple(offsets),
         picks=tuple(tuple(map(offsets.index, row)) for row in reads),
         runs=runs,
-        columns=images.outputs * runs,
+        columns=formula_of(images.outputs * runs),
         period=period,
         channels=channels,
         flips=problem.flips,
         phases=min(h.stride, h.taps),
-        depth=triton.cdiv(h.taps, h.stride),
+        depth=cdiv(h.taps, h.stride),
         block_columns=config.block_columns,
         block_channels=config.block_channels,
-        column_tiles=triton.cdiv(images.outputs * runs, config.block_columns * period),
-        channel_tiles=triton.cdiv(channels * period, config.block_channels),
+        channel_tiles=cdiv(channels * period, config.block_channels),
         splits=config.splits,
-        block_rows=triton.cdiv(h.outputs, config.splits),
+        block_rows=cdiv(h.outputs, config.splits),
         ahead=config.ahead,
     )
+
+
+def _column_tiles(group: Group, G: Constants) -> int:
+    return cdiv(_conv(group).problem.N * G.runs, G.block_columns * G.period)
 
 
 def _registers(group: Group, config: Config) -> int:
     """An estimate of the registers that one thread needs."""
     G = _constants(group, config)
     operands = _conv(group).operand_type
-    elements = triton.cdiv(config.block_columns * config.block_channels, 32 * config.warps)
+    elements = cdiv(config.block_columns * config.block_channels, 32 * config.warps)
     held = G.h.taps * G.w.taps + G.beside * (G.depth + 1) + 2 + len(group.epilogue)
-    coming = G.ahead * (G.phases * len(G.offsets) + G.beside) * triton.cdiv(elements * operands.size, 4)
+    coming = G.ahead * (G.phases * len(G.offsets) + G.beside) * cdiv(elements * operands.size, 4)
     return 24 + elements * held * operands.register_type.size // 4 + coming
 
 
@@ -132,19 +136,19 @@ def _candidate(group: Group, config: Config, device: Device, adjacent: bool) -> 
     A warp's load is as slow as the lines of memory that it touches.
     """
     G = _constants(group, config)
-    size = _conv(group).operand_type.size
+    size, column_tiles = _conv(group).operand_type.size, int(_column_tiles(group, G))
     resident = device.multiprocessors * min(16, 2048 // (_registers(group, config) * config.warps))
     if isinstance(group.anchor, ConvolutionBackwardFilter):
         check_split_k(group, G.period)
-        turns = triton.cdiv(G.column_tiles, max(1, resident // G.channel_tiles))
-        splits = triton.cdiv(G.column_tiles, turns)
+        turns = cdiv(column_tiles, max(1, resident // G.channel_tiles))
+        splits = cdiv(column_tiles, turns)
         programs = splits * G.channel_tiles
         steps = turns * (G.h.outputs + G.depth - 1) + 8
         extra = split_k_microseconds(group, splits * G.period, device)
     else:
-        tiles = G.column_tiles * G.channel_tiles
-        rows = triton.cdiv(G.h.outputs, min(triton.cdiv(2 * resident, tiles), triton.cdiv(G.h.outputs, G.depth + 1)))
-        splits = triton.cdiv(G.h.outputs, rows)
+        tiles = column_tiles * G.channel_tiles
+        rows = cdiv(G.h.outputs, min(cdiv(2 * resident, tiles), cdiv(G.h.outputs, G.depth + 1)))
+        splits = cdiv(G.h.outputs, rows)
         programs = splits * tiles
         steps = rows + G.depth + G.ahead
         extra = 0.0
@@ -154,9 +158,7 @@ def _candidate(group: Group, config: Config, device: Device, adjacent: bool) -> 
     widening = 3 if size == 1 else 1  # instructions for each element that is loaded
     instructions = elements * (G.beside * G.h.taps * G.w.taps + loads * widening) + 32 * config.warps * (6 * loads + 10)
     step = max(instructions / 110, loads * elements * size / min(run, 96))
-    cycles = steps * max(
-        step * triton.cdiv(programs, device.multiprocessors), _LATENCY / G.ahead * triton.cdiv(programs, resident)
-    )
+    cycles = steps * max(step * cdiv(programs, device.multiprocessors), _LATENCY / G.ahead * cdiv(programs, resident))
     cycles += _FIRST_VISIT * G.ahead * instructions / (32 * config.warps)
     if size == 1 and config.block_channels > 64:  # its warps then lie across the channels, and share no lines
         cycles *= _WIDE_BYTES
@@ -215,8 +217,9 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
 
     weights = channels_last(problem.w, conv.problem.filter_axes, operands, scratch.new_id())
     before = repack(problem.w, weights, device, scratch, group.prologue_of(problem.w))
+    column_tiles = _column_tiles(group, G)
     bands = [
-        Band("ndhw", 0, G.column_tiles * G.h.outputs * G.beside),
+        Band("ndhw", 0, column_tiles * G.h.outputs * G.beside),
         Band("k", 1, G.channel_tiles),
     ]
     epilogue = lower_epilogue(group, arguments, problem.space(group.domain), bands, device, scratch, conv.blend)
@@ -227,7 +230,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         "LOAD_W": load_hook("load_w", arguments, filter_space(conv.problem), weights, (operands, accumulator)),
         "EPILOGUE": epilogue.hook,
     }
-    programs = triton.cdiv(G.h.outputs, G.block_rows) * G.column_tiles * G.channel_tiles
+    programs = cdiv(G.h.outputs, G.block_rows) * column_tiles * G.channel_tiles
     main = Launch(
         depthwise_kernel, programs, (arguments.collected(),), constants, config.warps, registers=cap, name=name
     )
@@ -242,4 +245,4 @@ _KNOBS = {
     "beside": range(1, 9),
     "splits": range(1, 4097),
 }
-DEPTHWISE = Engine("depthwise", (Convolution,), candidates, lower, _KNOBS, check)
+DEPTHWISE = Engine("depthwise", (Convolution,), Config, candidates, lower, _KNOBS, check)

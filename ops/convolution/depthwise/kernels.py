@@ -16,9 +16,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...codegen.language import pdl_wait
+from ...codegen.language import pdl_wait, size_of
 from ...codegen.pointwise_functions import convert
 from ...gemm.problem import ConvAxis
+from ...ir.size import SizeFormula
 
 
 class Constants(NamedTuple):
@@ -34,7 +35,7 @@ class Constants(NamedTuple):
     """For each of a thread's outputs, the index in `offsets` that each tap of a row takes."""
     runs: int
     """The runs of `beside` outputs in one row of an image."""
-    columns: int
+    columns: SizeFormula
     """The runs in one row of all the images together."""
     period: int
     """The columns after which the channel tiles come out even."""
@@ -46,7 +47,6 @@ class Constants(NamedTuple):
     """The rows of output that one step's rows of x meet."""
     block_columns: int
     block_channels: int
-    column_tiles: int
     channel_tiles: int
     splits: int
     """The programs that share the rows in the fprop kernel, or the column tiles in the wgrad kernel."""
@@ -66,14 +66,19 @@ def reached(position: tl.tensor, A: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def place(column_tile: tl.tensor, channel_tile: tl.tensor, G: tl.constexpr) -> tl.tuple:
+def column_tile_count(args: tl.tuple, G: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(size_of(G.columns, args), G.block_columns * G.period)
+
+
+@triton.jit
+def place(args: tl.tuple, column_tile: tl.tensor, channel_tile: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """A tile's images, first columns and channels, and then the masks of its images and of its channels."""
     column = (column_tile * G.block_columns + tl.arange(0, G.block_columns))[:, None]
     c = (channel_tile * G.block_channels + tl.arange(0, G.block_channels))[None, :]
     if G.period > 1:
         column = column * G.period + c // G.channels
         c %= G.channels
-    return column // G.runs, column % G.runs * G.beside, c, column < G.columns, c < G.channels
+    return column // G.runs, column % G.runs * G.beside, c, column < size_of(G.columns, args), c < G.channels
 
 
 @triton.jit
@@ -160,9 +165,11 @@ def depthwise_kernel(
 ) -> None:
     """Compute `block_rows` output rows of one tile, for an fprop or a dgrad."""
     channel_tile = tl.program_id(0) % G.channel_tiles
-    column_tile = tl.program_id(0) // G.channel_tiles % G.column_tiles
-    first = tl.program_id(0) // (G.channel_tiles * G.column_tiles) * G.block_rows
-    tile = place(column_tile, channel_tile, G)
+    column_tile, first = tl.program_id(0) // G.channel_tiles, 0
+    if G.block_rows < G.h.outputs:
+        column_tiles = column_tile_count(args, G)
+        column_tile, first = column_tile % column_tiles, column_tile // column_tiles * G.block_rows
+    tile = place(args, column_tile, channel_tile, G)
     n, q, c, n_ok, c_ok = tile
     TAPS: tl.constexpr = G.h.taps * G.w.taps
 
@@ -269,8 +276,8 @@ def depthwise_wgrad_kernel(
         sums += (repeated(zero, min(G.phases * G.w.taps, TAPS - above * STEP)),)
 
     pdl_wait(USE_PDL)
-    for column_tile in range(split, G.column_tiles, G.splits):
-        tile = place(column_tile, channel_tile, G)
+    for column_tile in range(split, column_tile_count(args, G), G.splits):
+        tile = place(args, column_tile, channel_tile, G)
         gradients = table_of(zero, G.depth, G.beside)
         coming: tl.tuple = ()
         for i in tl.static_range(G.ahead):

@@ -1,8 +1,7 @@
 """The `hopper_filter_gradient` engine. Its sum over the pixels is split (split-K) so that every SM gets a share."""
 
-import triton
-
 from ....layouts import DataType
+from ...codegen.hooks import Arguments
 from ...codegen.names import kernel_name
 from ...engine.notes import NumericalNote
 from ...engine.protocol import Candidate, Declined, Engine
@@ -15,6 +14,7 @@ from ...gemm.hopper.views import image_map
 from ...gemm.problem import ImplicitGemmProblem
 from ...hopper.budgets import LAUNCH_REGISTERS, WARPGROUP
 from ...hopper.support import require_hopper
+from ...ir.size import cdiv
 from ...ir.tensor import Scratch
 from ...passes.group import Group
 from ...program.device import Device
@@ -53,8 +53,8 @@ def _microseconds(group: Group, plan: KernelPlan, device: Device) -> float:
     G, taps = plan.constants, plan.constants.pipeline.column_taps
     loaded = (G.pipeline.x_rows * G.block_n + G.block_pixels * G.block_m) * OPERAND_BYTES
     wgmma = instruction_cycles(G.block_m, G.block_n, G.block_pixels * OPERAND_BYTES, OPERAND_BYTES, loaded / taps)
-    program = triton.cdiv(G.boxes, G.splits) * max(taps * wgmma, loaded / _LOADED_BYTES_PER_CYCLE) + _PROGRAM_CYCLES
-    cycles = triton.cdiv(plan.tiles * G.splits, device.multiprocessors) * program
+    program = cdiv(plan.boxes, G.splits) * max(taps * wgmma, loaded / _LOADED_BYTES_PER_CYCLE) + _PROGRAM_CYCLES
+    cycles = cdiv(plan.tiles * G.splits, device.multiprocessors) * program
     pairs = zip(plan.sources, plan.views, strict=True)
     copies = sum(repack_microseconds(source, view.tensor, device) for source, view in pairs)
     return copies + split_k_microseconds(group, G.splits, device) + with_memory(cycles, group.traffic, device)
@@ -71,7 +71,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
         except Declined as reason:
             refusals.append(str(reason))
             continue
-        most = min(unsplit.constants.boxes // _LEAST_BOXES, MOST_SPLIT_K_BYTES // split_bytes(group))
+        most = min(unsplit.boxes // _LEAST_BOXES, MOST_SPLIT_K_BYTES // split_bytes(group))
         config = tile._replace(splits=max(1, min(most, device.multiprocessors // unsplit.tiles)))
         plan = plan_kernel(group, config, device)
         unfused = any(map(group.prologue_of, plan.sources))
@@ -90,6 +90,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     (x, dy), (load,) = plan.views, plan.constants.pipeline.loads
     box, strides = [axis.box for axis in plan.axes], [axis.stride for axis in plan.axes]
     arguments = (
+        Arguments().collected(),
         image_map(x, input_box(plan.axes, load), config.block_pixels, config.block_n, strides),
         image_map(dy, box, config.block_pixels, config.block_m, steps=[1, 1, 1, 1]),
         Pointer(partials, written=True),
@@ -111,7 +112,7 @@ def check(group: Group, config: Config, device: Device) -> None:
     if config.block_m < 16 * config.warps:
         raise Declined(f"{config.warps} warps multiply at least {16 * config.warps} filters")
     check_split_k(group, config.splits)
-    if config.splits > plan_kernel(group, config, device).constants.boxes:
+    if config.splits > plan_kernel(group, config, device).boxes:
         raise Declined("it would have more splits than boxes of pixels")
 
 
@@ -123,5 +124,5 @@ _KNOBS = {
     "splits": range(1, 1025),
 }
 HOPPER_FILTER_GRADIENT = Engine(
-    "hopper_filter_gradient", (ConvolutionBackwardFilter,), candidates, lower, _KNOBS, check, portable=False
+    "hopper_filter_gradient", (ConvolutionBackwardFilter,), Config, candidates, lower, _KNOBS, check, portable=False
 )

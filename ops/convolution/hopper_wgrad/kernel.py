@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ...codegen.language import pdl_wait
+from ...codegen.language import pdl_wait, size_of
 from ...gemm.hopper.boxes import allocate_x_stages, box_origin, input_origin, map_coordinates, stage_rows
 from ...hopper.budgets import TMA_PRODUCER_REGISTERS
 from ...hopper.compat import fence_untracked, tma_load, untracked
@@ -111,16 +111,22 @@ def consumer(partial: gl.tensor, work: Work, operands: Operands, G: gl.constexpr
 
 @gluon.jit
 def hopper_filter_gradient_kernel(
-    x: tma.tensor_descriptor, dy: tma.tensor_descriptor, partials: gl.tensor, G: gl.constexpr, USE_PDL: gl.constexpr
+    args: gl.tuple,
+    x: tma.tensor_descriptor,
+    dy: tma.tensor_descriptor,
+    partials: gl.tensor,
+    G: gl.constexpr,
+    USE_PDL: gl.constexpr,
 ) -> None:
     # Neighbouring programs sum over the same boxes, so x and dy come from memory once.
     TAPS: gl.constexpr = G.d.taps * G.h.taps * G.w.taps
     tap = gl.program_id(0) % TAPS
     tile = gl.program_id(0) // TAPS % (G.filter_tiles * G.channel_tiles)
     split = gl.program_id(0) // (TAPS * G.filter_tiles * G.channel_tiles)
+    boxes = size_of(G.boxes, args)
     work = Work(
-        split * (G.boxes // G.splits) + gl.minimum(split, G.boxes % G.splits),
-        (split + 1) * (G.boxes // G.splits) + gl.minimum(split + 1, G.boxes % G.splits),
+        split * (boxes // G.splits) + gl.minimum(split, boxes % G.splits),
+        (split + 1) * (boxes // G.splits) + gl.minimum(split + 1, boxes % G.splits),
         tile // G.channel_tiles * G.block_m,
         tile % G.channel_tiles * G.block_n,
         tap // (G.h.taps * G.w.taps),

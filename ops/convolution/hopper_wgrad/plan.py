@@ -4,17 +4,16 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import triton
-
 from ...engine.protocol import Declined
 from ...gemm.copies import channels_last
-from ...gemm.hopper.constants import PipelineShape
+from ...gemm.hopper.constants import PipelineShape, kernel_axis
 from ...gemm.hopper.paths import ESTIMATING_IDS
 from ...gemm.hopper.tiling import choose_box, loads_of
 from ...gemm.hopper.views import AxisMerge, axis_merges, image_view, is_ready, merged_conv_axes
 from ...gemm.problem import ConvAxis, ImplicitGemmProblem
 from ...hopper.budgets import MAX_ACCUMULATOR_REGISTERS, MAX_STAGES, MIN_STAGES, RESERVED_SHARED_BYTES
 from ...hopper.tma import SWIZZLE_BYTES, TmaView
+from ...ir.size import SizeFormula, cdiv, formula_of
 from ...ir.tensor import Tensor
 from ...passes.group import Group
 from ...program.device import Device
@@ -55,7 +54,7 @@ class Constants(NamedTuple):
     block_pixels: int
     filter_tiles: int
     channel_tiles: int
-    boxes: int
+    boxes: SizeFormula
     splits: int
     warps: int
 
@@ -71,6 +70,11 @@ class KernelPlan:
     axes: tuple[ConvAxis, ...]
     """Image, depth, row and column. Their boxes are full, since every row of a stage is summed."""
     constants: Constants
+
+    @property
+    def boxes(self) -> int:
+        """Of the largest batch."""
+        return int(math.prod(axis.tiles for axis in self.axes))
 
     @property
     def tiles(self) -> int:
@@ -92,10 +96,10 @@ def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[in
         raise Declined(f"the groups of {problem.x.name} do not start on 16-byte boundaries")
     pipeline = _pipeline_shape(config, axes, device)
     constants = Constants(
-        n,
+        kernel_axis(n),
         d,
         h._replace(taps=h.taps // pipeline.column_taps),
-        w,
+        kernel_axis(w),
         pipeline,
         K=sizes.K,
         group_filters=sizes.group_filters,
@@ -104,9 +108,9 @@ def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[in
         block_m=config.block_m,
         block_n=config.block_n,
         block_pixels=config.block_pixels,
-        filter_tiles=triton.cdiv(sizes.K, config.block_m),
-        channel_tiles=triton.cdiv(sizes.group_channels, config.block_n),
-        boxes=math.prod(axis.tiles for axis in axes),
+        filter_tiles=cdiv(sizes.K, config.block_m),
+        channel_tiles=cdiv(sizes.group_channels, config.block_n),
+        boxes=formula_of(math.prod(axis.tiles for axis in axes)),
         splits=config.splits,
         warps=config.warps,
     )

@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import triton
-
 from ...codegen.hooks import INT32_LIMIT
 from ...gemm.problem import ConvAxis
-from ..operations import Convolution
+from ...ir.size import SizeFormula, cdiv, formula_of
+from ..operations import Convolution, ConvolutionBackwardFilter
 
 
 class Constants(NamedTuple):
@@ -15,7 +14,7 @@ class Constants(NamedTuple):
     d: ConvAxis
     h: ConvAxis
     w: ConvAxis
-    pixels: int
+    pixels: SizeFormula
     """Output pixels over the whole batch, or in a dgrad the pixels of dx in one stride phase."""
     groups: int
     channels: int
@@ -27,14 +26,12 @@ class Constants(NamedTuple):
     block_m: int
     block_n: int
     block_k: int
-    row_tiles: int
-    """The tiles that cover one GEMM's M."""
     column_tiles: int
     """The tiles that cover one GEMM's N."""
     splits: int
     """The programs that share one tile's K (split-K)."""
     steps: int
-    """The blocks of K that one split covers."""
+    """The blocks that cover K, or 0 in a wgrad, where they follow from the pixels."""
     tf32: bool
     wide: bool
     """Whether pixels are numbered in 64 bits."""
@@ -49,12 +46,11 @@ class Constants(NamedTuple):
         problem = conv.problem
         d, h, w = (window.forward_axis() for window in problem.windows_3d)
         M, N, K = shape
-        steps = triton.cdiv(K, splits * config.block_k)
         return cls(
             d,
             h,
             w,
-            pixels=pixels,
+            pixels=formula_of(pixels),
             groups=problem.groups,
             channels=problem.group_channels,
             filters=problem.group_filters,
@@ -63,12 +59,11 @@ class Constants(NamedTuple):
             block_m=config.block_m,
             block_n=config.block_n,
             block_k=config.block_k,
-            row_tiles=triton.cdiv(M, config.block_m),
-            column_tiles=triton.cdiv(N, config.block_n),
+            column_tiles=cdiv(N, config.block_n),
             splits=splits,
-            steps=steps,
+            steps=0 if isinstance(conv, ConvolutionBackwardFilter) else cdiv(K, config.block_k),
             tf32=bool(config.tf32),
-            wide=max(M + config.block_m, steps * splits * config.block_k) >= INT32_LIMIT,
+            wide=max(M + config.block_m, K + splits * config.block_k) >= INT32_LIMIT,
         )
 
     @property

@@ -12,11 +12,12 @@ import triton
 import triton.language as tl
 
 from ...codegen.hooks import Arguments, load_hook
-from ...codegen.language import TRITON_TYPES, multiply_add, pdl_wait
+from ...codegen.language import TRITON_TYPES, multiply_add, pdl_wait, size_of
 from ...codegen.names import kernel_name
 from ...engine.protocol import Candidate, Engine, require_triton
 from ...engine.tiles import TILE_KNOBS, Tiles, check_tiles, prologue_bytes, tile_candidates
 from ...fusion.epilogue import Band, lower_epilogue
+from ...ir.size import cdiv
 from ...ir.tensor import Scratch
 from ...passes.group import Group
 from ...program.device import Device
@@ -119,7 +120,7 @@ def dgrad_kernel(
     n = pixel // (W.positions * H.positions * D.positions)
     group = column_tile // G.column_tiles
     c = (column_tile % G.column_tiles * G.block_n + tl.arange(0, G.block_n))[None, :]
-    n_ok, c_ok = pixel < G.pixels, c < G.channels
+    n_ok, c_ok = pixel < size_of(G.pixels, args, G.wide), c < G.channels
 
     pdl_wait(USE_PDL)
     acc = tl.zeros((G.block_m, G.block_n), ACCUMULATOR)
@@ -152,7 +153,7 @@ def _axes(conv: ConvolutionBackwardData) -> tuple[list[AxisPhases], Table]:
         axes.append(
             AxisPhases(
                 phases=len(found),
-                positions=triton.cdiv(window.size, window.stride),
+                positions=cdiv(window.size, window.stride),
                 tap_step=window.stride // common,
                 output_step=window.dilation // common,
                 table_start=len(table),
@@ -171,7 +172,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     phase_count = math.prod(axis.phases for axis in axes)
     pixels = problem.N * math.prod(axis.positions for axis in axes)
     shape = (pixels, problem.group_channels, problem.group_filters)
-    taps = triton.cdiv(problem.taps, phase_count)
+    taps = cdiv(problem.taps, phase_count)
     batch = problem.groups * phase_count
     loaded = prologue_bytes(group, conv.y), prologue_bytes(group, conv.w)
     found = tile_candidates(shape, batch, conv.operand_type, group.traffic, device, problem.group_filters, taps, loaded)
@@ -185,7 +186,7 @@ def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list
     (d, h, w), table = _axes(conv)
     pixels = problem.N * d.positions * h.positions * w.positions
     G = Constants.of(conv, config, pixels, (pixels, problem.group_channels, problem.group_filters))  # for one tap
-    row_tiles = G.row_tiles * d.phases * h.phases * w.phases
+    row_tiles = cdiv(pixels, config.block_m) * d.phases * h.phases * w.phases
     column_tiles = problem.groups * G.column_tiles
     load_dy = load_hook("load_dy", arguments, image_space(conv.y, problem), conv.y, operands, group.prologue_of(conv.y))
     load_w = load_hook("load_w", arguments, filter_space(problem), conv.w, operands, group.prologue_of(conv.w))
@@ -209,4 +210,4 @@ def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list
     return [main, *epilogue.finishing]
 
 
-DATA_GRADIENT = Engine("data_gradient", (ConvolutionBackwardData,), candidates, lower, TILE_KNOBS, check_tiles)
+DATA_GRADIENT = Engine("data_gradient", (ConvolutionBackwardData,), Tiles, candidates, lower, TILE_KNOBS, check_tiles)

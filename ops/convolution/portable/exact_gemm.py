@@ -37,4 +37,4 @@ def lower(group: Group, config: Tiles, device: Device, scratch: Scratch) -> list
     return implicit_gemm.launches_of(fprop.MainLoop("exact_gemm", group, config, device, scratch, weights), group)
 
 
-EXACT_GEMM = Engine("exact_gemm", (ConvolutionForward,), candidates, lower, TILE_KNOBS, check_tiles)
+EXACT_GEMM = Engine("exact_gemm", (ConvolutionForward,), Tiles, candidates, lower, TILE_KNOBS, check_tiles)

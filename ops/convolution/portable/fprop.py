@@ -11,13 +11,14 @@ import triton.language as tl
 
 from ....layouts import DataType
 from ...codegen.hooks import Arguments, Space, load_hook
-from ...codegen.language import TRITON_TYPES, multiply_add, pdl_wait
+from ...codegen.language import TRITON_TYPES, multiply_add, pdl_wait, size_of
 from ...codegen.names import kernel_name
 from ...engine.protocol import Candidate, require_triton
 from ...engine.tiles import Tiles, prologue_bytes, tile_candidates
 from ...fusion.epilogue import Band, lower_epilogue
 from ...fusion.pointwise import repack
 from ...gemm.copies import channels_last
+from ...ir.size import at_most, cdiv
 from ...ir.tensor import Scratch, Tensor, TensorReordering
 from ...passes.group import Group
 from ...program.device import Device
@@ -80,7 +81,7 @@ def fprop_kernel(
         tap, c, exists = reduction_indices(step, G, 1)
         weights = LOAD_W(args, (k, tl.abs(G.taps - 1 - tap) if G.flips else tap, c), (k_ok, exists, exists))
         acc = multiply_add(inputs, weights, acc, G.tf32)
-    EPILOGUE(args, (acc,), (pixel, k), (pixel < G.pixels, k_ok), (pixel_tile, column_tile))
+    EPILOGUE(args, (acc,), (pixel, k), (pixel < size_of(G.pixels, args, G.wide), k_ok), (pixel_tile, column_tile))
 
 
 def _gemm_shape(problem: Problem) -> tuple[int, int, int]:
@@ -119,7 +120,7 @@ class MainLoop:
         self._registers = None if group.prologue or group.reductions else tiles.registers(operands)
         self.arguments = Arguments()
         self.G = Constants.of(conv, tiles, problem.pixels, _gemm_shape(problem))
-        self.pixel_tiles = self.G.row_tiles
+        self.pixel_tiles = cdiv(problem.pixels, tiles.block_m)
         self.column_tiles = problem.groups * self.G.column_tiles
         self._name = kernel_name(method, group, self.G.tile, self.G.tf32)
 
@@ -142,13 +143,18 @@ class MainLoop:
             "USE_PDL": device.has_pdl,
         }
 
+    def programs(self, per_tile: int, chunk: range | None = None) -> int:
+        """The programs for the pixel tiles of a chunk, or else for all. A small batch may leave a chunk none."""
+        if chunk is None:
+            return self.pixel_tiles * per_tile
+        return at_most((self.pixel_tiles - chunk.start) * per_tile, len(chunk) * per_tile)
+
     def launch(
-        self, gather: Any, load_x: Hook | None, extra: tuple[Leaf, ...] = (), tiles: range | None = None
+        self, gather: Any, load_x: Hook | None, extra: tuple[Leaf, ...] = (), chunk: range | None = None
     ) -> Launch:
-        """The kernel's launch with this gather, over these pixel tiles or else all of them."""
-        tiles = tiles or range(self.pixel_tiles)
-        arguments = (self.arguments.collected(), extra, Immediate(tiles.start))
+        """The kernel's launch with this gather, over a chunk of the pixel tiles or else all of them."""
+        arguments = (self.arguments.collected(), extra, Immediate(chunk.start if chunk else 0))
         constants = {"G": self.G, "GATHER": gather, "LOAD_X": load_x, **self._constants}
-        programs = len(tiles) * self.column_tiles
+        programs = self.programs(self.column_tiles, chunk)
         warps, stages = self.tiles.warps, self.tiles.stages
         return Launch(fprop_kernel, programs, arguments, constants, warps, stages, self._registers, name=self._name)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ...codegen.hooks import Arguments, load_hook
+from ...codegen.language import size_of
 from ...engine.protocol import Engine
 from ...engine.tiles import TILE_KNOBS, Tiles, check_tiles
 from ...ir.tensor import Scratch
@@ -34,7 +35,7 @@ def gather_by_arithmetic(
     h, h_ok = input_position(row, tap // G.w.taps, G.h)
     w, w_ok = input_position(pixel, tap, G.w)
     coords = (plane // G.d.outputs, d, h, w, group * G.channels + c)
-    return LOAD_X(args, coords, (pixel < G.pixels, d_ok, h_ok, w_ok, exists))
+    return LOAD_X(args, coords, (pixel < size_of(G.pixels, args, G.wide), d_ok, h_ok, w_ok, exists))
 
 
 def image_hook(group: Group, arguments: Arguments) -> Hook:
@@ -53,4 +54,4 @@ def launches_of(loop: MainLoop, group: Group) -> list[Launch]:
     return [*loop.before, loop.launch(gather_by_arithmetic, image_hook(group, loop.arguments)), *loop.after]
 
 
-IMPLICIT_GEMM = Engine("implicit_gemm", (ConvolutionForward,), candidates, lower, TILE_KNOBS, check_tiles)
+IMPLICIT_GEMM = Engine("implicit_gemm", (ConvolutionForward,), Tiles, candidates, lower, TILE_KNOBS, check_tiles)

@@ -11,11 +11,12 @@ import triton
 import triton.language as tl
 
 from ...codegen.hooks import Arguments, Space, load_hook
-from ...codegen.language import TRITON_TYPES, multiply_add, pdl_wait
+from ...codegen.language import TRITON_TYPES, multiply_add, pdl_wait, size_of
 from ...codegen.names import kernel_name
 from ...engine.protocol import Candidate, Engine, require_triton
 from ...engine.tiles import TILE_KNOBS, check_tiles, prologue_bytes, tile_candidates
 from ...fusion.epilogue import lower_epilogue
+from ...ir.size import cdiv
 from ...ir.tensor import Scratch
 from ...passes.group import Group
 from ...program.device import Device
@@ -55,26 +56,29 @@ def wgrad_kernel(
     """Sum one tile of dw over one split's pixels. With several splits it stores a partial, and runs no epilogue."""
     # Neighbouring programs sum over the same pixels, so x and dy come from memory once.
     tile = tl.program_id(0)
-    group = tile // (G.column_tiles * G.row_tiles) % G.groups
-    split = (tile // (G.column_tiles * G.row_tiles * G.groups)).to(tl.int64 if G.wide else tl.int32)
-    within_group = (tile // G.column_tiles % G.row_tiles * G.block_m + tl.arange(0, G.block_m))[:, None]
+    ROW_TILES: tl.constexpr = (G.filters + G.block_m - 1) // G.block_m
+    group = tile // (G.column_tiles * ROW_TILES) % G.groups
+    split = (tile // (G.column_tiles * ROW_TILES * G.groups)).to(tl.int64 if G.wide else tl.int32)
+    within_group = (tile // G.column_tiles % ROW_TILES * G.block_m + tl.arange(0, G.block_m))[:, None]
     term = (tile % G.column_tiles * G.block_n + tl.arange(0, G.block_n))[None, :]
     k, k_ok = group * G.filters + within_group, within_group < G.filters
     tap, c, term_ok = term // G.channels, term % G.channels, term < G.taps * G.channels
     visited = tl.abs(G.taps - 1 - tap) if G.flips else tap
+    pixel_count = size_of(G.pixels, args, G.wide)
+    steps = tl.cdiv(pixel_count, G.splits * G.block_k)
 
     pdl_wait(USE_PDL)
     acc = tl.zeros((G.block_m, G.block_n), ACCUMULATOR)
-    for step in range(G.steps):
-        pixels = (split * G.steps + step) * G.block_k + tl.arange(0, G.block_k)
-        gradients = LOAD_DY(args, (pixels[None, :], k), (pixels[None, :] < G.pixels, k_ok))
+    for step in range(steps):
+        pixels = (split * steps + step) * G.block_k + tl.arange(0, G.block_k)
+        gradients = LOAD_DY(args, (pixels[None, :], k), (pixels[None, :] < pixel_count, k_ok))
         pixel = pixels[:, None]
         row = pixel // G.w.outputs
         plane = row // G.h.outputs
         d, d_ok = input_position(plane, visited // (G.w.taps * G.h.taps), G.d)
         h, h_ok = input_position(row, visited // G.w.taps, G.h)
         w, w_ok = input_position(pixel, visited, G.w)
-        masks = (pixel < G.pixels, d_ok, h_ok, w_ok, term_ok)
+        masks = (pixel < pixel_count, d_ok, h_ok, w_ok, term_ok)
         inputs = LOAD_X(args, (plane // G.d.outputs, d, h, w, group * G.channels + c), masks)
         acc = multiply_add(gradients, inputs, acc, G.tf32)
     if G.splits == 1:
@@ -90,12 +94,12 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     conv = group.anchor_as(ConvolutionBackwardFilter)
     problem, operands = conv.problem, conv.operand_type
     rows, columns = problem.group_filters, problem.taps * problem.group_channels
-    large_tiles = problem.groups * triton.cdiv(rows, 128) * triton.cdiv(columns, 128)
+    large_tiles = problem.groups * cdiv(rows, 128) * cdiv(columns, 128)
     most = max(1, min(1024, problem.pixels // (64 * _LEAST_STEPS), MOST_SPLIT_K_BYTES // split_bytes(group)))
     loaded = prologue_bytes(group, conv.y), prologue_bytes(group, conv.x)
     found = []
     for splits in {min(most, max(1, waves * device.multiprocessors // large_tiles)) for waves in (1, 2)}:
-        shape = (rows, columns, triton.cdiv(problem.pixels, splits))
+        shape = (rows, columns, cdiv(problem.pixels, splits))
         extra = split_k_microseconds(group, splits, device) if splits > 1 else 0
         for tiles in tile_candidates(shape, problem.groups * splits, operands, group.traffic, device, loaded=loaded):
             found.append(Candidate(Config._make([*tiles.config, splits]), tiles.microseconds + extra, tiles.notes))
@@ -127,7 +131,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         "EPILOGUE": epilogue,
         "USE_PDL": device.has_pdl,
     }
-    programs = config.splits * problem.groups * G.row_tiles * G.column_tiles
+    programs = config.splits * problem.groups * cdiv(problem.group_filters, config.block_m) * G.column_tiles
     given = (arguments.collected(), tuple(partials))
     name = kernel_name("implicit_gemm", group, G.tile, G.tf32)
     return [Launch(wgrad_kernel, programs, given, constants, config.warps, config.stages, name=name), *after]
@@ -140,4 +144,4 @@ def check(group: Group, config: Config, device: Device) -> None:
 
 
 _KNOBS = {**TILE_KNOBS, "splits": range(1, 1025)}
-FILTER_GRADIENT = Engine("filter_gradient", (ConvolutionBackwardFilter,), candidates, lower, _KNOBS, check)
+FILTER_GRADIENT = Engine("filter_gradient", (ConvolutionBackwardFilter,), Config, candidates, lower, _KNOBS, check)

@@ -72,4 +72,4 @@ def rewriting_engine(name: str, rewrite: Rewrite, inner: Engine) -> Engine:
 
     directions = (ConvolutionForward, ConvolutionBackwardData, ConvolutionBackwardFilter)
     anchors = tuple(kind for kind in directions if issubclass(kind, inner.anchors))
-    return Engine(name, anchors, candidates, lower, inner.knobs, check, inner.portable)
+    return Engine(name, anchors, inner.config, candidates, lower, inner.knobs, check, inner.portable)

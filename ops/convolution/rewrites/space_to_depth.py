@@ -13,6 +13,7 @@ import triton.language as tl
 
 from ...engine.protocol import Declined
 from ...gemm.problem import ConvAxis
+from ...ir.size import cdiv
 from ...ir.tensor import VECTOR_BYTES, Scratch, Tensor
 from ...passes.group import Group
 from ...program.device import Device
@@ -72,7 +73,7 @@ def in_the_patches(args: tl.tuple, coords: tl.tuple, masks: tl.tuple, P: tl.cons
 
 
 def _filter_axis(window: Window) -> ConvAxis:
-    patches = triton.cdiv(window.taps, window.stride)
+    patches = cdiv(window.taps, window.stride)
     return ConvAxis(window.taps, patches, taps=window.stride, stride=window.stride)
 
 

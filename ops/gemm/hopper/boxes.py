@@ -14,14 +14,21 @@ def axis_origin(tile: gl.tensor, A: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def box_origin(box: gl.tensor, G: gl.constexpr) -> gl.tuple:
-    """The first image, depth, row and column of the box with this number."""
-    row = box // G.w.tiles
+    """The first image, depth, row and column of the box with this number.
+
+    The axis that follows the batch is the outermost in that numbering.
+    """
+    if G.w.tiles == 0:
+        OTHERS: gl.constexpr = G.n.tiles * G.d.tiles * G.h.tiles
+        row, column = box % OTHERS, box // OTHERS
+    else:
+        row, column = box // G.w.tiles, box % G.w.tiles
     plane = row // G.h.tiles
     return (
         axis_origin(plane // G.d.tiles, G.n),
         axis_origin(plane % G.d.tiles, G.d),
         axis_origin(row % G.h.tiles, G.h),
-        axis_origin(box % G.w.tiles, G.w),
+        axis_origin(column, G.w),
     )
 
 

@@ -5,7 +5,15 @@ from typing import NamedTuple
 import triton.language as tl
 
 from ...hopper.tma import Vectors
+from ...ir.size import Size, SizeFormula
 from ..problem import ConvAxis
+
+
+def kernel_axis(axis: ConvAxis) -> ConvAxis:
+    """An axis as a kernel's constant. One that follows the batch has a single tap, and loses all its extents."""
+    if isinstance(axis.outputs, Size):
+        return axis._replace(size=0, outputs=0, tiles=0)
+    return axis
 
 
 class Load(NamedTuple):
@@ -50,6 +58,9 @@ class OutputBuffers(NamedTuple):
 class Constants(NamedTuple):
     """The constexpr `G` of the Hopper kernel."""
 
+    images: SizeFormula
+    columns: SizeFormula
+    """Of the result. If these or the images follow the batch, their axis has 0 for its size, outputs and tiles."""
     n: ConvAxis
     d: ConvAxis
     h: ConvAxis
@@ -79,7 +90,6 @@ class Constants(NamedTuple):
     """Whether a tile is filters x pixels."""
     filters_last: bool
     """Whether w has its filters adjacent, and not its channels."""
-    schedule_row_length: int
     x_vectors: Vectors
     input_vectors: tuple[Vectors, ...]
     output_vectors: tuple[Vectors, ...]

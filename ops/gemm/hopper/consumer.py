@@ -149,7 +149,7 @@ def consumer(
                 request_inputs(inputs, input_buffers, input_barriers, origin, G)
             if LOAD_PLANE is not None:
                 load_plane(args, output_buffers[0], origin, G, LOAD_PLANE)
-            coords, masks = tile_coordinates(origin, G, LAYOUT)
+            coords, masks = tile_coordinates(args, origin, G, LAYOUT)
             fetched = FETCH(args, coords, masks)
             if G.consumers == 2:  # a barrier holds one phase bit, so neither may run a whole ring ahead of the other
                 wait_turn(order_barriers, PIPELINE_TURN, CONSUMER, phase)

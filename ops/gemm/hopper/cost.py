@@ -5,18 +5,19 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import triton
-
 from ...engine.cost import memory_microseconds
 from ...hopper.budgets import CONSUMER_REGISTERS, MIN_STAGES
+from ...ir.buckets import typical_batches
 from ...ir.operation import Operation
 from ...ir.pointwise import Pointwise
 from ...ir.pointwise_modes import Kind, PointwiseMode
+from ...ir.size import Size, cdiv, size_at
 from ...program.device import Device
+from ...program.schedule import balance
 from ..copies import repack_microseconds
 from ..problem import ConvAxis
 from .plan import KernelPlan
-from .tiling import balance_tiles, mean_taps, tile_taps
+from .tiling import axis_at, mean_taps, schedule_of
 
 _OTHER_REGISTERS = 36  # of a consumer, beside its sums and vectors
 _LONE_VECTOR = 1.15
@@ -95,33 +96,40 @@ def with_memory(cycles: float, traffic: int, device: Device) -> float:
     return RATES.launch_microseconds + max(busy, moving) + RATES.overlap * min(busy, moving)
 
 
-def microseconds(plan: KernelPlan) -> float:
-    """The estimate for the kernel and the copies before it. Of two consumers, one's epilogue hides under the other."""
-    device, problem = plan.device, plan.problem
-    waves, taps = _busiest_program(plan.tile.walked_axes, plan.tile.filter_tiles, plan.programs)
-    main, epilogue = (
-        taps * plan.shared.pipeline.column_taps * plan.tile.channel_steps * _step_cycles(plan),
+def microseconds(plan: KernelPlan) -> list[float]:
+    """The estimates for the kernel and the copies before it, at each typical batch of the bucket up to its largest.
+
+    Of two consumers, one's epilogue hides under the other.
+    """
+    device, problem, tile = plan.device, plan.problem, plan.tile
+    largest = next((axis.outputs.largest_batch for axis in tile.axes if isinstance(axis.outputs, Size)), 1)
+    per_tap, epilogue = (
+        plan.shared.pipeline.column_taps * tile.channel_steps * _step_cycles(plan),
         _epilogue_cycles(plan),
     )
-    cycles = main + waves * epilogue
-    if plan.config.consumers == 2:
-        cycles = max(main, (cycles - epilogue) / 2) + epilogue
-    copies = repack_microseconds(plan.x_source, plan.paths.x.tensor, device)
-    if not problem.w_is_weights:
-        copies += repack_microseconds(problem.w, plan.paths.w.tensor, device)
-    return copies + with_memory(cycles, _traffic(plan), device)
+    copying_x = repack_microseconds(plan.x_source, plan.paths.x.tensor, device)
+    copying_w = 0 if problem.w_is_weights else repack_microseconds(problem.w, plan.paths.w.tensor, device)
+    found = []
+    for batch in typical_batches(largest):
+        axes = tuple(axis_at(axis, batch) for axis in tile.walked_axes)
+        waves, taps = _busiest_program(axes, tile.filter_tiles, plan.programs)
+        cycles = taps * per_tap + waves * epilogue
+        if plan.config.consumers == 2:
+            cycles = max(taps * per_tap, (cycles - epilogue) / 2) + epilogue
+        found.append(copying_x * batch / largest + copying_w + with_memory(cycles, _traffic(plan, batch), device))
+    return found
 
 
-def _traffic(plan: KernelPlan) -> int:
+def _traffic(plan: KernelPlan, batch: int) -> int:
     """The group's bytes, less those of x that a stride steps over. Memory moves NCHW_VECT_C's vectors in pairs."""
     *outer, columns = plan.tile.axes
     read = math.prod(min(1, axis.taps / axis.stride) for axis in (outer if plan.paths.x.lanes else (*outer, columns)))
-    x = plan.paths.x.tensor
+    x, traffic = plan.paths.x.tensor, size_at(plan.group.traffic, batch)
     if plan.paths.copies_x:
-        return plan.group.traffic
+        return traffic
     if x.vector_count > 1 and columns.box == 1:  # and a box of one column uses half of each pair
         read *= _LONE_VECTOR
-    return plan.group.traffic - int((1 - read) * x.packed_element_count * x.data_type.size)
+    return traffic - int((1 - read) * size_at(x.packed_element_count, batch) * x.data_type.size)
 
 
 def _longer(a: float, b: float) -> float:
@@ -202,11 +210,12 @@ def _spilled_registers(plan: KernelPlan) -> int:
     return max(0, config.accumulator_registers + vectors + _OTHER_REGISTERS - CONSUMER_REGISTERS[plan.warpgroups])
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def _busiest_program(axes: tuple[ConvAxis, ...], filter_tiles: int, programs: int) -> tuple[int, float]:
     """The tiles of the program with the most work, and the sum of their taps."""
-    waves = triton.cdiv(filter_tiles * math.prod(axis.tiles for axis in axes), programs)
+    waves = cdiv(filter_tiles * math.prod(axis.tiles for axis in axes), programs)
     if waves > _FEW_WAVES:
         return waves, waves * math.prod(map(mean_taps, axes))
-    taps = tile_taps(axes, filter_tiles)
-    return waves, max(sum(taps[tile] for tile in row) for row in balance_tiles(taps, programs))
+    schedule = schedule_of(axes, filter_tiles, programs)
+    taps = schedule.costs * schedule.repeats
+    return waves, max(sum(map(taps.__getitem__, row)) for row in balance(taps, programs, schedule.overhead))

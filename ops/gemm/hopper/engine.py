@@ -1,6 +1,8 @@
 """The `hopper_conv` engine: which groups the kernel takes, and which of its configs are worth trying."""
 
 import contextlib
+import math
+import statistics
 from collections.abc import Iterator
 
 from ....layouts import DataType
@@ -67,6 +69,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     require_operands(problem, _OPERAND_TYPES)
     _require_shape(group, problem)
     found: dict[object, Candidate] = {}
+    at_largest = math.inf
     refusals, notes = [], frozenset({NumericalNote.TENSOR_CORE})
     for config in _configs(group, problem):
         try:
@@ -77,10 +80,14 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
         kernel = config._replace(width=0, repack=plan.paths.copies_x), plan.tile.axes  # several knobs can give one
         if kernel not in found:
             unfused = plan.paths.copies_x and bool(group.prologue_of(problem.x))
-            found[kernel] = Candidate(config, cost.microseconds(plan), notes, unfused)
+            estimates = cost.microseconds(plan)
+            at_largest = min(at_largest, estimates[-1])
+            found[kernel] = Candidate(config, statistics.geometric_mean(estimates), notes, unfused)
     if not found:
         raise Declined(refusals[0])
-    return sorted(found.values(), key=lambda candidate: candidate.microseconds)[:_KEPT]
+    # They are ranked over the whole bucket, and then scaled to compare with other engines' estimates for its largest.
+    kept = sorted(found.values(), key=lambda candidate: candidate.microseconds)[:_KEPT]
+    return [c._replace(microseconds=at_largest * (c.microseconds / kept[0].microseconds)) for c in kept]
 
 
 def check(group: Group, config: Config, device: Device) -> None:
@@ -88,4 +95,4 @@ def check(group: Group, config: Config, device: Device) -> None:
     plan_kernel(group, config, device)
 
 
-HOPPER_CONV = Engine("hopper_conv", (ChannelProduct,), candidates, lower, KNOBS, check, portable=False)
+HOPPER_CONV = Engine("hopper_conv", (ChannelProduct,), Config, candidates, lower, KNOBS, check, portable=False)

@@ -42,7 +42,7 @@ def hopper_conv_kernel(
     STORE_PLANE: gl.constexpr,
     USE_PDL: gl.constexpr,
 ) -> None:
-    queue = read_queue(schedule, G.schedule_row_length)
+    queue = read_queue(schedule)
     operands = allocate_operands(w, G)
     order = make_order_barriers(TURNS)
     common_buffers = (first_output_buffer(outputs, G),) if G.buffers.one_for_both_consumers else ()

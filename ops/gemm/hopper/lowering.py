@@ -10,16 +10,16 @@ from ...codegen.names import kernel_name
 from ...fusion.epilogue import Band, lower_epilogue
 from ...fusion.pointwise import repack
 from ...hopper.budgets import CONSUMER_REGISTERS, LAUNCH_REGISTERS, WARPGROUP
-from ...hopper.scheduler import Schedule
 from ...hopper.tma import TmaView
+from ...ir.size import formula_of
 from ...ir.tensor import Scratch, Tensor
 from ...passes.group import Group
 from ...program.device import Device
 from ...program.launch import Argument, Hook, Launch
 from .config import Config
-from .constants import Constants
+from .constants import Constants, kernel_axis
 from .plan import KernelPlan, plan_kernel
-from .tiling import balance_tiles, input_box, tile_taps
+from .tiling import input_box, schedule_of
 from .views import image_map
 
 
@@ -29,7 +29,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     plan = plan_kernel(group, config, device, (scratch.new_id(), scratch.new_id()))
     paths, tile = plan.paths, plan.tile
     copies = copy_operands(group, (plan.problem.w, plan.x_source), (paths.w, paths.x), device, scratch)
-    schedule = Schedule.of(balance_tiles(tile_taps(tile.walked_axes, tile.filter_tiles), plan.programs))
+    schedule = schedule_of(tile.walked_axes, tile.filter_tiles, plan.programs)
 
     args = Arguments()
     fetch = fetch_hook(args, paths.space, paths.epilogue.fetched)
@@ -38,7 +38,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     given, returned = paths.epilogue.given, paths.epilogue.returned
     epilogue = lower_epilogue(group, args, paths.space, bands, device, scratch, plan.problem.blend, given, returned)
     constants = {
-        "G": _constants(plan, schedule),
+        "G": _constants(plan),
         **_prologue_hooks(plan, args),
         "FETCH": fetch,
         "EPILOGUE": epilogue.hook,
@@ -49,7 +49,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     main = Launch(
         hopper_conv_kernel,
         schedule.programs,
-        (x, w, args.collected(), inputs, outputs, schedule.table),
+        (x, w, args.collected(), inputs, outputs, schedule),
         constants,
         config.warps,
         registers=LAUNCH_REGISTERS[plan.warpgroups],
@@ -70,10 +70,12 @@ def copy_operands(
     return launches
 
 
-def _constants(plan: KernelPlan, schedule: Schedule) -> Constants:
+def _constants(plan: KernelPlan) -> Constants:
     config, problem, tile, epilogue = plan.config, plan.problem, plan.tile, plan.paths.epilogue
-    n, d, h, w = tile.walked_axes
+    n, d, h, w = map(kernel_axis, tile.walked_axes)
     return Constants(
+        formula_of(tile.axes[0].outputs),
+        formula_of(tile.axes[-1].outputs),
         n,
         d,
         h,
@@ -97,7 +99,6 @@ def _constants(plan: KernelPlan, schedule: Schedule) -> Constants:
         prologue_warps=plan.prologue_warps,
         transposed=bool(config.transposed),
         filters_last=plan.paths.filters_last,
-        schedule_row_length=schedule.row_length,
         x_vectors=plan.x_vectors,
         input_vectors=tuple(view.vectors(w.box, w.input_dilation) for view in epilogue.staged_inputs),
         output_vectors=tuple(view.vectors(w.box, w.input_dilation) for view in epilogue.staged_outputs),

@@ -9,6 +9,7 @@ import triton
 from ...engine.protocol import Declined
 from ...hopper.budgets import MAX_ACCUMULATOR_REGISTERS, MAX_STAGES, MIN_STAGES, RESERVED_SHARED_BYTES, WARPGROUP
 from ...hopper.tma import SWIZZLE_BYTES, TmaView, Vectors
+from ...ir.size import cdiv, known_divisor
 from ...ir.tensor import Tensor
 from ...passes.group import Group
 from ...program.device import Device
@@ -101,7 +102,7 @@ class KernelPlan:
     def plane_vector(self) -> int:
         """The adjacent pixels of a plane that a thread moves at once, or 0 if no plane is staged."""
         columns = self.tile.axes[-1]
-        return math.gcd(columns.box, columns.outputs, 4) if self.paths.epilogue.output_plane else 0
+        return math.gcd(columns.box, known_divisor(columns.outputs), 4) if self.paths.epilogue.output_plane else 0
 
 
 def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[int, int] = ESTIMATING_IDS) -> KernelPlan:
@@ -148,7 +149,7 @@ def channels_per_step(problem: ImplicitGemmProblem, config: Config, paths: Opera
         if not widths or problem.group_filters % config.block_n:
             raise Declined(f"its tiles do not divide groups of {channels} channels and {problem.group_filters} filters")
     step_cost = (48 if paths.computes_x else 16) // size  # as if each step had this many more channels
-    return min(widths, key=lambda width: triton.cdiv(channels, width) * (width + step_cost))
+    return min(widths, key=lambda width: cdiv(channels, width) * (width + step_cost))
 
 
 def tile_shape(problem: ImplicitGemmProblem, config: Config, paths: OperandPaths, skips_padding: bool) -> TileShape:
@@ -165,8 +166,8 @@ def tile_shape(problem: ImplicitGemmProblem, config: Config, paths: OperandPaths
         walked_axes=(n, d, h._replace(taps=1) if config.halo else h, w),
         loads=loads_of(axes, config.halo),
         block_c=block_c,
-        channel_steps=triton.cdiv(problem.group_channels, block_c),
-        filter_tiles=triton.cdiv(problem.filters, config.block_n),
+        channel_steps=cdiv(problem.group_channels, block_c),
+        filter_tiles=cdiv(problem.filters, config.block_n),
     )
 
 
@@ -191,7 +192,7 @@ def shared_memory_plan(
     if paths.computes_x:
         chunk_rows = min(config.block_m, _PROLOGUE_CHUNK_BYTES * prologue_warps(config) // row_bytes)
         chunks = _prologue_chunks(tile.loads[0].pixels, chunk_rows)
-        x_rows = 16 * triton.cdiv(max(x_rows, sum(chunks)), 16)  # a narrower input lands halfway, at a whole swizzle
+        x_rows = 16 * cdiv(max(x_rows, sum(chunks)), 16)  # a narrower input lands halfway, at a whole swizzle
     panels = tile.block_c // paths.x.lanes if config.halo and paths.x.lanes else 1
     column_taps = sum(len(load.taps) for load in tile.loads)
     if is_resident:

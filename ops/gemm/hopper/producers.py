@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from ...codegen.language import size_of
 from ...hopper.compat import fence_untracked, thread_barrier, tma_load
 from ...hopper.pipeline import PipelineState, advance, first_state, full_barrier, producer_acquire, producer_commit
 from ...hopper.tile_queue import TileQueue, tile_at
@@ -116,13 +117,14 @@ def load_column(
 
 @gluon.jit
 def chunk_coordinates(
-    corner: gl.tuple, FIRST: gl.constexpr, ROWS: gl.constexpr, G: gl.constexpr, LAYOUT: gl.constexpr
+    args: gl.tuple, corner: gl.tuple, FIRST: gl.constexpr, ROWS: gl.constexpr, G: gl.constexpr, LAYOUT: gl.constexpr
 ) -> gl.tuple:
     """The coordinates in x, and the masks, of some rows of a stage."""
     n, d, h, w = box_pixels(FIRST + indices_along(0, ROWS, LAYOUT), G)
     n, d, h, w = corner[0] + n, corner[1] + d * G.d.stride, corner[2] + h * G.h.stride, corner[3] + w * G.w.stride
     c = corner[4] + indices_along(1, G.block_c, LAYOUT)
-    return (n, d, h, w, c), (n < G.n.size, is_inside(d, G.d), is_inside(h, G.h), is_inside(w, G.w), c < G.C)
+    w_ok = is_inside(w, G.w) if G.w.size else w < size_of(G.columns, args)
+    return (n, d, h, w, c), (n < size_of(G.images, args), is_inside(d, G.d), is_inside(h, G.h), w_ok, c < G.C)
 
 
 @gluon.jit
@@ -152,7 +154,7 @@ def prologue_layout(block_c: int, lanes: int, warps: int) -> gl.BlockedLayout:
 def fetch_vectors(args: gl.tuple, channel: gl.tensor, G: gl.constexpr, FETCH: gl.constexpr) -> gl.tuple:
     """The prologue's per-channel inputs, for the step that starts at this channel."""
     LAYOUT: gl.constexpr = prologue_layout(G.block_c, G.x_vectors.lanes, G.prologue_warps)
-    return FETCH(args, *chunk_coordinates((0, 0, 0, 0, channel), 0, G.prologue_chunks[0], G, LAYOUT))
+    return FETCH(args, *chunk_coordinates(args, (0, 0, 0, 0, channel), 0, G.prologue_chunks[0], G, LAYOUT))
 
 
 @gluon.jit
@@ -180,7 +182,7 @@ def compute_column(
             if (chunk + 1) * CHUNKS[0] < LOADS[i].pixels:
                 coming = landing_rows(x, stages, stage, (chunk + 1) * CHUNKS[0], CHUNKS[chunk + 1], G).load(LAYOUT)
             at = rows_below(corner, LOADS[i].start)
-            coords, masks = chunk_coordinates(at, chunk * CHUNKS[0], CHUNKS[chunk], G, LAYOUT)
+            coords, masks = chunk_coordinates(args, at, chunk * CHUNKS[0], CHUNKS[chunk], G, LAYOUT)
             result = zero_outside(gl.broadcast(PROLOGUE(args, (given,) + fetched, coords, masks), given)[0], masks, G)
             thread_barrier()
             typed_stage_rows(stages, stage, chunk * CHUNKS[0], CHUNKS[chunk], stages.dtype, G).store(result)

@@ -84,7 +84,7 @@ def load_plane(
     args: gl.tuple, buffer: gl.shared_memory_descriptor, origin: gl.tuple, G: gl.constexpr, LOAD: gl.constexpr
 ) -> None:
     """Load a tile of an input plane into a buffer."""
-    plane = LOAD(args, *tile_coordinates(origin, G, along_the_pixels(G.plane_vector, G.block_m, G.warps)))
+    plane = LOAD(args, *tile_coordinates(args, origin, G, along_the_pixels(G.plane_vector, G.block_m, G.warps)))
     thread_barrier()
     buffer.store(plane)
     thread_barrier()
@@ -103,5 +103,5 @@ def store_plane(
     LAYOUT: gl.constexpr = along_the_pixels(G.plane_vector, G.block_m, G.warps)
     buffer.store(result)
     thread_barrier()
-    coords, masks = tile_coordinates(origin, G, LAYOUT)
+    coords, masks = tile_coordinates(args, origin, G, LAYOUT)
     STORE(args, (buffer.load(LAYOUT),), coords, masks, ())

@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...codegen.language import size_of
 from ...hopper.wgmma import indices_along
 from .boxes import box_origin, box_pixels
 
@@ -43,7 +44,7 @@ def step_count(origin: gl.tuple, G: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def tile_coordinates(origin: gl.tuple, G: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
+def tile_coordinates(args: gl.tuple, origin: gl.tuple, G: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
     """The coordinates and masks of a tile's elements, as hooks take them."""
     index = indices_along(1 if G.transposed else 0, G.block_m, LAYOUT)
     n, d, h, w = box_pixels(index, G)
@@ -54,5 +55,5 @@ def tile_coordinates(origin: gl.tuple, G: gl.constexpr, LAYOUT: gl.constexpr) ->
         origin[3] + w * G.w.input_dilation,
     )
     k = origin[4] + indices_along(0 if G.transposed else 1, G.block_n, LAYOUT)
-    n_ok = (n < G.n.outputs) & (index < G.box_pixels)
-    return (n, d, h, w, k), (n_ok, d < G.d.outputs, h < G.h.outputs, w < G.w.outputs, k < G.K)
+    n_ok = (n < size_of(G.images, args)) & (index < G.box_pixels)
+    return (n, d, h, w, k), (n_ok, d < G.d.outputs, h < G.h.outputs, w < size_of(G.columns, args), k < G.K)

@@ -8,13 +8,14 @@ extra rows serves a whole column of taps, or with a stride all those that read t
 import functools
 import itertools
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 
-import triton
-
 from ...engine.protocol import Declined
-from ...hopper.scheduler import balance
 from ...hopper.tma import MAX_BOX_REACH, SWIZZLE_ROWS
+from ...ir.buckets import typical_batches
+from ...ir.size import Size, cdiv, size_at
+from ...program.schedule import Schedule
 from ..problem import ConvAxis
 from .constants import Load
 
@@ -25,7 +26,14 @@ _LOAD_SHARE = 0.4  # of a tap's cost, that of loading its pixels
 
 def boxed_axis(axis: ConvAxis, box: int) -> ConvAxis:
     """The axis with its outputs cut into boxes of this size."""
-    return axis._replace(box=box, tiles=axis.input_dilation * triton.cdiv(axis.outputs, box * axis.input_dilation))
+    return axis._replace(box=box, tiles=axis.input_dilation * cdiv(axis.outputs, box * axis.input_dilation))
+
+
+def axis_at(axis: ConvAxis, batch: int) -> ConvAxis:
+    """The axis for one batch size of its bucket."""
+    if isinstance(axis.outputs, Size):
+        return boxed_axis(ConvAxis.identity(size_at(axis.outputs, batch)), axis.box)
+    return axis
 
 
 def origins(axis: ConvAxis) -> list[int]:
@@ -37,20 +45,20 @@ def origins(axis: ConvAxis) -> list[int]:
 def live_taps(axis: ConvAxis) -> list[range]:
     """For each box along an axis, the taps that the kernel visits."""
     if axis.taps == axis.input_dilation == 1 or not axis.skips_padding:
-        return [range(axis.taps)] * axis.tiles
+        return [range(axis.taps)] * int(axis.tiles)
     found = []
     for origin in origins(axis):
         last = min(origin + (axis.box - 1) * axis.input_dilation, axis.outputs - 1)
-        first = triton.cdiv(max(axis.padding - last * axis.stride, 0), axis.dilation)
+        first = cdiv(max(axis.padding - last * axis.stride, 0), axis.dilation)
         first += (axis.padding - origin - first) % axis.input_dilation
         reach = (axis.size - 1) * axis.input_dilation + 1 + axis.padding - origin * axis.stride
-        found.append(range(first, min(triton.cdiv(max(reach, 0), axis.dilation), axis.taps), axis.input_dilation))
+        found.append(range(first, min(cdiv(max(reach, 0), axis.dilation), axis.taps), axis.input_dilation))
     return found
 
 
 def mean_taps(axis: ConvAxis) -> float:
     """The taps that a box visits along an axis. Among many boxes, the few that skip some are not counted."""
-    return sum(map(len, live_taps(axis))) / axis.tiles if axis.tiles <= 64 else axis.taps / axis.input_dilation
+    return sum(map(len, live_taps(axis))) / int(axis.tiles) if axis.tiles <= 64 else axis.taps / axis.input_dilation
 
 
 def column_loads(rows: ConvAxis, height: int, slab: int = 1) -> tuple[Load, ...]:
@@ -106,9 +114,11 @@ def choose_box(
         raise Declined(f"a halo needs up to {_MOST_HALO_TAPS} rows of taps, some of which read the same rows of x")
 
     @functools.cache
-    def along(position: int, size: int) -> tuple[int, float]:
+    def along(position: int, size: int) -> tuple[float, float]:
         """The boxes of this size along one axis, and the taps that they visit in all."""
         axis = boxed_axis(conv_axes[position], size)
+        if isinstance(axis.tiles, Size):
+            return _tiles_per_sample(axis.tiles), _tiles_per_sample(axis.tiles)
         if halo and position == 2:
             loads = sum(load.rows for load in column_loads(axis, size)) / size
             return axis.tiles, axis.tiles * ((1 - _LOAD_SHARE) * axis.taps + _LOAD_SHARE * loads)
@@ -119,7 +129,7 @@ def choose_box(
         """The widest first, up to `width`. Then the cheapest, and then the longest along the inner axes."""
         counts = [along(position, size) for position, size in enumerate(box)]
         tiles, taps = math.prod(tiles for tiles, _ in counts), math.prod(taps for _, taps in counts)
-        useful_width = min(box[-1], width, conv_axes[-1].outputs)
+        useful_width = min(box[-1], width, int(conv_axes[-1].outputs))
         return -useful_width, taps + _TILE_OVERHEAD * tiles, *(-size for size in reversed(box))
 
     boxes = _boxes(conv_axes, block_m, exact)
@@ -129,18 +139,23 @@ def choose_box(
     return tuple(map(boxed_axis, conv_axes, best))
 
 
+def _tiles_per_sample(tiles: Size) -> float:
+    """The mean over the bucket's typical batches, since a box of many images is half empty at the smaller ones."""
+    return statistics.fmean(size_at(tiles, batch) / batch for batch in typical_batches(tiles.largest_batch))
+
+
 def _boxes(conv_axes: Sequence[ConvAxis], room: int, exact: bool) -> Iterator[tuple[int, ...]]:
     """The boxes worth ranking that hold at most `room` pixels, or exactly that many."""
     *outer, axis = conv_axes
     longest = min(room, (MAX_BOX_REACH - 1) // (axis.stride * axis.input_dilation) + 1)
-    outputs = triton.cdiv(axis.outputs, axis.input_dilation)
+    outputs = cdiv(int(axis.outputs), axis.input_dilation)
     if not outer:  # the batch takes what is left
         yield (room if exact else min(room, outputs),)
         return
     sizes = {size for size in (2**power for power in range(9)) if size <= longest and size < 2 * outputs}
     if not exact:  # of the other sizes that make equally many boxes, only the smallest can win
         sizes = {min(size, outputs) for size in sizes}
-        sizes |= {triton.cdiv(outputs, triton.cdiv(outputs, size)) for size in range(1, longest + 1)}
+        sizes |= {cdiv(outputs, cdiv(outputs, size)) for size in range(1, longest + 1)}
     for size in sizes:
         yield from ((*box, size) for box in _boxes(outer, room // size, exact))
 
@@ -155,12 +170,9 @@ def _with_room_for_a_halo(boxes: Iterator[tuple[int, ...]], block_m: int, rows: 
             yield n, d, h, w
 
 
-def tile_taps(axes: Sequence[ConvAxis], filter_tiles: int) -> list[int]:
-    """The taps of every tile, in the order in which the kernel numbers them."""
-    counts = (list(map(len, live_taps(axis))) for axis in axes)
-    return [math.prod(taps) for taps in itertools.product(*counts) for _ in range(filter_tiles)]
-
-
-def balance_tiles(taps: Sequence[int], programs: int) -> list[list[int]]:
-    """Each program's tiles, given the `tile_taps`."""
-    return balance(taps, programs, _TILE_OVERHEAD)
+def schedule_of(axes: Sequence[ConvAxis], filter_tiles: int, programs: int) -> Schedule:
+    """The schedule of all the tiles, whose costs are their taps, in the order in which the kernel numbers them."""
+    outermost = len(axes) - 1 if isinstance(axes[-1].outputs, Size) else 0
+    counts = (list(map(len, live_taps(axis))) for position, axis in enumerate(axes) if position != outermost)
+    taps = tuple(math.prod(taps) for taps in itertools.product(*counts) for _ in range(filter_tiles))
+    return Schedule(taps, axes[outermost].tiles, programs, _TILE_OVERHEAD)

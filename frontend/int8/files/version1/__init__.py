@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from .....layouts import fields
 from .....layouts.errors import BadParamError, Error
+from ....pytorch.programs.architecture import Architecture, eval_copy
+from ....pytorch.programs.calls import CPU, Binder
 from ....storage import document
 from ...passes.lowering import check_layout
-from ...tracing.architecture import Architecture, eval_copy
-from ...tracing.calls import CPU, Binder
 from .comparison import compare_and_drop_float_model
 from .layers import parsed
 from .network import FLOAT_MODEL, Network

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .....layouts.errors import NotSupportedError
+from ....pytorch.programs.calls import CPU
+from ....pytorch.programs.nests import filled, flatten
 from ....pytorch.quantized import fake_quantize
 from ...passes.recipe import HIGHEST, LOWEST
-from ...tracing.calls import CPU
-from ...tracing.nests import filled, flatten
 from .layers import OPERATORS, Layer, Source
 
 FLOAT_MODEL = "float_model."

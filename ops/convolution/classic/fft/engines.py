@@ -13,6 +13,7 @@ from ....engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ....engine.notes import NumericalNote
 from ....engine.protocol import Candidate, Declined, Engine, require_triton
 from ....fusion.epilogue import Band, lower_epilogue
+from ....ir.size import cdiv, formula_of
 from ....ir.tensor import Scratch, Tensor
 from ....passes.group import Group
 from ....program.device import Device
@@ -55,9 +56,7 @@ def _blocks(conv: ConvolutionForward, config: WholeConfig | TiledConfig) -> list
         length = min(_fast_length(_needed(window)), longest)
         step = length - window.reach + 1
         axes.append(
-            BlockAxis(
-                length, triton.cdiv(_needed(window) - window.reach + 1, step), step, window.size, window.pre_padding
-            )
+            BlockAxis(length, cdiv(_needed(window) - window.reach + 1, step), step, window.size, window.pre_padding)
         )
     return axes
 
@@ -116,10 +115,11 @@ def lower(group: Group, config: WholeConfig | TiledConfig, device: Device, scrat
         arguments = Arguments()
         load = load_hook("load", arguments, space, tensor, (conv.operand_type, real), group.prologue_of(tensor))
         store = store_hook(arguments, _block_space(signal), signal, real)
-        G = _copy_constants(layout, count * math.prod(lengths), signal.shape[1])
+        rows = count * math.prod(lengths)
+        G = _copy_constants(layout, rows, signal.shape[1])
         constants = {"G": G, "LOAD": load, "STORE": store, "USE_PDL": device.has_pdl}
         name = kernel_name("fft_spread", group, (G.block_rows, G.block_channels))
-        spread = Launch(spread_kernel, _programs(G), (arguments.collected(),), constants, name=name)
+        spread = Launch(spread_kernel, _programs(rows, G), (arguments.collected(),), constants, name=name)
         return spectra, [spread, Transform(signal, spectra)]
 
     depth, height, width = problem.axes_3d
@@ -136,13 +136,13 @@ def lower(group: Group, config: WholeConfig | TiledConfig, device: Device, scrat
     frequencies = math.prod(y_spectra.shape[2:-1])
     tile = (min(8, triton.next_power_of_2(blocks)), min(8, triton.next_power_of_2(problem.group_filters)), 32)
     product = ProductConstants(
-        blocks, problem.groups, problem.group_channels, problem.group_filters, frequencies, *tile
+        formula_of(blocks), problem.groups, problem.group_channels, problem.group_filters, frequencies, *tile
     )
-    programs = problem.groups * math.prod(map(triton.cdiv, (blocks, problem.group_filters, frequencies), tile))
-    pointers = (Pointer(x_spectra), Pointer(w_spectra), Pointer(y_spectra, written=True))
+    programs = problem.groups * math.prod(map(cdiv, (blocks, problem.group_filters, frequencies), tile))
+    given = (Arguments().collected(), Pointer(x_spectra), Pointer(w_spectra), Pointer(y_spectra, written=True))
     name = kernel_name("fft_product", group, tile)
     multiply = Launch(
-        spectral_product_kernel, programs, pointers, {"G": product, "USE_PDL": device.has_pdl}, warps=1, name=name
+        spectral_product_kernel, programs, given, {"G": product, "USE_PDL": device.has_pdl}, warps=1, name=name
     )
 
     outputs = [a._replace(size=w.outputs, spacing=w.stride) for a, w in zip(axes, windows, strict=True)]
@@ -150,11 +150,11 @@ def lower(group: Group, config: WholeConfig | TiledConfig, device: Device, scrat
     arguments = Arguments()
     load = load_hook("load", arguments, _block_space(y_signal), y_signal, real)
     space = Space(group.domain, dict(zip(("pixel", "k"), conv.bands, strict=True)))
-    bands = [Band(["pixel"], 0, triton.cdiv(problem.pixels, G.block_rows)), Band("k", 1, G.channel_tiles)]
+    bands = [Band(["pixel"], 0, cdiv(problem.pixels, G.block_rows)), Band("k", 1, G.channel_tiles)]
     epilogue = lower_epilogue(group, arguments, space, bands, device, scratch, conv.blend)
     constants = {"G": G, "LOAD": load, "STORE": epilogue.hook, "USE_PDL": device.has_pdl}
     name = kernel_name("fft_collect", group, (G.block_rows, G.block_channels))
-    collect = Launch(collect_kernel, _programs(G), (arguments.collected(),), constants, name=name)
+    collect = Launch(collect_kernel, _programs(problem.pixels, G), (arguments.collected(),), constants, name=name)
     return [*w_steps, *x_steps, multiply, Transform(y_spectra, y_signal), collect, *epilogue.finishing]
 
 
@@ -166,13 +166,13 @@ def _copy_constants(axes: Sequence[BlockAxis], rows: int, channels: int) -> Copy
     block_channels = min(16, triton.next_power_of_2(channels))
     d, h, w = axes
     return CopyConstants(
-        d, h, w, rows, channels, 2048 // block_channels, block_channels, triton.cdiv(channels, block_channels)
+        d, h, w, formula_of(rows), channels, 2048 // block_channels, block_channels, cdiv(channels, block_channels)
     )
 
 
-def _programs(G: CopyConstants) -> int:
-    return triton.cdiv(G.rows, G.block_rows) * G.channel_tiles
+def _programs(rows: int, G: CopyConstants) -> int:
+    return cdiv(rows, G.block_rows) * G.channel_tiles
 
 
-FFT = Engine("fft", (ConvolutionForward,), whole_candidates, lower)
-FFT_TILING = Engine("fft_tiling", (ConvolutionForward,), tiled_candidates, lower)
+FFT = Engine("fft", (ConvolutionForward,), WholeConfig, whole_candidates, lower)
+FFT_TILING = Engine("fft_tiling", (ConvolutionForward,), TiledConfig, tiled_candidates, lower)

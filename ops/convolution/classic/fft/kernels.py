@@ -9,7 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ....codegen.language import pdl_wait
+from ....codegen.language import pdl_wait, size_of
+from ....ir.size import SizeFormula
 
 
 class BlockAxis(NamedTuple):
@@ -34,7 +35,7 @@ class CopyConstants(NamedTuple):
     d: BlockAxis
     h: BlockAxis
     w: BlockAxis
-    rows: int
+    rows: SizeFormula
     channels: int
     block_rows: int
     block_channels: int
@@ -44,7 +45,7 @@ class CopyConstants(NamedTuple):
 class ProductConstants(NamedTuple):
     """The constexpr `G` of the spectral product kernel."""
 
-    blocks: int
+    blocks: SizeFormula
     groups: int
     channels: int
     """Input channels per group."""
@@ -84,7 +85,7 @@ def spread_kernel(
     h, h_ok = source_of(block // G.w.blocks, row // G.w.length, G.h)
     d, d_ok = source_of(block // (G.w.blocks * G.h.blocks), row // (G.w.length * G.h.length), G.d)
     n = block // (G.w.blocks * G.h.blocks * G.d.blocks)
-    row_ok, c_ok = row < G.rows, c < G.channels
+    row_ok, c_ok = row < size_of(G.rows, args), c < G.channels
     pdl_wait(USE_PDL)
     STORE(args, (LOAD(args, (n, d, h, w, c), (row_ok, d_ok, h_ok, w_ok, c_ok)),), (row, c), (row_ok, c_ok), slots)
 
@@ -99,18 +100,21 @@ def load_complex(
 
 
 @triton.jit
-def spectral_product_kernel(x: tl.tensor, w: tl.tensor, y: tl.tensor, G: tl.constexpr, USE_PDL: tl.constexpr) -> None:
+def spectral_product_kernel(
+    args: tl.tuple, x: tl.tensor, w: tl.tensor, y: tl.tensor, G: tl.constexpr, USE_PDL: tl.constexpr
+) -> None:
     """y[block, k] is the sum over c of x[block, c] * conj(w[k, c]), at each frequency."""
     FILTER_TILES: tl.constexpr = (G.filters + G.block_filters - 1) // G.block_filters
-    BLOCK_TILES: tl.constexpr = (G.blocks + G.block_blocks - 1) // G.block_blocks
+    blocks = size_of(G.blocks, args)
+    block_tiles = tl.cdiv(blocks, G.block_blocks)
     tile = tl.program_id(0)
     within_group = (tile % FILTER_TILES * G.block_filters + tl.arange(0, G.block_filters))[None, :, None]
-    block = (tile // FILTER_TILES % BLOCK_TILES * G.block_blocks + tl.arange(0, G.block_blocks))[:, None, None]
-    group = tile // (FILTER_TILES * BLOCK_TILES) % G.groups
-    first = tile // (FILTER_TILES * BLOCK_TILES * G.groups) * G.block_frequencies
+    block = (tile // FILTER_TILES % block_tiles * G.block_blocks + tl.arange(0, G.block_blocks))[:, None, None]
+    group = tile // (FILTER_TILES * block_tiles) % G.groups
+    first = tile // (FILTER_TILES * block_tiles * G.groups) * G.block_frequencies
     frequency = (first + tl.arange(0, G.block_frequencies))[None, None, :]
     k = group * G.filters + within_group
-    x_ok = (block < G.blocks) & (frequency < G.frequencies)
+    x_ok = (block < blocks) & (frequency < G.frequencies)
     w_ok = (within_group < G.filters) & (frequency < G.frequencies)
 
     pdl_wait(USE_PDL)
@@ -143,7 +147,7 @@ def collect_kernel(
     block, position = place_of(plane, plane // G.d.size, 0, G.d)
     block, position = place_of(pixel // G.w.size, block, position, G.h)
     block, position = place_of(pixel, block, position, G.w)
-    masks = pixel < G.rows, k < G.channels
+    masks = pixel < size_of(G.rows, args), k < G.channels
     pdl_wait(USE_PDL)
     values = LOAD(args, (block * (G.d.length * G.h.length * G.w.length) + position, k), masks)
     STORE(args, (values,), (pixel, k), masks, slots)

@@ -11,13 +11,14 @@ import triton
 import triton.language as tl
 
 from ....codegen.hooks import Arguments, load_hook
-from ....codegen.language import TRITON_TYPES, cast, multiply_add, pdl_wait
+from ....codegen.language import TRITON_TYPES, cast, multiply_add, pdl_wait, size_of
 from ....codegen.names import kernel_name
 from ....engine.cost import LAUNCH_MICROSECONDS
 from ....engine.notes import NumericalNote
 from ....engine.protocol import Candidate, Declined, Engine, powers_of_two, require_triton
 from ....engine.tiles import check_tiles, tile_candidates
 from ....fusion.epilogue import Band, lower_epilogue
+from ....ir.size import SizeFormula, cdiv, formula_of
 from ....ir.tensor import Scratch
 from ....passes.group import Group
 from ....program.device import Device
@@ -49,7 +50,7 @@ class Constants(NamedTuple):
 
     x: Image
     y: Image
-    tiles: int
+    tiles: SizeFormula
     groups: int
     channels: int
     """Input channels per group."""
@@ -101,7 +102,7 @@ def winograd_kernel(
     tile = (row_tile * G.block_m + tl.arange(0, G.block_m))[:, None]
     group = column_tile // G.filter_tiles
     within_group = (column_tile % G.filter_tiles * G.block_n + tl.arange(0, G.block_n))[None, :]
-    k, tile_ok, k_ok = group * G.filters + within_group, tile < G.tiles, within_group < G.filters
+    k, tile_ok, k_ok = group * G.filters + within_group, tile < size_of(G.tiles, args), within_group < G.filters
 
     pdl_wait(USE_PDL)
     top_left = tl.zeros((G.block_m, G.block_n), ACCUMULATOR)
@@ -161,17 +162,17 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     G = Constants(
         Image(domain.x_tiling),
         Image(domain.y_tiling),
-        tiles=domain.tiles,
+        tiles=formula_of(domain.tiles),
         groups=problem.groups,
         channels=problem.group_channels,
         filters=problem.group_filters,
         block_m=config.block_m,
         block_n=config.block_n,
         block_k=config.block_k,
-        filter_tiles=triton.cdiv(problem.group_filters, config.block_n),
-        steps=triton.cdiv(problem.group_channels, config.block_k),
+        filter_tiles=cdiv(problem.group_filters, config.block_n),
+        steps=cdiv(problem.group_channels, config.block_k),
     )
-    row_tiles, column_tiles = triton.cdiv(domain.tiles, config.block_m), problem.groups * G.filter_tiles
+    row_tiles, column_tiles = cdiv(domain.tiles, config.block_m), problem.groups * G.filter_tiles
     load_x = domain.load("load_x", arguments, image_space(conv.x, problem), conv.x)
     load_w = load_hook("load_w", arguments, filters_space(filters), filters, filters.data_type)
     bands = [Band("ndhw", 0, 4 * row_tiles), Band("c", 1, column_tiles)]
@@ -197,4 +198,4 @@ _KNOBS = {
     "warps": (4, 8),
     "stages": (1, 2, 3),
 }
-WINOGRAD = Engine("winograd", (ConvolutionForward,), candidates, lower, _KNOBS, check_tiles)
+WINOGRAD = Engine("winograd", (ConvolutionForward,), Config, candidates, lower, _KNOBS, check_tiles)

@@ -88,4 +88,6 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     ]
 
 
-WINOGRAD_NONFUSED = Engine("winograd_nonfused", (ConvolutionForward,), candidates, lower, TILE_KNOBS, check_tiles)
+WINOGRAD_NONFUSED = Engine(
+    "winograd_nonfused", (ConvolutionForward,), Config, candidates, lower, TILE_KNOBS, check_tiles
+)

@@ -13,9 +13,10 @@ import triton.language as tl
 
 from .....layouts import DataType
 from ....codegen.hooks import Arguments, Space, load_hook, store_hook
-from ....codegen.language import pdl_wait
+from ....codegen.language import pdl_wait, size_of
 from ....codegen.names import kernel_name
 from ....fusion.epilogue import Band, lower_epilogue
+from ....ir.size import SizeFormula, cdiv, formula_of
 from ....ir.tensor import Scratch, Tensor
 from ....passes.group import Group
 from ....program.device import Device
@@ -47,7 +48,7 @@ class Tiling(NamedTuple):
 class Constants(NamedTuple):
     """The constexpr `G` of the Winograd transform kernel."""
 
-    items: int
+    items: SizeFormula
     channels: int
     block_items: int
     block_channels: int
@@ -111,7 +112,7 @@ def transform_kernel(
     item_tile, channel_tile = tl.program_id(0) // CHANNEL_TILES, tl.program_id(0) % CHANNEL_TILES
     item = (item_tile * G.block_items + tl.arange(0, G.block_items))[:, None]
     c = (channel_tile * G.block_channels + tl.arange(0, G.block_channels))[None, :]
-    ok = item < G.items, c < G.channels
+    ok = item < size_of(G.items, args), c < G.channels
     pdl_wait(USE_PDL)
     half: tl.tuple = ()  # P R^T
     for a in tl.static_range(len(G.left[0])):
@@ -140,7 +141,7 @@ class Domain:
         self.problem = self.conv.problem
         _, h, w = self.problem.windows_3d
         self.along: tuple[Transforms, Transforms] = transforms(m[0], h.taps), transforms(m[1], w.taps)
-        tiles = triton.cdiv(h.outputs, m[0]), triton.cdiv(w.outputs, m[1])
+        tiles = cdiv(h.outputs, m[0]), cdiv(w.outputs, m[1])
         self.x_tiling = Tiling(h.size, w.size, *tiles, m[0], m[1], h.pre_padding, w.pre_padding)
         self.y_tiling = Tiling(h.outputs, w.outputs, *tiles, m[0], m[1], 0, 0)
         self.tiles = self.problem.N * tiles[0] * tiles[1]
@@ -163,14 +164,14 @@ class Domain:
         load = self.load("load_w", arguments, filter_space(problem), self.conv.w)
         store = store_hook(arguments, filters_space(result), result, self.conv.operand_type.register_type)
         G = self._constants("taps", problem.K, problem.group_channels, self.x_tiling)
-        return result, self._launch("winograd_filter", G, arguments, in_filter, in_domain, load, store)
+        return result, self._launch("winograd_filter", problem.K, G, arguments, in_filter, in_domain, load, store)
 
     def by_tile(self, channels: int, data_type: DataType) -> Tensor:
         """A temporary of `[position, group, tile, channel]`."""
         outer = (self.positions, self.problem.groups)
         if not self.planar:
             return self.scratch.tensor([*outer, self.tiles, channels], data_type)
-        padded = self.scratch.tensor([*outer, self.tiles + -self.tiles % 32, channels], data_type, [0, 1, 3, 2])
+        padded = self.scratch.tensor([*outer, cdiv(self.tiles, 32) * 32, channels], data_type, [0, 1, 3, 2])
         return replace(padded, dim=(*outer, self.tiles, channels))
 
     def inputs(self) -> tuple[Tensor, Launch]:
@@ -181,7 +182,7 @@ class Domain:
         load = self.load("load_x", arguments, image_space(self.conv.x, problem), self.conv.x)
         store = store_hook(arguments, _tiles_space(result), result, self.conv.operand_type.register_type)
         G = self._constants("inputs", self.tiles, problem.C, self.x_tiling)
-        return result, self._launch("winograd_input", G, arguments, in_image, in_domain, load, store)
+        return result, self._launch("winograd_input", self.tiles, G, arguments, in_image, in_domain, load, store)
 
     def outputs(self, products: Tensor) -> list[Launch]:
         """The launches that transform products laid out `by_tile` back to y, and run the epilogue."""
@@ -189,11 +190,11 @@ class Domain:
         arguments = Arguments()
         G = self._constants("outputs", self.tiles, problem.K, self.y_tiling)
         load = load_hook("load_products", arguments, _tiles_space(products), products, products.data_type)
-        slots = triton.cdiv(self.tiles, G.block_items) * len(G.left) * len(G.right)
-        bands = [Band("ndhw", 0, slots), Band("c", 1, triton.cdiv(problem.K, G.block_channels))]
+        slots = cdiv(self.tiles, G.block_items) * len(G.left) * len(G.right)
+        bands = [Band("ndhw", 0, slots), Band("c", 1, cdiv(problem.K, G.block_channels))]
         space = image_space(self.conv.y, problem)
         epilogue = lower_epilogue(self.group, arguments, space, bands, self.device, self.scratch, self.conv.blend)
-        main = self._launch("winograd_output", G, arguments, in_domain, in_image, load, epilogue.hook)
+        main = self._launch("winograd_output", self.tiles, G, arguments, in_domain, in_image, load, epilogue.hook)
         return [main, *epilogue.finishing]
 
     def _constants(self, matrix: str, items: int, channels: int, tiling: Tiling) -> Constants:
@@ -201,7 +202,7 @@ class Domain:
         block_channels = min(4 if self.planar and matrix != "taps" else 32, triton.next_power_of_2(channels))
         left, right = (getattr(axis, matrix) for axis in self.along)
         return Constants(
-            items,
+            formula_of(items),
             channels,
             _BLOCK_ELEMENTS // block_channels,
             block_channels,
@@ -211,9 +212,9 @@ class Domain:
             self.conv.desc.flips,
         )
 
-    def _launch(self, method: str, G: Constants, arguments: Arguments, *functions: object) -> Launch:
+    def _launch(self, method: str, items: int, G: Constants, arguments: Arguments, *functions: object) -> Launch:
         """One transform's launch. `functions` are the kernel's SOURCE, DESTINATION, LOAD and STORE."""
-        programs = triton.cdiv(G.items, G.block_items) * triton.cdiv(G.channels, G.block_channels)
+        programs = cdiv(items, G.block_items) * cdiv(G.channels, G.block_channels)
         constants = dict(zip(("SOURCE", "DESTINATION", "LOAD", "STORE"), functions, strict=True))
         constants |= {"G": G, "USE_PDL": self.device.has_pdl}
         name = kernel_name(method, self.group, (G.block_items, G.block_channels))

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ....layouts.errors import BadParamError, NotSupportedError
 from ...storage import document
-from ..tracing.architecture import Architecture
-from ..tracing.calls import Binder, CallSpec
-from ..tracing.nests import Container
 from . import program_json
+from .architecture import Architecture
+from .calls import Binder, CallSpec
+from .nests import Container
 from .values_json import read_nest, read_specs, read_value, slot_count, written_nest, written_spec, written_value
 
 _KINDS = {
@@ -26,12 +26,12 @@ def written(architecture: Architecture) -> tuple[dict[str, Any], dict[str, Tenso
     example = example.with_batch_size(example.batch_size or 1)
     constants: dict[str, Tensor] = {}
     try:
-        if obstacles := list(dict.fromkeys(text for program in programs for text in program_json.obstacles(program))):
+        if obstacles := list(
+            dict.fromkeys(text for program in programs for text in program_json.obstacles(program.steps))
+        ):
             raise NotSupportedError(", ".join(obstacles))
         value = {
-            "signature": list(map(_written_parameter, architecture.binder.signature.parameters.values())),
-            "arguments": written_nest(example.arguments),
-            "inputs": dict(zip(example.names, map(written_spec, example.specs), strict=True)),
+            **written_call(architecture.binder, example),
             "weights": {name: written_spec(spec) for name, spec in architecture.specs.items()},
             "programs": [program_json.written(program, constants) for program in programs],
         }
@@ -40,20 +40,34 @@ def written(architecture: Architecture) -> tuple[dict[str, Any], dict[str, Tenso
     return value, constants
 
 
-def read(value: object, constants: Mapping[str, Tensor]) -> Architecture:
-    record = document.record(value, "its architecture", ("signature", "arguments", "inputs", "weights", "programs"))
+def written_call(binder: Binder, example: CallSpec) -> dict[str, Any]:
+    """The signature of a model's `forward`, and a call of it."""
+    return {
+        "signature": list(map(_written_parameter, binder.signature.parameters.values())),
+        "arguments": written_nest(example.arguments),
+        "inputs": dict(zip(example.names, map(written_spec, example.specs), strict=True)),
+    }
+
+
+def read_call(record: Mapping[str, Any]) -> tuple[Binder, CallSpec]:
+    """The call's tensors are on the CPU."""
     signature = _read_signature(record["signature"])
     arguments, inputs = read_nest(record["arguments"]), read_specs(record["inputs"], "its inputs")
     if not isinstance(arguments, Container) or not set(arguments.keys or [None]) <= signature.parameters.keys():
         raise BadParamError("its example's arguments do not fit its signature")
     if not inputs or slot_count(arguments) != len(inputs):
         raise BadParamError("its example's arguments do not fit its inputs")
-    example = CallSpec(arguments, tuple(inputs), tuple(inputs.values()))
+    return Binder(signature), CallSpec(arguments, tuple(inputs), tuple(inputs.values()))
+
+
+def read(value: object, constants: Mapping[str, Tensor]) -> Architecture:
+    record = document.record(value, "its architecture", ("signature", "arguments", "inputs", "weights", "programs"))
+    binder, example = read_call(record)
     specs = read_specs(record["weights"], "its weights")
     if not (programs := document.array(record["programs"], "its programs")):
         raise BadParamError("it holds no program")
     stored = tuple(program_json.read(program, example, specs, constants) for program in programs)
-    return Architecture(Binder(signature), specs, example=example, stored=stored)
+    return Architecture(binder, specs, example=example, stored=stored)
 
 
 def _written_parameter(parameter: inspect.Parameter) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule
 from torch.fx.node import map_aggregate
 
-from ...pytorch.tracing import inference_graph, pad_circular
+from ..tracing import inference_graph, pad_circular
 from .program import Program, Ref, Step
 
 aten = torch.ops.aten

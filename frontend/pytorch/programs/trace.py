@@ -2,38 +2,31 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from ....layouts.errors import NotSupportedError
-from ....ops.runtime.torch_private import fake_tensor_mode
+from ....ops.runtime.torch_private import fake_tensor_mode, free_size
 from .calls import Call, CallSpec, Spec
+from .conditions import SymbolicSizes
 from .functional import functional
 from .nests import Nest, filled
-from .program import OWN_DEVICE, Program
+from .program import OWN_DEVICE, Conditions, Program
 
 aten = torch.ops.aten
 
 
-@dataclass(frozen=True)
-class Trace:
-    """A graph that writes to nothing. After the model's own outputs come the new values of what `forward` writes."""
+class Ending(NamedTuple):
+    """What becomes of a graph's outputs. After the model's own come the new values of what `forward` writes."""
 
-    module: GraphModule
-    """It takes the call's tensors, and then the buffers that `forward` writes. Other weights are its attributes."""
     output_count: int
-    """How many of the graph's outputs are the model's."""
+    """How many of them are the model's."""
     result: Nest
-    buffers: tuple[str, ...]
-    """The names of the buffers among its inputs."""
     written: tuple[int, ...]
     """For each further output, the input that it is the new value of."""
-
-    def inputs(self, call: Call, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        return call.tensors + [tensors[name] for name in self.buffers]
 
     def finish(self, outputs: Sequence[Any], inputs: Sequence[Tensor]) -> Any:
         """Write what `forward` writes, and return what it returns."""
@@ -43,6 +36,29 @@ class Trace:
             for index, value in zip(self.written, outputs[self.output_count :], strict=True):
                 inputs[index].detach().copy_(value)
         return filled(self.result, iter(outputs))
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A graph that writes to nothing."""
+
+    module: GraphModule
+    """It takes the call's tensors, and then the buffers that `forward` writes. Other weights are its attributes."""
+    buffers: tuple[str, ...]
+    """The names of the buffers among its inputs."""
+    ending: Ending
+    key: CallSpec
+    conditions: tuple[Conditions, Conditions] | None = None
+    """If its batch is free, what the program assumes of a call, and what tracing that assumed."""
+
+    def inputs(self, call: Call, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        return call.tensors + [tensors[name] for name in self.buffers]
+
+    def serves(self, batch: int) -> bool:
+        """Whether its batch is free, and may have this size."""
+        own = (self.key.batch_size,)
+        shapes = [(batch, *spec.shape[1:]) if spec.shape[:1] == own else spec.shape for spec in self.key.specs]
+        return self.conditions is not None and all(each.hold_for(shapes) for each in self.conditions)
 
 
 def _lies_in(output: Any, memory: set[int]) -> bool:
@@ -55,16 +71,24 @@ def trace_of(
     dtypes: Sequence[torch.dtype],
     specs: Mapping[str, Spec],
     tensors: Mapping[str, Tensor],
+    frees_batch: bool = False,
 ) -> Trace:
-    """`dtypes` are the types in which the program takes the call's tensors, and `specs` describe its weights."""
+    """`dtypes` are the types in which the program takes the call's tensors, and `specs` describe its weights.
+
+    With `frees_batch`, the batch size is a symbol, unless the program needs it as a number.
+    """
     values = [tensors.get(name, specs[name].empty("meta")) for name in program.weights]
     values += [c.value.to(key.device if c.device == OWN_DEVICE else c.device) for c in program.constants]
-    with fake_tensor_mode():
-        given = [spec.empty() for spec in key.specs]
+    mode = fake_tensor_mode()
+    batch = free_size(mode, key.batch_size or 1) if frees_batch else None
+    with mode:
+        given = [spec.empty() for spec in (key if batch is None else key.with_batch_size(batch)).specs]
+        sizes = SymbolicSizes(given)
         inputs = [x.to(dtype) for x, dtype in zip(given, dtypes, strict=True)]
         inputs += [specs[name].empty(key.device) for name in program.weights]
         inputs += [Spec.of(constant).empty() for constant in values[len(program.weights) :]]
     module = functional(program, inputs, key.device)
+    is_free = batch is not None and batch.node.expr.is_Symbol
 
     graph = module.graph
     placeholders, writes = graph.find_nodes(op="placeholder"), _take_out_writes(graph)
@@ -78,7 +102,8 @@ def trace_of(
     _cast_at_the_ends(graph, dict(zip(arguments, given, strict=True)), len(program.outputs))
     _make_attributes(module, {node: value for node, value in zip(weights, values, strict=True) if node not in writes})
     module.recompile()
-    return Trace(module, len(program.outputs), program.result, tuple(node.meta["name"] for node in buffers), written)
+    names, ending = tuple(node.meta["name"] for node in buffers), Ending(len(program.outputs), program.result, written)
+    return Trace(module, names, ending, key, (program.conditions, sizes.conditions()) if is_free else None)
 
 
 def _take_out_writes(graph: Graph) -> list[Node]:

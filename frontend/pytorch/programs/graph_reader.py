@@ -13,15 +13,18 @@ from torch.fx.node import map_aggregate
 
 from ....layouts.errors import BadParamError, NotSupportedError
 from ....ops.runtime.torch_private import argument_names
-from ...pytorch.nodes import layer_name, operator_name
+from ..nodes import layer_name, operator_name
 from .copies import named_tensors
 from .program import OWN_DEVICE, Constant, Ref, Step
 
 Rewrite = Callable[[Graph], None]
 ROOT = "exported_model"
 """The model's name within the module that is exported."""
-SUBMODULES_HINT = "quantise its submodules one by one, and call them from the float model"
 _IDLE = ("_assert_tensor_metadata", "_set_grad_enabled", "profiler.")
+
+
+class SeveralGraphs(NotSupportedError):
+    """The model has control flow that depends on its data."""
 
 
 class GraphReader:
@@ -74,7 +77,7 @@ class GraphReader:
         if node.target is operator.getitem and isinstance(args[0], tuple):  # of such a block
             return args[0][args[1]]
         if any(isinstance(argument, GraphModule) for argument in args):
-            raise NotSupportedError(f"torch cannot trace the model to one graph: it calls {name}; {SUBMODULES_HINT}")
+            raise SeveralGraphs(f"torch cannot trace the model to one graph: it calls {name}")
         if "device" in kwargs and "dtype" in argument_names(node.target) and isinstance(node.meta.get("val"), Tensor):
             if "dtype" not in argument_names(node.target)[: len(args)]:
                 kwargs = {**kwargs, "dtype": node.meta["val"].dtype}  # the default type may change

@@ -33,10 +33,17 @@ class Spec(NamedTuple):
         """Of the tensor's cast to a type."""
         return self._replace(stride=self.empty("meta").to(dtype).stride(), dtype=dtype)
 
-    def resized(self, shape: Sequence[int]) -> "Spec":
-        """A dense tensor of another shape, whose axes lie in the same order."""
-        dense = torch.empty_permuted(shape, self.empty("meta").dim_order(), device="meta")
-        return self._replace(shape=dense.shape, stride=dense.stride())
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes from the outermost in memory to the innermost."""
+        return self.empty("meta").dim_order()
+
+    def resized(self, shape: Sequence[int], order: Sequence[int] | None = None) -> "Spec":
+        """A dense tensor of another shape, whose axes lie in the same order, or else in this one."""
+        stride, step = [0] * len(shape), 1
+        for axis in reversed(self.order if order is None else order):
+            stride[axis], step = step, step * torch.sym_max(shape[axis], 1)
+        return self._replace(shape=torch.Size(shape), stride=tuple(stride))
 
     def __str__(self) -> str:
         return f"{self.dtype} of shape {list(self.shape)}"

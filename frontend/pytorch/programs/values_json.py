@@ -10,9 +10,9 @@ import torch
 from ....layouts import fields
 from ....layouts.errors import BadParamError, NotSupportedError
 from ...storage import document
-from ..tracing.calls import CPU, Spec
-from ..tracing.nests import Container, Fixed, Nest, Slot, record_type
-from ..tracing.program import OWN_DEVICE, Ref
+from .calls import CPU, Spec
+from .nests import Container, Fixed, Nest, Slot, record_type
+from .program import OWN_DEVICE, Ref
 
 _TORCH_KINDS = (torch.dtype, torch.layout, torch.memory_format)
 _NAMED: dict[str, Any] = {

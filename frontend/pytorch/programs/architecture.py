@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,15 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from ....layouts.errors import BadParamError, Error, NotSupportedError
-from ....ops.runtime.torch_private import cudnn_flags_left_alone, fake_tensors_quiet
+from ....ops.runtime.torch_private import convolution_libraries_off, cudnn_flags_left_alone, fake_tensors_quiet
 from .calls import CPU, Binder, Call, CallSpec, Spec
 from .copies import copied, named_tensors
 from .exporting import exported
-from .graph_reader import SUBMODULES_HINT, Rewrite
+from .graph_reader import Rewrite, SeveralGraphs
 from .nests import without_types
 from .program import Program
 from .trace import Trace, trace_of
 
+QUANTIZING = "quantise its submodules one by one, and call them from the float model"
+EXPORTING = "a bundle needs a model that torch.export can trace as one graph"
+_ALL_AXES = range(64)
 _tracing = threading.RLock()  # torch's tracers keep their state in globals
 
 
@@ -61,6 +64,8 @@ class Architecture:
     """A call that the model was calibrated on."""
     stored: tuple[Program, ...] = ()
     """The programs of the file that it was read from."""
+    advice: str = QUANTIZING
+    """What to tell the user of a model that torch cannot trace."""
 
     @classmethod
     def of(cls, model: nn.Module, rewrite: Rewrite | None = None) -> tuple["Architecture", dict[str, Tensor]]:
@@ -80,13 +85,21 @@ class Architecture:
         """With this call as the example, whose float types later calls are cast to."""
         return replace(self, example=call.key, stored=())
 
-    def traced(self, call: Call, tensors: Mapping[str, Tensor]) -> Trace:
-        """The graph for calls like this one. A weight that `tensors` lacks is bound to a meta tensor."""
+    def traced(self, call: Call, tensors: Mapping[str, Tensor], frees_batch: bool = False) -> Trace:
+        """The graph for calls like this one. A weight that `tensors` lacks is bound to a meta tensor.
+
+        With `frees_batch`, it serves other batch sizes too, as far as the model's code treats them alike.
+        """
         key = self._in_example_types(call.key)
-        with _plain_torch(key.device):
-            program = self._stored_program(key) if self.model is None else self._exported(key)
+        with _plain_torch(key.device), convolution_libraries_off() if frees_batch else contextlib.nullcontext():
+            if self.model is None:
+                program = self._stored_program(key)
+            else:
+                program = self._most_general(key, [[0]]) if frees_batch else self._exported(key)
+            dtypes, other = [spec.dtype for spec in key.specs], key.with_batch_size((key.batch_size or 0) + 1)
+            frees_batch = frees_batch and program.conditions.hold_for([spec.shape for spec in other.specs])
             try:
-                return trace_of(program, call.key, [spec.dtype for spec in key.specs], self.specs, tensors)
+                return trace_of(program, call.key, dtypes, self.specs, tensors, frees_batch)
             except Error:
                 raise
             except Exception as error:  # any of torch's operators may object
@@ -136,14 +149,16 @@ class Architecture:
     def _exported(self, key: CallSpec) -> Program:
         try:
             return exported(self._stand_in(key.device), self.binder, key, self.rewrite)
+        except SeveralGraphs as error:
+            raise NotSupportedError(f"{error}; {self.advice}") from None
         except Error:
             raise
         except Exception as error:  # it runs the model's own code
             raise self._failure(key, error) from error
 
-    def _most_general(self, key: CallSpec) -> Program:
-        """A program for this call that leaves all sizes free, or else the batch size, or else none."""
-        for free_axes in (range(max(len(spec.shape) for spec in key.specs)), [0]):
+    def _most_general(self, key: CallSpec, attempts: Sequence[Container[int]] = (_ALL_AXES, [0])) -> Program:
+        """A program for this call that leaves free the first of these sets of axes that it can, or else none."""
+        for free_axes in attempts:
             with contextlib.suppress(Exception):  # from any code that needs a plain number
                 return exported(self._stand_in(key.device), self.binder, key, self.rewrite, free_axes)
         return self._exported(key)
@@ -165,7 +180,7 @@ class Architecture:
         if refusal := (error if self.model is None else self._eager_error(key)):
             known = f"; it was calibrated on {self.example}" if self.example else ""
             return BadParamError(f"the model cannot take the inputs {key}: {_cause(refusal)}{known}")
-        return NotSupportedError(f"torch cannot trace the model on {key}: {_cause(error)}; {SUBMODULES_HINT}")
+        return NotSupportedError(f"torch cannot trace the model on {key}: {_cause(error)}; {self.advice}")
 
     def _eager_error(self, key: CallSpec) -> Exception | None:
         model, call = self._stand_in(key.device), key.stand_in()

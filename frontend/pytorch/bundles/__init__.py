@@ -1,0 +1,1 @@
+"""Models as bundles, which run with no tracing and no compiling."""

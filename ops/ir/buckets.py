@@ -1,0 +1,30 @@
+"""The buckets of batch sizes. All the sizes of one share their configs and their compiled kernels."""
+
+import bisect
+
+_LARGEST = (0, 1, 4, 16, 64, 128, 256)
+_STEPS_PER_DOUBLING = 4  # beyond those
+
+
+def bucket_of(batch: int) -> range:
+    """The batch sizes that share a bucket with this one. Planning is for the last of them."""
+    if batch <= _LARGEST[-1]:
+        index = bisect.bisect_left(_LARGEST, batch)
+        return range(_LARGEST[index - 1] + 1, _LARGEST[index] + 1)
+    width = 2 ** ((batch - 1).bit_length() - 1) // _STEPS_PER_DOUBLING
+    first = (batch - 1) // width * width + 1
+    return range(first, first + width)
+
+
+def typical_batches(largest: int) -> list[int]:
+    """The sizes by which a bucket's configs are judged: the powers of two that most callers use, and its largest."""
+    bucket = bucket_of(largest)
+    return sorted({largest, *(2**power for power in range(largest.bit_length()) if 2**power in bucket)})
+
+
+def buckets_over(batches: range) -> list[range]:
+    """The buckets that hold these batch sizes, in order."""
+    found = [bucket_of(batches.start)]
+    while found[-1].stop < batches.stop:
+        found.append(bucket_of(found[-1].stop))
+    return found

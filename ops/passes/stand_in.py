@@ -1,0 +1,73 @@
+"""One graph for every batch size.
+
+It is built for a batch of `STAND_IN`, a prime that no other size is a multiple of. So each extent, stride and offset
+that the prime divides follows the batch, and its value for another batch is known.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ..ir.anchor import Anchor
+from ..ir.buckets import bucket_of
+from ..ir.graph import Graph
+from ..ir.operation import Operation
+from ..ir.size import Size, SizeFormula
+from ..ir.tensor import Tensor
+from .group import Batched, Group
+
+STAND_IN = 8191
+
+
+def follows_batch(size: object) -> bool:
+    return type(size) is int and size != 0 and size % STAND_IN == 0
+
+
+def for_batch(size: int, batch: int) -> int:
+    """What a size of the stand-in's graph is for this batch."""
+    return size // STAND_IN * batch if follows_batch(size) else size
+
+
+def graph_for_batch(graph: Graph, batch: int) -> Graph:
+    return Graph(tuple(operation.resized(lambda size: for_batch(size, batch)) for operation in graph.operations))
+
+
+def group_for_batch(group: Group, batch: int) -> Group:
+    """A group of the stand-in's graph for a batch of 2 or more. Its kernels take the size of that same batch."""
+    concrete = group.resized(lambda size: for_batch(size, batch))
+    if not any(map(follows_batch, group.domain)):
+        return concrete
+    sample = Size.of(SizeFormula(1), bucket_of(batch)[-1])
+    return replace(concrete, batched=Batched(group.resized(lambda size: for_batch(size, sample)), batch))
+
+
+def obstacles(groups: Sequence[Group]) -> Iterator[Operation]:
+    """The operations of the stand-in's graph whose kernels cannot serve other batch sizes. Most combine samples."""
+    for group in groups:
+        for operation in group.operations:
+            has_batch = [bool(_batch_axes(tensor)) for tensor in operation.ports.values()]
+            loses_batch = any(has_batch) and not all(map(_batch_axes, operation.outputs))
+            if loses_batch or not all(map(_is_regular, operation.ports.values())):
+                yield operation
+            elif isinstance(operation, Anchor):
+                ports = operation.ports.items()
+                if not all(set(_batch_axes(tensor)).issubset(operation.free_axes(port)) for port, tensor in ports):
+                    yield operation
+
+
+def _batch_axes(tensor: Tensor) -> list[int]:
+    return [axis for axis, extent in enumerate(tensor.shape) if follows_batch(extent)]
+
+
+def _is_regular(tensor: Tensor) -> bool:
+    """Whether it has each sample once, and starts at a place that is fixed or in proportion to the batch."""
+    axes, buffer = _batch_axes(tensor), tensor.storage
+    if len(axes) > 1 or any(follows_batch(tensor.shape[axis] // STAND_IN) for axis in axes):
+        return False
+    if not _batch_axes(buffer):
+        return not follows_batch(tensor.offset)
+    if not axes:  # it picks samples
+        return False
+    if any(follows_batch(factor.stride) for factor in buffer.layout.factors):
+        return tensor.offset % STAND_IN == 0
+    sample_span = buffer.layout.span // STAND_IN
+    return follows_batch(tensor.offset) == (tensor.offset > sample_span)
