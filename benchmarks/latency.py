@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import math
 import multiprocessing
 import os
 import tempfile
@@ -23,11 +24,12 @@ from .case import like
 _CALLS, _ROUNDS = 500, 7
 
 
-def _layer(batch: int, size: int) -> tuple[fe.OperationGraph, dict[fe.Symbol, torch.Tensor]]:
+def _layer(batch: int, size: int, is_scaled: bool = False) -> tuple[fe.OperationGraph, dict[fe.Symbol, Any]]:
     g, examples = fe.GraphBuilder(fe.Handle()), (like(batch, 128, size, size), like(128, 128, 3, 3), like(1, 128, 1, 1))
     x, w, bias = symbols = list(map(g.input_like, examples))
-    y = (x.conv(w, padding=1) + bias).relu().output()
-    return g.build(), dict(zip([*symbols, y], (*examples, examples[0]), strict=True))
+    scales = {g.scalar(torch.float32): 1.0} if is_scaled else {}
+    y = (math.prod(scales, start=x.conv(w, padding=1)) + bias).relu().output()
+    return g.build(), dict(zip([*symbols, y], (*examples, examples[0]), strict=True)) | scales
 
 
 def plan_seconds(tune: bool) -> dict[str, float]:
@@ -45,6 +47,11 @@ def call_microseconds() -> dict[str, float]:
     packs = [fe.VariantPackBuilder().set_data_pointers(data).build() for data in sets]
     plan, (x, w, *_), each = graph.plan(), sets[0].values(), itertools.cycle(packs)
 
+    graph, examples = _layer(1, 4, is_scaled=True)
+    scaled_sets = ([*data.values(), float(number)] for number, data in enumerate(sets))
+    scaled_packs = [fe.VariantPackBuilder().set_uids(list(examples)).set_data_pointers(d).build() for d in scaled_sets]
+    scaled, each_scaled = graph.plan(), itertools.cycle(scaled_packs)
+
     def best(call: Callable[[], object]) -> float:
         times = []
         for _ in range(_ROUNDS):
@@ -56,8 +63,10 @@ def call_microseconds() -> dict[str, float]:
         return round(min(times) / _CALLS * 1e6, 1)
 
     return {
+        "a bound call": best(plan.bind(packs[0])),
         "plan.execute": best(lambda: plan.execute(packs[0])),
         "plan.execute, new addresses": best(lambda: plan.execute(next(each))),
+        "plan.execute, new addresses and a new scalar": best(lambda: scaled.execute(next(each_scaled))),
         "F.conv2d": best(lambda: F.conv2d(x, w, padding=1)),
     }
 

@@ -17,7 +17,6 @@ OLD_NAMES = {
     "frontend.heuristics": "frontend.planning.heuristics",
     "frontend.picture": "frontend.execution.picture",
     "frontend.plan": "frontend.execution.plan",
-    "frontend.plan:_Prepared": "frontend.execution.plan:Held",
     "frontend.reorder": "frontend.execution.reorder",
     "frontend.search.find": "frontend.planning.find",
     "frontend.search.plan_cache": "frontend.planning.plan_cache",

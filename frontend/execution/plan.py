@@ -26,7 +26,7 @@ from . import plan_bundle
 from .binding import Binder, Checked, allocate, check_data, snapshot
 from .engine_config import EngineConfig, dump_config, parse_config
 from .explain import explain
-from .preparing import prepare
+from .preparing import Prepared, prepare
 from .variant_pack import Data, Key, VariantPack, by_id, id_of
 from .weight_pool import WeightPool
 
@@ -43,7 +43,7 @@ class Results(dict[Key, torch.Tensor]):
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class _Prepared:
     """The inputs that a plan holds, and what it keeps of them: packed copies, or else plain copies."""
 
     ids: frozenset[int]
@@ -73,7 +73,7 @@ class ExecutionPlan:
     """A graph compiled for one device. Threads may share a plan."""
 
     engine_config: EngineConfig
-    _prepared: Held | None = field(default=None, repr=False)
+    _prepared: _Prepared | None = field(default=None, repr=False)
     _rest: InitVar[Program | None] = None
     """The steps that are left after preparing, if they are at hand already."""
     _explanation: str | None = field(default=None, compare=False, repr=False)
@@ -85,7 +85,7 @@ class ExecutionPlan:
 
     def __post_init__(self, _rest: Program | None) -> None:
         config = self.engine_config
-        prepared = self._prepared or Held(frozenset(), {})
+        prepared = self._prepared or _Prepared(frozenset(), {})
         program = _rest or config.program.hoist(prepared.ids)[1]
         binder = Binder(config, prepared.ids, program.workspace_size)
         if self.handle.target:
@@ -191,7 +191,7 @@ class ExecutionPlan:
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
         """Write a bundle for `load_plan`: the plan, its compiled kernels and its prepared data."""
-        prepared = self._prepared or Held(frozenset(), {})
+        prepared = self._prepared or _Prepared(frozenset(), {})
         program = self.engine_config.program if self.handle.target else self._executor.program
         saved = plan_bundle.SavedPlan(self.engine_config, program, prepared.ids, prepared.held, self.explain())
         plan_bundle.write(path, saved, overwrite)
@@ -224,9 +224,8 @@ class ExecutionPlan:
                 held[uid] = snapshot(tensor, values)
         ids = frozenset(given) | (self._prepared.ids if self._prepared else frozenset())
         if self.handle.target:
-            return ExecutionPlan(self.engine_config, Held(ids, held))
-        rest, packed = prepare(self._executor.program, held, device, pool)
-        return ExecutionPlan(self.engine_config, Held(ids, packed), rest)
+            return ExecutionPlan(self.engine_config, _Prepared(ids, held))
+        return prepared_plan(self.engine_config, ids, prepare(self._executor.program, held, device, pool))
 
     def explain(self, source: bool = False) -> str:
         """Groups, engines, launches, workspace, and why other engines declined. `source` adds the generated code."""
@@ -276,6 +275,13 @@ class ExecutionPlan:
                     tensor.layout.write(call.buffers[position].detach(), tensor.layout.read(buffers[position]))
 
 
+def prepared_plan(
+    config: EngineConfig, ids: frozenset[int], prepared: Prepared, explanation: str | None = None
+) -> ExecutionPlan:
+    """The plan that is left of a config once the inputs with these ids have been prepared."""
+    return ExecutionPlan(config, _Prepared(ids, prepared.held) if ids else None, prepared.program, explanation)
+
+
 def load_plan(path: PathLike, handle: Handle | None = None) -> ExecutionPlan:
     """The plan that `ExecutionPlan.save` wrote. Nothing is compiled. It holds GPU code, so load only what you trust."""
     handle = Handle.of(handle)
@@ -284,7 +290,7 @@ def load_plan(path: PathLike, handle: Handle | None = None) -> ExecutionPlan:
         rest, held = saved.program.hoist(saved.prepared)[1], saved.held
     else:
         rest, held = prepare(saved.program, saved.held, handle.device)
-    return ExecutionPlan(saved.config, Held(saved.prepared, held) if saved.prepared else None, rest, saved.explanation)
+    return prepared_plan(saved.config, saved.prepared, Prepared(rest, held), saved.explanation)
 
 
 def _items(data: Mapping[Any, Data]) -> Any:

@@ -33,8 +33,7 @@ class Plans:
 
     def __init__(self, graph: OperationGraph, tune: bool, is_stand_in: bool) -> None:
         """With `is_stand_in`, the graph is that of the stand-in batch, and serves all sizes from 2 on."""
-        if is_stand_in and (found := list(stand_in.obstacles(graph.groups))):
-            names = dict.fromkeys(operation.output_tensor.name for operation in found)
+        if is_stand_in and (names := dict.fromkeys(stand_in.obstacles(graph.groups))):
             raise NeedsOneBatchSize(f"{', '.join(names)} would pick or combine samples")
         self.graph, self._tune, self._lock = graph, tune, threading.Lock()
         self._planned: dict[Hashable, tuple[EngineConfig, Program]] = {}

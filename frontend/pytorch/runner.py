@@ -16,7 +16,7 @@ from ...ops.runtime.torch_private import assert_on_device
 from ..classic.call import TensorSpec
 from ..execution.binding import address_of
 from ..execution.guard_cache import picker
-from ..execution.plan import ExecutionPlan, Held
+from ..execution.plan import ExecutionPlan, prepared_plan
 from ..execution.preparing import Prepared, prepare
 from ..planning.batch_plans import Programs
 from ..search.options import torch_allows_tf32
@@ -106,7 +106,7 @@ class _Ready:
 
     def __init__(self, lowered: Lowered, prepared: Prepared, batch: int | None, device: torch.device) -> None:
         ports, self.allows_tf32 = lowered.ports, torch_allows_tf32()
-        self._lowered, self._held, self._batch, self._device = lowered, prepared.held, batch, device
+        self._lowered, self._batch, self._device = lowered, batch, device
         program = prepared.program if batch is None else prepared.program.at(batch)
         self._executor = executor_for(program, device, prepared.held)
         self.inputs = [_spec_at(spec, batch) for spec in ports.inputs]
@@ -136,7 +136,7 @@ class _Ready:
         config, constants = self._lowered.programs.config(self._batch), self._lowered.ports.constants
         if config is None:
             return None
-        return ExecutionPlan(config, Held(constants, self._held) if constants else None, self._executor.program)
+        return prepared_plan(config, constants, Prepared(self._executor.program, self._executor.held))
 
 
 def _spec_at(spec: TensorSpec, batch: int | None) -> TensorSpec:

@@ -6,11 +6,13 @@ that the prime divides follows the batch, and its value for another batch is kno
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import filterfalse
 
 from ..ir.anchor import Anchor
 from ..ir.buckets import bucket_of
 from ..ir.graph import Graph
 from ..ir.operation import Operation
+from ..ir.reduce import Reduce, ReduceKind
 from ..ir.size import Size, SizeFormula
 from ..ir.tensor import Tensor
 from .group import Batched, Group
@@ -34,24 +36,31 @@ def graph_for_batch(graph: Graph, batch: int) -> Graph:
 def group_for_batch(group: Group, batch: int) -> Group:
     """A group of the stand-in's graph for a batch of 2 or more. Its kernels take the size of that same batch."""
     concrete = group.resized(lambda size: for_batch(size, batch))
-    if not any(map(follows_batch, group.domain)):
+    if not any(_batch_axes(tensor) for operation in group.operations for tensor in operation.ports.values()):
         return concrete
     sample = Size.of(SizeFormula(1), bucket_of(batch)[-1])
     return replace(concrete, batched=Batched(group.resized(lambda size: for_batch(size, sample)), batch))
 
 
-def obstacles(groups: Sequence[Group]) -> Iterator[Operation]:
-    """The operations of the stand-in's graph whose kernels cannot serve other batch sizes. Most combine samples."""
+def obstacles(groups: Sequence[Group]) -> Iterator[str]:
+    """The results, by name, of the stand-in's operations that cannot serve other batch sizes."""
     for group in groups:
-        for operation in group.operations:
-            has_batch = [bool(_batch_axes(tensor)) for tensor in operation.ports.values()]
-            loses_batch = any(has_batch) and not all(map(_batch_axes, operation.outputs))
-            if loses_batch or not all(map(_is_regular, operation.ports.values())):
-                yield operation
-            elif isinstance(operation, Anchor):
-                ports = operation.ports.items()
-                if not all(set(_batch_axes(tensor)).issubset(operation.free_axes(port)) for port, tensor in ports):
-                    yield operation
+        for operation in filterfalse(_serves_any_batch, group.operations):
+            yield operation.output_tensor.label or group.stored[-1].name
+
+
+def _serves_any_batch(operation: Operation) -> bool:
+    """A sum over the samples does not, since it may come with constants that were worked out from their number."""
+    tensors = operation.ports.values()
+    if not all(map(_is_regular, tensors)):
+        return False
+    if isinstance(operation, Reduce) and operation.kind in (ReduceKind.MINIMUM, ReduceKind.MAXIMUM):
+        return True
+    if any(map(_batch_axes, tensors)) and not all(map(_batch_axes, operation.outputs)):
+        return False
+    if isinstance(operation, Anchor):
+        return all({*_batch_axes(tensor)} <= {*operation.free_axes(port)} for port, tensor in operation.ports.items())
+    return True
 
 
 def _batch_axes(tensor: Tensor) -> list[int]:

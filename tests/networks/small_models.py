@@ -146,3 +146,15 @@ def densenet(growth=8):
 
     dense = Function(block, layers=nn.ModuleList(layer(count * growth) for count in (1, 2, 3)))
     return settled(nn.Sequential(unit(3, growth, 3), dense, layer(4 * growth, 1), head(growth)))
+
+
+def transformer():
+    """Its attention puts the batch second in memory, and its class token is repeated for each sample."""
+
+    def forward(m, x):
+        tokens = m.patches(x).flatten(2).transpose(1, 2)
+        tokens = torch.cat([m.token.expand(x.shape[0], -1, -1), tokens], 1)
+        return m.norm(tokens + m.attention(tokens, tokens, tokens, need_weights=False)[0])[:, 0]
+
+    parts = {"patches": nn.Conv2d(3, 16, 4, 4), "norm": nn.LayerNorm(16), "token": nn.Parameter(torch.randn(1, 1, 16))}
+    return settled(Function(forward, attention=nn.MultiheadAttention(16, 2, batch_first=True), **parts))
