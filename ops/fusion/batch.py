@@ -4,16 +4,15 @@ A network prepares each layer's weights on every call: a batch norm's scale and 
 One launch for each would take longer than the work does.
 """
 
-import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from ..codegen.language import pdl_wait
-from ..program.launch import Launch, Leaf
+from ..program.launch import Access, Immediate, Launch, Leaf
 from ..program.program import Step
 from .pointwise import pointwise_kernel, tile_of
 
@@ -21,11 +20,12 @@ _MOST_LEAVES = 500  # a launch has 4 KiB for its parameters
 
 
 class Member(NamedTuple):
-    """One of the launches in a batch: its first program, its range of arguments, and its own constants."""
+    """The launches of a batch that differ only in their arguments, and so share their code."""
 
-    first_program: int
-    first_argument: int
-    end_argument: int
+    launches: int
+    programs: int
+    """Of all of them together, like `leaves`."""
+    leaves: int
     G: Any
     EPILOGUE: Any
     is_branch: bool = False
@@ -34,7 +34,8 @@ class Member(NamedTuple):
 class Branch(NamedTuple):
     """Two runs of launches, each a `Member` or a `Branch`."""
 
-    first_program: int
+    programs: int
+    leaves: int
     left: Any
     right: Any
     is_branch: bool = True
@@ -42,15 +43,23 @@ class Branch(NamedTuple):
 
 @triton.jit
 def run_members(args: tl.tuple, program: tl.tensor, M: tl.constexpr) -> None:
-    """Find this program's launch by bisection, since each branch that it passes costs a fetch of instructions."""
+    """Find this program's launch by bisection, since each branch that it passes costs a fetch of instructions.
+
+    Each side is passed only its own arguments. Triton takes seconds over calls that have hundreds.
+    """
     if M.is_branch:
-        if program < M.right.first_program:
-            run_members(args, program, M.left)
+        if program < M.left.programs:
+            run_members(args[0 : M.left.leaves], program, M.left)
         else:
-            run_members(args, program, M.right)
+            run_members(args[M.left.leaves : M.leaves], program - M.left.programs, M.right)
     else:
-        own = args[M.first_argument : M.end_argument]
-        coords, masks, slots = tile_of(program - M.first_program, own, M.G)
+        PROGRAMS: tl.constexpr = M.programs // M.launches
+        LEAVES: tl.constexpr = M.leaves // M.launches
+        own = args[0:LEAVES]
+        for i in tl.static_range(1, M.launches):
+            if program // PROGRAMS == i:
+                own = args[i * LEAVES : (i + 1) * LEAVES]
+        coords, masks, slots = tile_of(program % PROGRAMS, own, M.G)
         M.EPILOGUE(own, (), coords, masks, slots)
 
 
@@ -75,13 +84,16 @@ def batched(steps: Sequence[Step]) -> list[Step]:
 def _merged(steps: Sequence[Step]) -> list[Step]:
     batches: list[list[Launch]] = []
     others = []
+    room = 0
     for step in steps:
         if not (isinstance(step, Launch) and step.kernel is pointwise_kernel):
             others.append(step)
-        elif batches and len(_leaves([*batches[-1], step])) <= _MOST_LEAVES:
-            batches[-1].append(step)
-        else:
-            batches.append([step])
+            continue
+        if (needed := len(_leaves([step]))) > room:
+            batches.append([])
+            room = _MOST_LEAVES
+        batches[-1].append(step)
+        room -= needed
     return [*(batch[0] if len(batch) == 1 else _launch(batch) for batch in batches), *others]
 
 
@@ -92,17 +104,26 @@ def _leaves(launches: Sequence[Launch]) -> tuple[Leaf, ...]:
 def _tree(members: Sequence[Member]) -> Member | Branch:
     if len(members) == 1:
         return members[0]
-    half = len(members) // 2
-    return Branch(members[0].first_program, _tree(members[:half]), _tree(members[half:]))
+    left, right = _tree(members[: len(members) // 2]), _tree(members[len(members) // 2 :])
+    return Branch(left.programs + right.programs, left.leaves + right.leaves, left, right)
+
+
+def _form(leaf: Leaf) -> Hashable:
+    """What a kernel's code depends on."""
+    if isinstance(leaf, Access):
+        return type(leaf), leaf.tensor.data_type, leaf.tensor.is_aligned
+    return leaf.data_type if isinstance(leaf, Immediate) else type(leaf)
 
 
 def _launch(launches: Sequence[Launch]) -> Launch:
-    programs = [0, *itertools.accumulate(launch.programs for launch in launches)]
-    arguments = [0, *itertools.accumulate(len(_leaves([launch])) for launch in launches)]
+    alike: dict[Hashable, list[Launch]] = defaultdict(list)
+    for launch in launches:
+        alike[launch.programs, *launch.constants.values(), *map(_form, launch.leaves)].append(launch)
     members = []
-    for index, launch in enumerate(launches):
-        own = launch.constants["G"], launch.constants["EPILOGUE"]
-        members.append(Member(programs[index], arguments[index], arguments[index + 1], *own))
-    constants = {"MEMBERS": _tree(members), "USE_PDL": launches[0].constants["USE_PDL"]}
+    for first, *others in alike.values():
+        count, constants = 1 + len(others), (first.constants["G"], first.constants["EPILOGUE"])
+        members.append(Member(count, count * first.programs, count * len(_leaves([first])), *constants))
+    tree, leaves = _tree(members), _leaves([launch for found in alike.values() for launch in found])
     warps = max(launch.warps for launch in launches)
-    return Launch(batch_kernel, programs[-1], (_leaves(launches),), constants, warps, name="prepare_weights")
+    named = {"MEMBERS": tree, "USE_PDL": launches[0].constants["USE_PDL"]}
+    return Launch(batch_kernel, tree.programs, (leaves,), named, warps, name="prepare_weights")

@@ -5,8 +5,8 @@ import torch
 
 import tridnn.frontend as fe
 from tridnn.frontend.execution.picture import picture
-from tridnn.frontend.search import tuning
 from tridnn.frontend.storage import tuning_cache
+from tridnn.ops.passes.canonical import canonical_form
 
 H100 = fe.Handle.for_target("h100")
 NAMES = 'stem "input"', "stem\\weight", "stem.relu", "logits"
@@ -42,8 +42,8 @@ def test_generated_source_does_not_depend_on_names():
 
 def test_tuning_is_shared_by_graphs_that_differ_in_names():
     graphs = [block(H100, names)[0] for names in (NAMES, "abcd")]
-    assert tuning_cache.key_for(H100, graphs[0].graph, {}) == tuning_cache.key_for(H100, graphs[1].graph, {})
-    assert tuning._without_ids(graphs[0].groups[0]) == tuning._without_ids(graphs[1].groups[0])
+    assert tuning_cache.graph_key(H100, graphs[0].graph, {}) == tuning_cache.graph_key(H100, graphs[1].graph, {})
+    assert canonical_form(graphs[0].groups[0]) == canonical_form(graphs[1].groups[0])
 
 
 def test_errors_show_names(handle):
