@@ -1,6 +1,8 @@
 """How soon ResNet-50 in fp16 answers: compiled with cold and warm caches, at new batch sizes, and from a bundle."""
 
 import argparse
+import functools
+import gc
 import multiprocessing
 import os
 import statistics
@@ -68,25 +70,40 @@ def first_call() -> dict[str, Any]:
     return {"seconds": seconds, "tridnn_seconds": sum(shares), "is_right": _is_right(y, _exact(model, x))}
 
 
+class _Collections:
+    """The seconds of Python's garbage collections. A full one may start at any allocation, and takes long."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        gc.callbacks.append(self._note)
+
+    def _note(self, phase: str, _: object) -> None:
+        self.seconds += time.perf_counter() * (1 if phase == "stop" else -1)
+
+
 @torch.no_grad()
 def every_batch_size() -> dict[str, Any]:
     """The first call at each size in turn. torch traces again at the second, with the batch left free."""
     model, x = _resnet("cuda", _LARGEST)
-    compiled, results, compiling, others = torch.compile(model, backend=pytorch.backend), [], {}, []
+    compiled, collections = torch.compile(model, backend=pytorch.backend), _Collections()
+    results, compiling, others, without_collections = [], {}, [], []
     with mock.patch.object(compiler, "_compile", wraps=compiler._compile) as compiles:
         for batch in range(1, _LARGEST + 1):
             compiles.reset_mock()
-            y, seconds = _timed(lambda: compiled(x[:batch].detach()))  # noqa: B023 (it is called at once)
+            collections.seconds = 0
+            y, seconds = _timed(functools.partial(compiled, x[:batch].detach()))
             results.append(y)
             if compiles.called:
                 compiling[batch] = {"kernels": compiles.call_count, "seconds": seconds}
             else:
                 others.append(seconds)
+                without_collections.append(round(seconds - collections.seconds, 3))
     exact = _exact(model, x)
     return {
         "sizes_that_compile": compiling,
         "median_seconds_of_others": statistics.median(others),
-        "most_seconds_of_others": max(others),
+        "slowest_of_others": sorted(others)[-5:],
+        "slowest_without_garbage_collection": max(without_collections),
         "is_right": all(_is_right(y, exact[: len(y)]) for y in results),
     }
 
@@ -112,7 +129,7 @@ def load(path: Path) -> dict[str, Any]:
 
     with mock.patch.object(compiler, "_compile", side_effect=AssertionError("a bundle compiles nothing")):
         y, seconds = _timed(first_result)
-        later = [_timed(lambda: loaded[0](x[:batch])) for batch in (1, 2, 7, 16, 33, 65, 129, 256)]  # noqa: B023
+        later = [_timed(functools.partial(loaded[0], x[:batch])) for batch in (1, 2, 7, 16, 33, 65, 129, 256)]
     exact = _exact(model.cuda(), x)
     is_right = all(_is_right(found, exact[: len(found)]) for found in (y, *(found for found, _ in later)))
     return {"seconds": seconds, "most_seconds_of_other_sizes": max(taken for _, taken in later), "is_right": is_right}

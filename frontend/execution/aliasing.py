@@ -14,6 +14,8 @@ from ...ops.ir.view import Concat
 from ...ops.passes.group import Group
 from .engine_config import EngineConfig
 
+_FEW_OUTPUTS = 3
+
 
 class AliasRules:
     """Decides which of a plan's tensors may overlap in memory."""
@@ -22,10 +24,13 @@ class AliasRules:
         self._graph, self._groups, self._tensors = config.graph, config.groups, tensors
         self._is_written = [tensor.id in self._graph.writers for tensor in tensors]
         self._sizes = [tensor.nbytes for tensor in tensors]
+        self._outputs = [(index, tensors[index].nbytes) for index, is_it in enumerate(self._is_written) if is_it]
         self._hazard = functools.lru_cache(maxsize=256 + 2 * len(tensors))(self._find_hazard)
 
     def check(self, addresses: Sequence[int]) -> None:
         """Raise if an output overlaps another tensor unsafely. `addresses` follow the order of the tensors."""
+        if len(self._outputs) <= _FEW_OUTPUTS and self._outputs_are_apart(addresses):
+            return
         sizes = self._sizes
         reach = 0  # the furthest end of any tensor so far
         earlier: list[int] = []
@@ -43,6 +48,17 @@ class AliasRules:
                     self._check_pair(other, index, addresses)
             reach = max(reach, start + sizes[index])
             earlier.append(index)
+
+    def _outputs_are_apart(self, addresses: Sequence[int]) -> bool:
+        """Whether each overlaps only itself. For a few, this is faster than sorting."""
+        overlaps = 0
+        for index, size in self._outputs:
+            start = addresses[index]
+            end = start + size
+            for position, other_size in enumerate(self._sizes):
+                if start - other_size < addresses[position] < end:
+                    overlaps += 1
+        return overlaps == len(self._outputs)
 
     def _check_pair(self, written: int, other: int, addresses: Sequence[int]) -> None:
         reason = self._hazard(written, other, addresses[other] - addresses[written])

@@ -1,8 +1,8 @@
 """Check the data of an execution against the graph's descriptors, before anything is launched."""
 
-import operator
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -106,7 +106,8 @@ def snapshot(tensor: Tensor, data: torch.Tensor) -> torch.Tensor:
     return data.detach().as_strided((tensor.layout.span,), (1,)).clone()
 
 
-class Checked(NamedTuple):
+@dataclass(slots=True)
+class Checked:
     """A call that has passed its checks, in the order of a `Binder`'s tensors."""
 
     buffers: tuple[torch.Tensor, ...]
@@ -125,8 +126,10 @@ class Binder:
         self.tensors = {t.id: t for t in (*config.graph.inputs, *config.graph.outputs) if t.id not in prepared}
         self.buffers = [tensor for tensor in self.tensors.values() if not tensor.is_by_value]
         """The tensors in memory. The outputs come last."""
+        self.first_output = len(self.buffers) - len(config.graph.outputs)
         self._scalars = [(t.id, t.data_type, f"by-value {t.name}") for t in self.tensors.values() if t.is_by_value]
         self._alignments = [tensor.alignment or VECTOR_BYTES for tensor in self.buffers]
+        self._strictest = max(self._alignments)
         self._aliases = AliasRules(config, self.buffers)
         self._guards: GuardCache[bool] = GuardCache()
         self._pickers: dict[tuple[int, ...], tuple[Any, Any]] = {}
@@ -170,10 +173,15 @@ class Binder:
 
     def _check_addresses(self, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...]) -> Sequence[int]:
         """Gives `Checked.unaligned`. Any workspace comes after the buffers."""
-        if min(addresses) < _HIGH_ADDRESS:
+        bits, has_low_address = 0, False
+        for address in addresses:
+            bits |= address
+            if address < _HIGH_ADDRESS:
+                has_low_address = True
+        if has_low_address:
             for data, tensor in zip(tensors, self.buffers, strict=False):
                 address_of(data, tensor.name)
-        unaligned = self._unaligned(addresses) if any(map(operator.mod, addresses, self._alignments)) else ()
+        unaligned = self._unaligned(addresses) if bits % self._strictest else ()
         self._aliases.check(addresses)
         if len(addresses) > len(self.buffers):
             self._check_workspace_address(tensors[-1], addresses)

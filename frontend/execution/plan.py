@@ -183,7 +183,7 @@ class ExecutionPlan:
         outputs = dict(zip(self._executor.buffer_ids, call.buffers, strict=True))
         results = Results({tensor.id: outputs[tensor.id] for tensor in self.engine_config.graph.outputs})
         # Aliases, which stay where they are if the caller's tensors are given other memory.
-        call = call._replace(buffers=tuple(map(torch.Tensor.detach, call.buffers)))
+        call = replace(call, buffers=tuple(map(torch.Tensor.detach, call.buffers)))
         memory = None if memory is None else memory.detach()
         if call.unaligned:
             return BoundPlan(functools.partial(self._run_through_copies, call, memory), results, self.handle.stream)
@@ -257,7 +257,7 @@ class ExecutionPlan:
             workspace = self._memory_of(workspace)
         call = self._binder.check(uids, data, workspace)
         # Counting the writes makes autograd refuse a gradient whose saved values are overwritten.
-        increment_version(call.buffers[-len(self.engine_config.graph.outputs) :])
+        increment_version(call.buffers[self._binder.first_output :])
         if call.unaligned:
             self._run_through_copies(call, workspace)
         else:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ...ops.ir.tensor import VECTOR_BYTES
-from ...ops.passes.stand_in import for_batch
+from ...ops.passes.stand_in import follows_batch, for_batch
 from ...ops.runtime.executor import executor_for
 from ...ops.runtime.torch_private import assert_on_device
 from ..classic.call import TensorSpec
@@ -140,7 +140,7 @@ class _Ready:
 
 
 def _spec_at(spec: TensorSpec, batch: int | None) -> TensorSpec:
-    if batch is None:
+    if batch is None or not any(map(follows_batch, spec.shape + spec.stride)):
         return spec
     shape, stride = (tuple(for_batch(size, batch) for size in sizes) for sizes in (spec.shape, spec.stride))
     return spec._replace(shape=shape, stride=stride)

@@ -1,5 +1,8 @@
 """The terms that every engine's estimate of its time has."""
 
+import statistics
+from collections.abc import Sequence
+
 from ..program.device import Device
 
 LAUNCH_MICROSECONDS = 2.0
@@ -8,3 +11,14 @@ LAUNCH_MICROSECONDS = 2.0
 def memory_microseconds(traffic: int, device: Device) -> float:
     """The time to move this many bytes."""
     return traffic / device.bytes_per_microsecond
+
+
+def over_bucket(estimates: Sequence[Sequence[float]]) -> list[float]:
+    """One time for each config, from its times at the bucket's typical batches, of which the last is the largest.
+
+    Configs rank by their geometric means. Those are scaled so that the best is the least time at the largest
+    batch, which is what all engines estimate.
+    """
+    means = list(map(statistics.geometric_mean, estimates))
+    least = min(times[-1] for times in estimates)
+    return [least * (mean / min(means)) for mean in means]

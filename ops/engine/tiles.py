@@ -1,16 +1,18 @@
 """Tile sizes of the portable kernels: their ranges, and for matrix products a ranking by a model of their cost."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton
 
 from ...layouts import DataType
-from ..ir.size import cdiv
+from ..ir.buckets import typical_batches
+from ..ir.size import cdiv, largest_batch_of, size_at
 from ..ir.tensor import Tensor
 from ..passes.group import Group
 from ..program.device import Device
-from .cost import LAUNCH_MICROSECONDS, memory_microseconds
+from .cost import LAUNCH_MICROSECONDS, memory_microseconds, over_bucket
 from .notes import NumericalNote
 from .protocol import Candidate, Declined, powers_of_two
 
@@ -97,6 +99,8 @@ def tile_candidates(
     `run` is a length that block_k should divide if it can. A tile sums over K `repeats` times. `loaded` has the
     `prologue_bytes` of the left operand and of the right one.
     """
+    largest = largest_batch_of(*shape, batch)
+    sizes = [[size_at(size, each) for size in (*shape, batch, traffic)] for each in typical_batches(largest)]
     found = []
     for tf32 in (0, 1) if operands is DataType.FLOAT else (0,):
         exact_float = operands is DataType.FLOAT and not tf32
@@ -105,9 +109,11 @@ def tile_candidates(
         fitting = {tiles for tiles in options if _shared_bytes(tiles, operands, loaded) <= device.shared_bytes}
         if fitting:  # otherwise the compiler decides, since `_shared_bytes` is only an upper bound
             options = fitting
-        costs = sorted(
-            (_microseconds(tiles, shape, batch, operands, traffic, device, repeats), tiles) for tiles in options
-        )
+        estimates = [
+            [_microseconds(tiles, mnk, count, operands, moved, device, repeats) for *mnk, count, moved in sizes]
+            for tiles in options
+        ]
+        costs = sorted(zip(over_bucket(estimates), options, strict=True))
         found += [Candidate(tiles, cost, notes) for cost, tiles in costs[:_KEPT]]
     return found
 
@@ -163,7 +169,7 @@ def _shared_bytes(tiles: Tiles, operands: DataType, loaded: tuple[int, int]) -> 
 
 def _microseconds(
     tiles: Tiles,
-    shape: tuple[int, int, int],
+    shape: Sequence[int],
     batch: int,
     operands: DataType,
     traffic: int,

@@ -16,10 +16,11 @@ def bucket_of(batch: int) -> range:
     return range(first, first + width)
 
 
-def typical_batches(largest: int) -> list[int]:
-    """The sizes by which a bucket's configs are judged: the powers of two that most callers use, and its largest."""
-    bucket = bucket_of(largest)
-    return sorted({largest, *(2**power for power in range(largest.bit_length()) if 2**power in bucket)})
+def typical_batches(largest: int) -> tuple[int, ...]:
+    """The sizes by which a bucket's configs are judged: its largest and, before that in a wide bucket, two more."""
+    if largest // 2 in bucket_of(largest):
+        return largest // 2, largest * 3 // 4, largest
+    return (largest,)
 
 
 def buckets_over(batches: range) -> list[range]:

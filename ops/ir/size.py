@@ -146,6 +146,11 @@ def size_at(size: int, batch: int) -> int:
     return formula_of(size).at(batch) if isinstance(size, Size) else size
 
 
+def largest_batch_of(*sizes: int) -> int:
+    """That of the bucket that any of these sizes follows, or else 1."""
+    return next((size.largest_batch for size in sizes if isinstance(size, Size)), 1)
+
+
 def at_most(size: int, limit: int) -> int:
     """`min`, for every batch."""
     if isinstance(size, Size):

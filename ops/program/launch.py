@@ -165,7 +165,7 @@ class Launch:
                     return BatchSize(batch)
                 case Schedule():
                     return replace(argument, repeats=size_at(argument.repeats, batch))
-                case Pointer(tensor, written):
+                case Pointer(tensor, written) if tensor_at(tensor) is not tensor:
                     return Pointer(tensor_at(tensor), written)
                 case TensorMap(tensor, shape, strides):
                     shape, strides = (tuple(size_at(size, batch) for size in sizes) for sizes in (shape, strides))

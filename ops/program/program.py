@@ -1,8 +1,7 @@
 """A program is plain data: the steps of a plan and the workspace that they share. Making one needs no GPU."""
 
-import functools
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -66,12 +65,15 @@ class Transform:
 Step = Launch | Evaluation | Transform
 
 
-def steps_at(steps: Iterable[Step], batch: int) -> tuple[Step, ...]:
+def steps_at(steps: Sequence[Step], batch: int) -> tuple[Step, ...]:
     """The steps of a bucket, for one of its batch sizes. They then hold no Size."""
 
-    @functools.cache
+    resized: dict[int, Tensor] = {}  # by identity, since equal descriptors may have different names
+
     def tensor_at(tensor: Tensor) -> Tensor:
-        return tensor.resized(lambda size: size_at(size, batch))
+        if id(tensor) not in resized:
+            resized[id(tensor)] = tensor.resized(lambda size: size_at(size, batch))
+        return resized[id(tensor)]
 
     found: list[Step] = []
     for step in steps:

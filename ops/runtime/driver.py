@@ -7,6 +7,7 @@ strided boxes nor boxes that are not powers of two. It also needs a C compiler. 
 import contextlib
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_double, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Any
@@ -159,19 +160,37 @@ def _interleaved(description: TensorMap) -> list[tuple[int, ...]]:
     ]
 
 
-class _EncodedMap:
+class _Number:
+    """A by-value tensor's parameter."""
+
+    def __init__(self, data_type: DataType) -> None:
+        self.number: Any = _SCALARS[data_type]()
+        self.pointer = ctypes.addressof(self.number)
+
+
+class _Pointer:
+    """A pointer parameter."""
+
+    def __init__(self) -> None:
+        self.address = c_uint64()
+        self.pointer = ctypes.addressof(self.address)
+        self.update: Callable[[], int] | None = None
+        """Takes in a new `address`, and gives the driver's status."""
+
+
+class _EncodedMap(_Pointer):
     """A CUtensorMap. It is encoded once, and after that only its address is replaced."""
 
     def __init__(self, description: TensorMap) -> None:
+        super().__init__()
         self._memory = ctypes.create_string_buffer(256)
-        self.pointer = c_void_p(-(-ctypes.addressof(self._memory) // 128) * 128)
-        self.address = c_uint64()
+        self.pointer = -(-ctypes.addressof(self._memory) // 128) * 128
         size, rank = description.tensor.data_type.size, len(description.shape)
         shape, strides, box, steps = _interleaved(description) if description.interleaved else _plain(description)
         reach = [(count - 1) * step + 1 for count, step in zip(box, steps, strict=True)]
         self._encode = functools.partial(
             _library().cuTensorMapEncodeTiled,
-            self.pointer,
+            c_void_p(self.pointer),
             _MAP_TF32 if description.rounds_to_tf32 else _MAP_TYPES[8 if description.interleaved else size],
             rank,
             self.address,
@@ -184,12 +203,12 @@ class _EncodedMap:
             _L2_PROMOTION_128B,
             0,  # zeros outside the tensor
         )
-        self.update: Callable[[], int] = self._first_update
-        """Takes in a new `address`, and gives the driver's status."""
+        self.update = self._first_update
 
     def _first_update(self) -> int:
         if not (status := self._encode()):
-            self.update = functools.partial(_library().cuTensorMapReplaceAddress, self.pointer, self.address)
+            self.update = functools.partial(_library().cuTensorMapReplaceAddress, c_void_p(self.pointer), self.address)
+            del self._encode
         return status
 
 
@@ -204,63 +223,63 @@ class Parameters:
     """
 
     def __init__(self, address_count: int) -> None:
-        self._slots: list[dict[int, c_uint64]] = [{} for _ in range(address_count)]
-        self._maps: list[list[tuple[int, _EncodedMap]]] = [[] for _ in range(address_count)]
-        self._scalars: dict[int, Any] = {}
-        self._addresses: Sequence[int | None] = (None,) * address_count
+        self._shared: dict[Place, _Pointer] = {}
+        self._targets: list[tuple[int, int, _Pointer]] = []
+        self._scalars: dict[int, _Number] = {}
+        self._unknown = (None,) * address_count
+        self._addresses: Sequence[int | None] = self._unknown
 
-    def pointer(self, place: Place) -> c_uint64:
-        return self._slots[place[0]].setdefault(place[1], c_uint64())
+    def pointer(self, place: Place, description: TensorMap | None = None) -> _Pointer:
+        """A plain pointer to a place, or a tensor map that starts there."""
+        if description is None and place in self._shared:
+            return self._shared[place]
+        target = _EncodedMap(description) if description else self._shared.setdefault(place, _Pointer())
+        self._targets.append((*place, target))
+        return target
 
-    def tensor_map(self, place: Place, description: TensorMap) -> _EncodedMap:
-        encoded = _EncodedMap(description)
-        self._maps[place[0]].append((place[1], encoded))
-        return encoded
-
-    def scalar(self, number: int, data_type: DataType) -> Any:
-        return self._scalars.setdefault(number, _SCALARS[data_type]())
+    def scalar(self, number: int, data_type: DataType) -> _Number:
+        return self._scalars.setdefault(number, _Number(data_type))
 
     def set_addresses(self, addresses: Sequence[int]) -> None:
         """It needs the device's context current."""
         before = self._addresses
         if addresses == before:
             return
-        self._addresses = (None,) * len(before)  # a failure leaves nothing to rely on
-        for address, earlier, slots, maps in zip(addresses, before, self._slots, self._maps, strict=True):
-            if address != earlier:
-                for shift, slot in slots.items():
-                    slot.value = address + shift
-                for shift, encoded in maps:
-                    encoded.address.value = address + shift
-                    if status := encoded.update():
-                        raise _failure(status, "encoding a tensor map")
+        self._addresses = self._unknown  # a failure leaves nothing to rely on
+        for number, shift, target in self._targets:
+            if (address := addresses[number]) != before[number]:
+                target.address.value = address + shift
+                if target.update and (status := target.update()):
+                    raise _failure(status, "encoding a tensor map")
         self._addresses = addresses
 
     def set_scalars(self, values: Sequence[float]) -> None:
         for number, slot in self._scalars.items():
-            slot.value = values[number]
+            slot.number.value = values[number]
 
 
-def immediate(value: float, data_type: DataType = DataType.INT64) -> Any:
+def immediate(value: float, data_type: DataType = DataType.INT64) -> bytes:
     """A parameter that never changes."""
-    return _SCALARS[data_type](value)  # type: ignore[arg-type]
+    return bytes(_SCALARS[data_type](value)).ljust(8, b"\0")  # type: ignore[arg-type]
 
 
 class BoundKernel:
     """A loaded kernel with its parameters laid out. Calls must not overlap, and need the device's context current."""
 
     def __init__(self, launch: Launch, binary: Binary, function: c_void_p, parameter: Callable[[Leaf], Any]) -> None:
-        """`parameter` gives the memory that holds a leaf's value, from `Parameters` or `immediate`."""
+        """`parameter` gives a leaf's value, from `immediate` or from `Parameters` that outlive this kernel."""
         self._name = binary.name
-        self._values: list[Any] = []
+        values = []
         for leaf in launch.leaves:
-            self._values.append(parameter(leaf))
+            values.append(parameter(leaf))
             if isinstance(leaf, TensorMap):  # Triton follows each map with its shape and strides
-                self._values += [*map(c_int32, leaf.shape), *map(c_int64, leaf.strides)]
-        self._values += [c_uint64() for _ in range(binary.parameter_count - len(self._values))]
-        self._parameters = (c_void_p * len(self._values))(
-            *(value.pointer if isinstance(value, _EncodedMap) else ctypes.addressof(value) for value in self._values)
-        )
+                values += map(immediate, (*leaf.shape, *leaf.strides))
+        values += [immediate(0)] * (binary.parameter_count - len(values))
+        # Those that never change lie in one buffer, eight bytes apart.
+        self._fixed = ctypes.create_string_buffer(b"".join(value for value in values if isinstance(value, bytes)))
+        fixed = itertools.count(ctypes.addressof(self._fixed), 8)
+        pointers = (next(fixed) if isinstance(value, bytes) else value.pointer for value in values)
+        self._parameters = (c_void_p * len(values))(*pointers)
         pdl = _LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
         self._config = _LaunchConfig(
             (launch.programs, 1, 1),

@@ -128,7 +128,7 @@ class CudaExecutor(Executor):
         self._parameters = parameters = driver.Parameters(len(self.buffer_ids) + 1)
         places = {uid: (number, 0) for number, uid in enumerate(self.buffer_ids)}
         places |= {uid: (len(self.buffer_ids), offset) for uid, offset in program.offsets.items()}
-        fixed = driver.Parameters(1)  # held tensors lie at their addresses' distance from 0
+        self._fixed = fixed = driver.Parameters(1)  # held tensors lie at their addresses' distance from 0
 
         def parameter(leaf: Leaf) -> Any:
             match leaf:
@@ -143,7 +143,7 @@ class CudaExecutor(Executor):
             uid = leaf.tensor.storage.id
             owner, (number, start) = (parameters, places[uid]) if uid in places else (fixed, (0, held[uid].data_ptr()))
             place = number, start + leaf.tensor.offset * leaf.tensor.data_type.size
-            return owner.tensor_map(place, leaf) if isinstance(leaf, TensorMap) else owner.pointer(place)
+            return owner.pointer(place, leaf if isinstance(leaf, TensorMap) else None)
 
         kernels = {
             launch: driver.BoundKernel(launch, binary, self._context.load(binary), parameter)

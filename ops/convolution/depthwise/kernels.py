@@ -165,10 +165,9 @@ def depthwise_kernel(
 ) -> None:
     """Compute `block_rows` output rows of one tile, for an fprop or a dgrad."""
     channel_tile = tl.program_id(0) % G.channel_tiles
-    column_tile, first = tl.program_id(0) // G.channel_tiles, 0
-    if G.block_rows < G.h.outputs:
-        column_tiles = column_tile_count(args, G)
-        column_tile, first = column_tile % column_tiles, column_tile // column_tiles * G.block_rows
+    column_tiles = column_tile_count(args, G)
+    column_tile = tl.program_id(0) // G.channel_tiles % column_tiles
+    first = tl.program_id(0) // (G.channel_tiles * column_tiles) * G.block_rows
     tile = place(args, column_tile, channel_tile, G)
     n, q, c, n_ok, c_ok = tile
     TAPS: tl.constexpr = G.h.taps * G.w.taps

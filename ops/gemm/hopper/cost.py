@@ -11,7 +11,7 @@ from ...ir.buckets import typical_batches
 from ...ir.operation import Operation
 from ...ir.pointwise import Pointwise
 from ...ir.pointwise_modes import Kind, PointwiseMode
-from ...ir.size import Size, cdiv, size_at
+from ...ir.size import cdiv, largest_batch_of, size_at
 from ...program.device import Device
 from ...program.schedule import balance
 from ..copies import repack_microseconds
@@ -102,7 +102,7 @@ def microseconds(plan: KernelPlan) -> list[float]:
     Of two consumers, one's epilogue hides under the other.
     """
     device, problem, tile = plan.device, plan.problem, plan.tile
-    largest = next((axis.outputs.largest_batch for axis in tile.axes if isinstance(axis.outputs, Size)), 1)
+    largest = largest_batch_of(*(axis.outputs for axis in tile.axes))
     per_tap, epilogue = (
         plan.shared.pipeline.column_taps * tile.channel_steps * _step_cycles(plan),
         _epilogue_cycles(plan),

@@ -1,12 +1,11 @@
 """The `hopper_conv` engine: which groups the kernel takes, and which of its configs are worth trying."""
 
 import contextlib
-import math
-import statistics
 from collections.abc import Iterator
 
 from ....layouts import DataType
 from ...codegen.hooks import INT32_LIMIT
+from ...engine.cost import over_bucket
 from ...engine.notes import NumericalNote
 from ...engine.protocol import Candidate, Declined, Engine
 from ...hopper.support import require_hopper
@@ -18,7 +17,7 @@ from . import cost
 from .config import KNOBS, PLANE_TILES, TILES, Config, check_registers
 from .lowering import lower
 from .paths import full_size, has_pixels_adjacent, operand_paths
-from .plan import channels_per_step, plan_kernel
+from .plan import KernelPlan, channels_per_step, plan_kernel
 
 _OPERAND_TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.INT8, DataType.FLOAT)
 _KEPT = 14
@@ -68,9 +67,8 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     problem = ImplicitGemmProblem.of(group)
     require_operands(problem, _OPERAND_TYPES)
     _require_shape(group, problem)
-    found: dict[object, Candidate] = {}
-    at_largest = math.inf
-    refusals, notes = [], frozenset({NumericalNote.TENSOR_CORE})
+    plans: dict[object, KernelPlan] = {}
+    refusals = []
     for config in _configs(group, problem):
         try:
             plan = plan_kernel(group, config, device)
@@ -78,16 +76,16 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
             refusals.append(str(reason))
             continue
         kernel = config._replace(width=0, repack=plan.paths.copies_x), plan.tile.axes  # several knobs can give one
-        if kernel not in found:
-            unfused = plan.paths.copies_x and bool(group.prologue_of(problem.x))
-            estimates = cost.microseconds(plan)
-            at_largest = min(at_largest, estimates[-1])
-            found[kernel] = Candidate(config, statistics.geometric_mean(estimates), notes, unfused)
-    if not found:
+        plans.setdefault(kernel, plan)
+    if not plans:
         raise Declined(refusals[0])
-    # They are ranked over the whole bucket, and then scaled to compare with other engines' estimates for its largest.
-    kept = sorted(found.values(), key=lambda candidate: candidate.microseconds)[:_KEPT]
-    return [c._replace(microseconds=at_largest * (c.microseconds / kept[0].microseconds)) for c in kept]
+    notes, has_prologue = frozenset({NumericalNote.TENSOR_CORE}), bool(group.prologue_of(problem.x))
+    times = over_bucket(list(map(cost.microseconds, plans.values())))
+    found = [
+        Candidate(plan.config, microseconds, notes, unfused=plan.paths.copies_x and has_prologue)
+        for plan, microseconds in zip(plans.values(), times, strict=True)
+    ]
+    return sorted(found, key=lambda candidate: candidate.microseconds)[:_KEPT]
 
 
 def check(group: Group, config: Config, device: Device) -> None:
