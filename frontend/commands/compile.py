@@ -32,10 +32,12 @@ def run(options: argparse.Namespace) -> int:
     common.check_output(options.output, options.force)
     handle = Handle.for_target(options.target) if options.target else Handle(options.device)
     with common.tf32(not options.no_tf32):
-        if zipfile.is_zipfile(options.file):
+        if options.file.suffix == ".pt2" or zipfile.is_zipfile(options.file):
             _compile_model(options, handle)
         elif options.batch:
-            raise BadParamError("--batch is for a torch.export file; a graph's JSON has fixed sizes")
+            raise BadParamError(
+                f"--batch is for a torch.export file, and {options.file} is none; a graph's JSON has fixed sizes"
+            )
         else:
             plan = document.load(options.file, lambda text: _plan_of(text, handle, options.tune))
             plan.save(options.output, options.force)

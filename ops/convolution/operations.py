@@ -90,6 +90,8 @@ class Convolution(Product):
         keeps_vectors = x.vector_dimension in (-1, first - 1)
         if self.x.view_key != padded.view_key or "x" in self.written or not (is_spatial and keeps_vectors):
             return self
+        if x.data_type is not self.w.data_type and not x.is_virtual:  # only a virtual operand is rounded to match
+            return self
         windows = self.problem.windows
         pre = tuple(window.pre_padding + more for window, more in zip(windows, before[first:], strict=True))
         post = tuple(window.post_padding + more for window, more in zip(windows, after[first:], strict=True))

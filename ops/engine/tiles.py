@@ -8,7 +8,7 @@ import triton
 
 from ...layouts import DataType
 from ..ir.buckets import typical_batches
-from ..ir.size import cdiv, largest_batch_of, size_at
+from ..ir.size import cdiv, estimate_at, largest_batch_of
 from ..ir.tensor import Tensor
 from ..passes.group import Group
 from ..program.device import Device
@@ -100,7 +100,7 @@ def tile_candidates(
     `prologue_bytes` of the left operand and of the right one.
     """
     largest = largest_batch_of(*shape, batch)
-    sizes = [[size_at(size, each) for size in (*shape, batch, traffic)] for each in typical_batches(largest)]
+    sizes = [[estimate_at(size, each) for size in (*shape, batch, traffic)] for each in typical_batches(largest)]
     found = []
     for tf32 in (0, 1) if operands is DataType.FLOAT else (0,):
         exact_float = operands is DataType.FLOAT and not tf32

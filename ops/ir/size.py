@@ -146,6 +146,13 @@ def size_at(size: int, batch: int) -> int:
     return formula_of(size).at(batch) if isinstance(size, Size) else size
 
 
+def estimate_at(size: int, batch: int) -> int:
+    """`size_at`, for an estimate. A Size without a formula is taken to be in proportion to the batch."""
+    if isinstance(size, Size) and size.formula is None:
+        return cdiv(int(size) * batch, size.largest_batch)
+    return size_at(size, batch)
+
+
 def largest_batch_of(*sizes: int) -> int:
     """That of the bucket that any of these sizes follows, or else 1."""
     return next((size.largest_batch for size in sizes if isinstance(size, Size)), 1)

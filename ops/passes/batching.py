@@ -93,7 +93,7 @@ def _roles(group: Group, axis: int) -> Iterator[tuple[Tensor, bool]]:
 def _can_grow(tensor: Tensor, axis: int, batch: int, largest: int) -> bool:
     """Whether a tensor can have more samples with the strides that it has."""
     (extent, stride), *inner = tensor.layout.axes[axis]
-    if extent % batch or tensor.reorder_type is not TensorReordering.NONE:
+    if extent % batch or tensor.dim[axis] % batch or tensor.reorder_type is not TensorReordering.NONE:
         return False
     if max(tensor.layout.span, tensor.packed_element_count) // batch * largest >= _LARGEST_SPAN:
         return False

@@ -76,7 +76,6 @@ def _is_regular(tensor: Tensor) -> bool:
         return not follows_batch(tensor.offset)
     if not axes:  # it picks samples
         return False
-    if any(follows_batch(factor.stride) for factor in buffer.layout.factors):
-        return tensor.offset % STAND_IN == 0
-    sample_span = buffer.layout.span // STAND_IN
-    return follows_batch(tensor.offset) == (tensor.offset > sample_span)
+    extent, stride = next(factor for factor in buffer.layout.factors if follows_batch(factor.extent))
+    is_in_first_sample = tensor.offset == 0 or tensor.offset < extent // STAND_IN * stride
+    return is_in_first_sample != follows_batch(tensor.offset)

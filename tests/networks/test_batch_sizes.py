@@ -18,6 +18,7 @@ from small_models import (
     transformer,
     unet,
 )
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tridnn.frontend as fe
 from tridnn.frontend import classic, int8, pytorch
@@ -51,6 +52,16 @@ def test_one_import_serves_every_size(handle, imports, network, frozen):
     for count in (2, 5, 3) if frozen else (3,):
         x = marked(images(count, device=handle.device))
         torch.testing.assert_close(ours(x), model(x), check_stride=True)
+    assert imports.call_count == 1
+
+
+@on_evaluator
+def test_attention_that_is_spelled_out_takes_a_free_batch(imports):
+    model = transformer().double()
+    with sdpa_kernel(SDPBackend.MATH):
+        ours = compiled(model)
+        for count in (3, 5):
+            torch.testing.assert_close(ours(x := marked(images(count))), model(x))
     assert imports.call_count == 1
 
 

@@ -177,6 +177,12 @@ def test_zero_padding_joins_its_convolution(handle):
     assert (group.anchor.desc.pre_padding, group.anchor.desc.post_padding) == ((3, 1), (1, 2))
 
 
+def test_a_padded_input_of_a_wider_type_than_its_filter(any_handle):
+    x, w = torch.randint(-3, 4, (2, 4, 5, 5)).float(), torch.randint(-3, 4, (4, 4, 3, 3)).half()
+    exact = F.conv2d(x.double(), w.double(), padding=1)
+    check_short(any_handle, lambda x, w: [x.pad([1, 1, 1, 1]).conv(w).output()], [x, w], [exact])
+
+
 def test_a_padded_tensor_that_is_its_own_filter(any_handle):
     x = image(2, 3, 2, 2)
     padded = F.pad(x, (1, 0, 0, 1))

@@ -95,7 +95,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     problem, operands = conv.problem, conv.operand_type
     rows, columns = problem.group_filters, problem.taps * problem.group_channels
     large_tiles = problem.groups * cdiv(rows, 128) * cdiv(columns, 128)
-    most = max(1, min(1024, problem.pixels // (64 * _LEAST_STEPS), MOST_SPLIT_K_BYTES // split_bytes(group)))
+    most = max(1, min(1024, int(problem.pixels) // (64 * _LEAST_STEPS), MOST_SPLIT_K_BYTES // split_bytes(group)))
     loaded = prologue_bytes(group, conv.y), prologue_bytes(group, conv.x)
     found = []
     for splits in {min(most, max(1, waves * device.multiprocessors // large_tiles)) for waves in (1, 2)}:

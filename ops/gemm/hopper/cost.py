@@ -11,7 +11,7 @@ from ...ir.buckets import typical_batches
 from ...ir.operation import Operation
 from ...ir.pointwise import Pointwise
 from ...ir.pointwise_modes import Kind, PointwiseMode
-from ...ir.size import cdiv, largest_batch_of, size_at
+from ...ir.size import cdiv, estimate_at, largest_batch_of
 from ...program.device import Device
 from ...program.schedule import balance
 from ..copies import repack_microseconds
@@ -124,12 +124,12 @@ def _traffic(plan: KernelPlan, batch: int) -> int:
     """The group's bytes, less those of x that a stride steps over. Memory moves NCHW_VECT_C's vectors in pairs."""
     *outer, columns = plan.tile.axes
     read = math.prod(min(1, axis.taps / axis.stride) for axis in (outer if plan.paths.x.lanes else (*outer, columns)))
-    x, traffic = plan.paths.x.tensor, size_at(plan.group.traffic, batch)
+    x, traffic = plan.paths.x.tensor, estimate_at(plan.group.traffic, batch)
     if plan.paths.copies_x:
         return traffic
     if x.vector_count > 1 and columns.box == 1:  # and a box of one column uses half of each pair
         read *= _LONE_VECTOR
-    return traffic - int((1 - read) * size_at(x.packed_element_count, batch) * x.data_type.size)
+    return traffic - int((1 - read) * estimate_at(x.packed_element_count, batch) * x.data_type.size)
 
 
 def _longer(a: float, b: float) -> float:
