@@ -109,6 +109,10 @@ def test_the_custom_fusion_is_one_group():
     assert output.endswith("Both outputs match torch.\n")
 
 
+def test_a_bundle_serves_several_threads():
+    assert output_of("serving.py").endswith("from 4 threads match torch.\n")
+
+
 def test_training_lowers_the_loss():
     first, *_, last = map(float, re.findall(r"loss (\S+)", output_of("training.py")))
     assert last < first / 4

@@ -9,10 +9,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 from support.searching import assert_right, small_graph
 
 import tridnn.frontend as fe
-from tridnn.frontend import cli
+from tridnn.frontend import cli, pytorch
 from tridnn.frontend.execution.engine_config import parse_config
 from tridnn.frontend.storage import files, tuning_cache
 from tridnn.ops.runtime import binaries, store
@@ -83,6 +85,25 @@ def test_the_tuning_format(tuning_file):
     tuning_file.unlink()
     tuning_cache.save(sample(TUNING)["key"], config.graph.tag, config.choices)
     assert as_sampled(tuning_file.read_text()) == sample(TUNING)
+
+
+@pytest.mark.parametrize("name", ["cpu", pytest.param("h100", marks=pytest.mark.gpu)])
+def test_the_bundle_format(name):
+    if name == "h100" and fe.Handle().description.multiprocessors != H100.description.multiprocessors:
+        pytest.skip("needs an H100")
+    model, stored = (
+        pytorch.load(SAMPLES / f"{name}.bundle", "cuda" if name == "h100" else "cpu"),
+        load_file(SAMPLES / "bundle.safetensors"),
+    )
+    for count in (1, 2, 3, 4):
+        found = model(stored["x"][:count].to(model.device))
+        torch.testing.assert_close(found.cpu().double(), stored["y"][:count], atol=2e-3, rtol=2e-3)
+
+
+def test_a_plans_bundle():
+    plan = fe.load_plan(SAMPLES / "plan.bundle", H100)
+    assert [launch.describe() for launch in plan.launches] == ["hopper_fprop_f16_64x16x32, grid 5, block 256"]
+    assert "prepared pointwise_copy" in plan.explain()
 
 
 def test_the_errata_format():
