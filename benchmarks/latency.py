@@ -48,7 +48,7 @@ def call_microseconds() -> dict[str, float]:
     plan, (x, w, *_), each = graph.plan(), sets[0].values(), itertools.cycle(packs)
 
     graph, examples = _layer(1, 4, is_scaled=True)
-    scaled_sets = ([*data.values(), float(number)] for number, data in enumerate(sets))
+    scaled_sets: list[list[torch.Tensor | float]] = [[*data.values(), float(n)] for n, data in enumerate(sets)]
     scaled_packs = [fe.VariantPackBuilder().set_uids(list(examples)).set_data_pointers(d).build() for d in scaled_sets]
     scaled, each_scaled = graph.plan(), itertools.cycle(scaled_packs)
 

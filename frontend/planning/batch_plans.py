@@ -4,7 +4,7 @@ import threading
 from collections.abc import Hashable
 from typing import Protocol
 
-from ...layouts.errors import NotSupportedError
+from ...layouts.errors import Error, NotSupportedError
 from ...ops.ir.buckets import bucket_of
 from ...ops.passes import stand_in
 from ...ops.program.program import Program
@@ -33,8 +33,8 @@ class Plans:
 
     def __init__(self, graph: OperationGraph, tune: bool, is_stand_in: bool) -> None:
         """With `is_stand_in`, the graph is that of the stand-in batch, and serves all sizes from 2 on."""
-        if is_stand_in and (names := dict.fromkeys(stand_in.obstacles(graph.groups))):
-            raise NeedsOneBatchSize(f"{', '.join(names)} would pick or combine samples")
+        if is_stand_in:
+            _require_any_batch(graph)
         self.graph, self._tune, self._lock = graph, tune, threading.Lock()
         self._planned: dict[Hashable, tuple[EngineConfig, Program]] = {}
 
@@ -68,3 +68,12 @@ class Plans:
         graph = OperationGraph(self.graph.handle, stand_in.graph_for_batch(self.graph.graph, batch))
         vars(graph)["groups"] = tuple(stand_in.group_for_batch(group, batch) for group in self.graph.groups)
         return graph
+
+
+def _require_any_batch(graph: OperationGraph) -> None:
+    if names := dict.fromkeys(stand_in.obstacles(graph.groups)):
+        raise NeedsOneBatchSize(f"{', '.join(names)} would pick or combine samples")
+    try:
+        stand_in.graph_for_batch(graph.graph, 2)
+    except Error as error:
+        raise NeedsOneBatchSize(f"a view does not follow the batch ({error})") from None

@@ -7,11 +7,16 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
+from ...ops.ir.tensor import MAX_ELEMENTS
 from ...ops.passes.stand_in import STAND_IN, follows_batch
+from ...ops.runtime.torch_private import argument_names
 from ..planning.batch_plans import NeedsOneBatchSize
 from .nodes import tensor_name
 
 aten = torch.ops.aten
+
+_SHAPES = {"size", "shape", "repeats", "split_size", "split_sizes"}  # the arguments that only set a result's extents
+_MOST_GROWTH = 2  # of a tensor, as by padding its channels
 
 
 def batch_symbol(graph: Graph) -> Any:
@@ -40,6 +45,14 @@ def require_proportion(graph: Graph, symbol: Any, others: Mapping[Any, int]) -> 
         raise NeedsOneBatchSize(f"the sizes of {', '.join(names)} are not in proportion to the batch")
 
 
+def require_room(graph: Graph) -> None:
+    """Raise NeedsOneBatchSize if a tensor of the stand-in's graph is too large to describe."""
+    for node in graph.nodes:
+        for example in _leaves(node.meta.get("example")):
+            if example is not None and example.numel() * _MOST_GROWTH > MAX_ELEMENTS:
+                raise NeedsOneBatchSize(f"{tensor_name(node)} has {example.numel() // STAND_IN} elements to a sample")
+
+
 def takes_batch_size(node: Node) -> bool:
     """Whether a call in the stand-in's graph has the batch size, or a multiple of it, among its arguments."""
     return any(map(follows_batch, _leaves((node.args, dict(node.kwargs)))))
@@ -47,11 +60,18 @@ def takes_batch_size(node: Node) -> bool:
 
 def refusal(node: Node) -> str | None:
     """Why torch must run a call of the stand-in's graph that a plan for one batch size could take, if it must."""
-    if node.target is not aten.slice.Tensor and any(map(follows_batch, (*node.args, *node.kwargs.values()))):
+    given = dict(zip(argument_names(node.target), node.args, strict=False)) | dict(node.kwargs)
+    sized = {name for name, value in given.items() if any(map(follows_batch, _leaves(value)))}
+    if sized - _SHAPES and not (node.target is aten.slice.Tensor and _cuts_the_batch(node, given.get("dim", 0))):
         return "it takes the batch size, which varies, as a number"
     if any(map(_has_batch, node.all_input_nodes)) and not _has_batch(node):
         return "it picks or combines the samples of a batch whose size varies"
     return None
+
+
+def _cuts_the_batch(node: Node, axis: Any) -> bool:
+    source = node.all_input_nodes[0].meta.get("example")
+    return source is not None and follows_batch(source.shape[axis])
 
 
 def _has_batch(node: Node) -> bool:

@@ -67,6 +67,8 @@ def simplified(module: GraphModule, inputs: Sequence[Any], has_free_batch: bool 
         free_batch.require_proportion(module.graph, symbol, sizes)
         sizes[symbol] = STAND_IN
     graph = concrete_graph(module, sizes)
+    if has_free_batch:
+        free_batch.require_room(graph)
     for simplify in PASSES:
         simplify(graph)
     return graph

@@ -108,7 +108,7 @@ def _tree(members: Sequence[Member]) -> Member | Branch:
     return Branch(left.programs + right.programs, left.leaves + right.leaves, left, right)
 
 
-def _form(leaf: Leaf) -> Hashable:
+def _form(leaf: Leaf) -> object:
     """What a kernel's code depends on."""
     if isinstance(leaf, Access):
         return type(leaf), leaf.tensor.data_type, leaf.tensor.is_aligned

@@ -55,11 +55,6 @@ class Group:
             self.anchor and operation(self.anchor), epilogue, tuple(map(tensor, self.stored)), domain, prologue
         )
 
-    def resized(self, change: Callable[[int], int]) -> "Group":
-        """The group with each of its sizes changed."""
-        domain = tuple(map(change, self.domain))
-        return self.changed(lambda operation: operation.resized(change), lambda tensor: tensor.resized(change), domain)
-
     @property
     def operations(self) -> tuple[Operation, ...]:
         return (*self.prologue, self.anchor, *self.epilogue) if self.anchor else self.epilogue

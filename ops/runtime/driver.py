@@ -26,7 +26,12 @@ _INTERLEAVE_16B = 1
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # unsigned integers by size: a copy only moves bits
 _MAP_TF32 = 11
-_SCALARS = {DataType.FLOAT: c_float, DataType.DOUBLE: c_double, DataType.INT32: c_int32, DataType.INT64: c_int64}
+_SCALARS: dict[DataType, Any] = {
+    DataType.FLOAT: c_float,
+    DataType.DOUBLE: c_double,
+    DataType.INT32: c_int32,
+    DataType.INT64: c_int64,
+}
 
 
 class _LaunchAttribute(ctypes.Structure):
@@ -164,7 +169,7 @@ class _Number:
     """A by-value tensor's parameter."""
 
     def __init__(self, data_type: DataType) -> None:
-        self.number: Any = _SCALARS[data_type]()
+        self.number = _SCALARS[data_type]()
         self.pointer = ctypes.addressof(self.number)
 
 
@@ -260,7 +265,7 @@ class Parameters:
 
 def immediate(value: float, data_type: DataType = DataType.INT64) -> bytes:
     """A parameter that never changes."""
-    return bytes(_SCALARS[data_type](value)).ljust(8, b"\0")  # type: ignore[arg-type]
+    return bytes(_SCALARS[data_type](value)).ljust(8, b"\0")
 
 
 class BoundKernel:

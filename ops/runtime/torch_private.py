@@ -90,7 +90,7 @@ COMPILED_CALL = "_compiled_call_impl"
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module that `torch.compile` wrapped, or any other module itself."""
-    inner = module._modules.get("_orig_mod")
+    inner = dict(module._modules.items()).get("_orig_mod")
     return module if inner is None else uncompiled(inner)
 
 
@@ -158,8 +158,8 @@ def cudnn_flags_left_alone() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def convolution_libraries_off() -> Iterator[None]:
-    """For a symbolic batch, or torch would assume whatever of its size makes it choose the same library."""
+def vendor_libraries_off() -> Iterator[None]:
+    """For tracing that must suit any batch size or device: torch would record its choice of library, and why."""
     switches = [
         (getattr(torch._C, f"_get_{name}_enabled"), getattr(torch._C, f"_set_{name}_enabled"))
         for name in ("cudnn", "mkldnn", "nnpack")

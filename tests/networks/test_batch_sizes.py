@@ -25,6 +25,7 @@ from tridnn.frontend import classic, int8, pytorch
 from tridnn.frontend.classic import call
 from tridnn.frontend.core.shape_cache import ShapeCache
 from tridnn.frontend.pytorch import importer
+from tridnn.ops.passes.stand_in import STAND_IN
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -65,6 +66,7 @@ def test_attention_that_is_spelled_out_takes_a_free_batch(imports):
     assert imports.call_count == 1
 
 
+TABLE = torch.linspace(0, 1, 10_000, dtype=torch.float64)
 WITH_THE_BATCH = {
     "a mean over it": lambda x: x - x.mean(0),
     "its first and last": lambda x: x[0] + x[-1] * x,
@@ -83,6 +85,13 @@ WITH_THE_BATCH = {
     "cut differently": lambda x: x.contiguous().view(9, -1).softmax(0),
     "a crop": lambda x: x[:, 3:, 1:, 2:] + 1,
     "looked up": lambda x: x[torch.tensor([1, 0, 1])] + 1,
+    "rolled by its size": lambda x: x.tanh().roll(x.shape[0], 1),
+    "every eighth row": lambda x: x.tanh().flatten(0, 1)[1::8] * 2,
+    "every other of twice": lambda x: torch.cat([x, -x])[::2] + 1,
+    "the end of a table": lambda x: x + TABLE[-x.shape[0] :].view(-1, 1, 1, 1),
+    "the start of a table": lambda x: x + TABLE[: x.shape[0]].view(-1, 1, 1, 1),
+    "an axis one past the stand-in": lambda x: (x.mean((1, 2, 3))[:, None] * TABLE[: STAND_IN + 1]).flip(1)[:, ::2],
+    "a crop by the stand-in": lambda x: (x.mean((1, 2, 3))[:, None] * TABLE)[:, -(len(TABLE) - STAND_IN) :] + 1,
     "sorted": lambda x: x.sort(0).values * 2,
 }
 

@@ -1,6 +1,7 @@
 """`pytorch.export`, `pytorch.load` and `tridnn compile`."""
 
 import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -103,6 +104,44 @@ def test_branches_on_the_batch_size_are_kept(path):
         torch.testing.assert_close(loaded(x := images(count)), model(x))
 
 
+class Sequences(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        if isinstance(self.layer, nn.TransformerEncoderLayer):
+            return self.layer(x, src_key_padding_mask=(x[..., 0] > 0) & (torch.arange(5) > 0)), x.new_ones(len(x), 2)
+        return self.layer(x)[0] * len(x) ** -0.5, torch.zeros_like(x)
+
+
+SEQUENCE_LAYERS = {
+    "GRU": lambda: nn.GRU(8, 4, batch_first=True),
+    "LSTM": lambda: nn.LSTM(8, 4, batch_first=True, bidirectional=True),
+    "masked attention": lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
+}
+
+
+@on_evaluator
+@pytest.mark.parametrize("name", SEQUENCE_LAYERS)
+def test_models_of_sequences(path, name):
+    model = Sequences(SEQUENCE_LAYERS[name]()).eval()
+    pytorch.export(model, torch.randn(3, 5, 8), path, batch=(2, 7))
+    loaded = pytorch.load(path, "cpu")
+    for count in (2, 7):
+        torch.testing.assert_close(loaded(x := torch.randn(count, 5, 8)), model(x))
+
+
+@on_evaluator
+def test_it_is_copied_pickled_and_compiled_like_any_module(path):
+    model, x = resnet(), images(3)
+    pytorch.export(model, x, path)
+    loaded = pytorch.load(path, "cpu")
+    outer = torch.compile(nn.Sequential(loaded), backend="eager")
+    for other in (loaded, copy.deepcopy(loaded), pickle.loads(pickle.dumps(loaded)), outer):
+        torch.testing.assert_close(other(x), model(x))
+
+
 @on_evaluator
 def test_threads_share_a_model(path):
     model, batches = resnet(), [images(1 + index % 7) for index in range(28)]
@@ -175,6 +214,7 @@ def test_all_operators_that_it_cannot_hold_are_named_at_once(path):
         ({"target": "h100", "tune": True}, fe.NotSupportedError, "tuning needs a device"),
         ({"args": ()}, fe.BadParamError, "do not fit the model's forward"),
         ({"args": torch.zeros(2, 4, 8, 8)}, fe.BadParamError, "cannot take the inputs"),
+        ({"model": torch.jit.trace(nn.ReLU(), images(2))}, fe.NotSupportedError, "TorchScript"),
         ({"model": len}, fe.BadParamError, "expected a torch.nn.Module"),
         ({"model": then(lambda x: x if x.sum() > 0 else -x)}, fe.NotSupportedError, "can trace as one graph"),
     ],

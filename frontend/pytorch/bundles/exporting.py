@@ -1,6 +1,7 @@
 """Trace and plan a model for a range of batch sizes, and write all that it needs to run as a bundle."""
 
 import abc
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from ....layouts import fields
 from ....layouts.errors import BadParamError, NotSupportedError
 from ....ops.program.device import Backend
-from ....ops.runtime.torch_private import uncompiled
+from ....ops.runtime.torch_private import uncompiled, vendor_libraries_off
 from ...core.handle import Handle
 from ...planning.batch_plans import NeedsOneBatchSize
 from ...storage import bundles
@@ -86,7 +87,8 @@ def export(
     is_moved = key.device == CPU and handle.description.backend is Backend.CUDA
 
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(key.device.type, enabled=False):
-        variants = list(_variants(source, key, batches, is_moved))
+        with vendor_libraries_off() if is_moved else contextlib.nullcontext():
+            variants = list(_variants(source, key, batches, is_moved))
         if obstacles := dict.fromkeys(text for variant in variants for text in variant.script.obstacles(is_moved)):
             raise NotSupportedError(f"a bundle cannot hold {', '.join(obstacles)}")
         content = {
@@ -138,7 +140,13 @@ def _variants(source: Source, key: CallSpec, batches: range, is_moved: bool) -> 
     for _ in range(_MOST_VARIANTS):
         call = key.with_batch_size(left.start).stand_in("meta")
         is_free = left.start > 1 and len(left) > 1
-        trace = source.architecture.traced(call, source.tensors, is_free)
+        try:
+            trace = source.architecture.traced(call, source.tensors, is_free)
+        except BadParamError as error:
+            if left.start == key.batch_size:
+                raise
+            hint = f"each tensor whose first size is {key.batch_size} in the example is taken to have the batch"
+            raise BadParamError(f"at batch size {left.start}, {error}; {hint}") from None
         covered = left[:1]
         if trace.conditions is not None:
             covered = range(left.start, next((size for size in left[1:] if not trace.serves(size)), left.stop))

@@ -57,6 +57,7 @@ class LoadedModel(nn.Module):
 
     def __init__(self, reader: bundles.Reader, handle: Handle, max_shapes: int | None) -> None:
         super().__init__()
+        self._source = reader, handle, max_shapes
         content, self._device = reader.content, handle.device
         self._binder, example = architecture_json.read_call(content)
         self._orders, on_device, self._has_batch = zip(*content["layouts"], strict=True)
@@ -78,12 +79,17 @@ class LoadedModel(nn.Module):
         return range(self._variants[0].batches.start, self._variants[-1].batches.stop)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # as a decorator, this would make every process import Dynamo
+            return torch.compiler.disable(self.forward)(*args, **kwargs)
         call = self._binder.call(args, kwargs)
         route = self._routes.get(call.key, lambda: self._route_for(call.key))
         if not (torch.is_grad_enabled() or torch.is_autocast_enabled(self._device.type)):
             return self._run(route, call)
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
             return self._run(route, call)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._source, {"_state": self._state}
 
     def extra_repr(self) -> str:
         return f"batch_sizes={self.batch_sizes[0]} to {self.batch_sizes[-1]}, device={self._device}"

@@ -13,6 +13,7 @@ from ..nodes import layer_name, with_strides
 from ..programs import program_json
 from ..programs.program import OWN_DEVICE, Ref, Step
 from ..programs.values_json import read_value, written_value
+from ..rewrite import filled
 from ..runner import Runner
 
 aten = torch.ops.aten
@@ -36,7 +37,8 @@ def _attention(
 def _own_operators(regions: Sequence[Runner]) -> dict[str, Callable[..., Any]]:
     """What a script may call beside the operators that any file may, by name."""
     named: dict[str, Callable[..., Any]] = {f"region.{index}": region for index, region in enumerate(regions)}
-    return named | {"with_strides": with_strides, "attention": _attention}
+    convert = torch.ops.prims.convert_element_type.default
+    return named | {"with_strides": with_strides, "filled": filled, "attention": _attention, "convert": convert}
 
 
 class Script:

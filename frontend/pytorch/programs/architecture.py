@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ....layouts.errors import BadParamError, Error, NotSupportedError
-from ....ops.runtime.torch_private import convolution_libraries_off, cudnn_flags_left_alone, fake_tensors_quiet
+from ....ops.runtime.torch_private import cudnn_flags_left_alone, fake_tensors_quiet, vendor_libraries_off
 from .calls import CPU, Binder, Call, CallSpec, Spec
 from .copies import copied, named_tensors
 from .exporting import exported
@@ -91,7 +91,7 @@ class Architecture:
         With `frees_batch`, it serves other batch sizes too, as far as the model's code treats them alike.
         """
         key = self._in_example_types(call.key)
-        with _plain_torch(key.device), convolution_libraries_off() if frees_batch else contextlib.nullcontext():
+        with _plain_torch(key.device), vendor_libraries_off() if frees_batch else contextlib.nullcontext():
             if self.model is None:
                 program = self._stored_program(key)
             else:

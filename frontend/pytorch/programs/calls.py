@@ -1,7 +1,7 @@
 """A call of a model: its arguments bound to `forward`'s signature, with the tensors set apart."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -84,9 +84,16 @@ class CallSpec(NamedTuple):
 
     def __str__(self) -> str:
         tensors = (f"{name}: {spec}" for name, spec in zip(self.names, self.specs, strict=True))
-        given = zip(self.arguments.keys or (), self.arguments.items, strict=True)
-        others = (f"{name}={item.value!r}" for name, item in given if isinstance(item, Fixed))
-        return f"({', '.join([*tensors, *others])})"
+        return f"({', '.join([*tensors, *_fixed_values(self.arguments)])})"
+
+
+def _fixed_values(nest: Container) -> Iterator[str]:
+    """Those that have names, such as keyword arguments, as text."""
+    for name, item in zip(nest.keys or (), nest.items, strict=False):
+        if isinstance(item, Fixed):
+            yield f"{name}={item.value!r}"
+        elif isinstance(item, Container):
+            yield from _fixed_values(item)
 
 
 class Call(NamedTuple):
@@ -128,7 +135,9 @@ class Binder:
             if not _is_strided(tensor):
                 raise BadParamError(f"the input {name} is sparse or nested, expected a strided tensor")
             if is_fake(tensor):
-                raise NotSupportedError("torch cannot export an int8 model, nor can it be quantised again")
+                raise NotSupportedError(
+                    "torch cannot export an int8 model or a loaded one, nor can they be quantised again"
+                )
         names, tensors = zip(*leaves, strict=True)
         arguments = Container(dict, tuple(nests), tuple(nests.values()))
         return Call(CallSpec(arguments, names, tuple(map(Spec.of, tensors))), list(tensors))
