@@ -19,6 +19,7 @@ from ..pytorch.importer import Policy
 from ..pytorch.programs import architecture_json
 from ..pytorch.programs.architecture import Architecture
 from ..pytorch.programs.calls import CPU, Call
+from ..pytorch.programs.copies import PlannedModule
 from ..pytorch.weights import is_capturing
 from ..storage import container
 from .files import version2
@@ -42,7 +43,7 @@ class _WithOriginalSignature:
         return bound
 
 
-class Int8Model(torch.nn.Module, Exportable):
+class Int8Model(PlannedModule, Exportable):
     """A quantised model. It takes and returns what its original does, and is planned as input shapes come."""
 
     def __init__(

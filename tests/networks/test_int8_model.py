@@ -19,6 +19,7 @@ from tridnn.frontend import int8
 from tridnn.frontend.int8.passes.recipe import Recipe
 from tridnn.frontend.pytorch.nodes import layer_name
 from tridnn.frontend.pytorch.programs.architecture import Architecture, eval_copy
+from tridnn.frontend.pytorch.programs.copies import copied
 
 pytestmark = EVALUATED_INFERENCE
 
@@ -224,8 +225,9 @@ def test_it_works_inside_a_compiled_module():
     outer = nn.Sequential(nn.Conv2d(3, 3, 1), packed, nn.Flatten())
     assert torch.equal(torch.compile(outer, backend="eager")(x), outer(x))
     assert torch.equal(torch.compile(packed, backend="eager")(x), packed(x))
-    with pytest.raises(fe.NotSupportedError, match="nor can it be quantised again"):
+    with pytest.raises(fe.NotSupportedError, match="be quantised again"):
         int8.quantize(outer, x)
+    assert copied(outer, lambda _, tensor: tensor)[1] is packed
 
 
 def test_a_state_dict_replaces_every_tensor():

@@ -4,7 +4,7 @@ import operator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ....layouts.errors import BadParamError
 from ...core.handle import Handle
@@ -14,6 +14,7 @@ from ...storage.container import PathLike
 from ..nodes import with_strides
 from ..programs import architecture_json
 from ..programs.calls import CPU, Call, CallSpec, Spec
+from ..programs.copies import PlannedModule
 from ..programs.nests import without_types
 from ..programs.trace import Ending
 from ..programs.values_json import read_nest
@@ -52,7 +53,7 @@ def load(path: PathLike, device: torch.device | str | None = None, *, max_shapes
         return LoadedModel(bundles.Reader(path, "model", handle.description), handle, max_shapes)
 
 
-class LoadedModel(nn.Module):
+class LoadedModel(PlannedModule):
     """A model from a bundle. It takes and returns what its original does, without gradients. Threads may share it."""
 
     def __init__(self, reader: bundles.Reader, handle: Handle, max_shapes: int | None) -> None:

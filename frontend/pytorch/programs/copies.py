@@ -10,6 +10,10 @@ from torch.fx import GraphModule
 from ....ops.runtime.torch_private import COMPILED_CALL, uncompiled
 
 
+class PlannedModule(nn.Module):
+    """A module that runs plans. `copied` shares it: its graphs hold fake tensors, and copying those corrupts memory."""
+
+
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Its parameters and buffers. One that is tied to another appears once."""
     found: dict[Tensor, str] = {}
@@ -29,6 +33,8 @@ def copied(model: nn.Module, convert: Callable[[str | None, Tensor], Tensor]) ->
             converted = convert(name, tensor)
             memo[id(tensor)] = nn.Parameter(converted, False) if isinstance(tensor, nn.Parameter) else converted
     originals = [module for module in model.modules() if uncompiled(module) is module]
+    memo |= {id(module): module for module in originals if isinstance(module, PlannedModule)}
+    originals = [module for module in originals if not isinstance(module, PlannedModule)]
     memo |= {id(module): type(module).__new__(type(module)) for module in originals}
     memo |= {id(module): memo[id(uncompiled(module))] for module in model.modules()}
     for module in originals:
