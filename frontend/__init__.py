@@ -2,6 +2,7 @@
 
 from ..layouts import DataType, DLDataType
 from ..layouts.errors import BadParamError, Error, ExecutionError, NotSupportedError, Status
+from ..ops.attention.descriptor import DiagonalAlignment, SdpaDesc
 from ..ops.convolution.descriptor import ConvDesc, ConvolutionMode
 from ..ops.engine.notes import BehaviorNote, NumericalNote
 from ..ops.ir.operation import Operation, OperationType
@@ -26,6 +27,7 @@ from .builders.descriptors import (
     ReductionDescBuilder,
     ResampleDescBuilder,
     RngDescBuilder,
+    SdpaDescBuilder,
     SoftmaxDescBuilder,
 )
 from .builders.operation import OperationBuilder
@@ -93,6 +95,7 @@ __all__ = [
     "ConvolutionMode",
     "DLDataType",
     "DataType",
+    "DiagonalAlignment",
     "Engine",
     "EngineBuilder",
     "EngineConfig",
@@ -154,6 +157,8 @@ __all__ = [
     "RngDesc_v8",
     "RngDistribution",
     "SamplingTechnique",
+    "SdpaDesc",
+    "SdpaDescBuilder",
     "SoftmaxDesc",
     "SoftmaxDescBuilder",
     "Status",

@@ -3,6 +3,8 @@
 import types
 from typing import NamedTuple
 
+from .attention.hopper.engine import HOPPER_ATTENTION
+from .attention.portable.engine import ATTENTION, ATTENTION_GRADIENTS
 from .convolution.classic.direct import DIRECT
 from .convolution.classic.explicit_gemm import EXPLICIT_GEMM
 from .convolution.classic.fft.engines import FFT, FFT_TILING
@@ -72,5 +74,8 @@ ENGINES = (
     *REWRITING_ENGINES,
     EXACT_GEMM,
     GATHER,
+    ATTENTION,
+    ATTENTION_GRADIENTS,
+    HOPPER_ATTENTION,
 )
 """A position here is the engine's global index, so new engines go at the end. Estimated cost does the ranking."""

@@ -9,6 +9,7 @@ import torch
 
 from ...layouts import DataType, fields
 from ...layouts.errors import BadParamError, NotSupportedError
+from ...ops.attention.descriptor import DiagonalAlignment, SdpaDesc
 from ...ops.convolution.descriptor import ConvDesc, ConvolutionMode
 from ...ops.ir.pointwise_descriptor import NanPropagation, PointwiseDesc
 from ...ops.ir.pointwise_modes import PointwiseMode
@@ -290,4 +291,40 @@ class RngDescBuilder(Builder):
         numbers = {name: value for name, value in self._fields.items() if name != "rng_distribution"}
         return RngDesc(
             distribution, **{name: fields.real(value, f"the RNG's {name}") for name, value in numbers.items()}
+        )
+
+
+class SdpaDescBuilder(Builder):
+    """Builds an `SdpaDesc`. By default every query sees every key, with no ALiBi and no dropout."""
+
+    def set_diagonal_alignment(self, alignment: DiagonalAlignment) -> Self:
+        return self._set(diagonal_alignment=alignment)
+
+    def set_left_bound(self, bound: int | None) -> Self:
+        """The keys that a query sees up to its diagonal, that one included: the length of a sliding window."""
+        return self._set(left_bound=bound)
+
+    def set_right_bound(self, bound: int | None) -> Self:
+        """The keys that a query sees past its diagonal. 0 makes attention causal."""
+        return self._set(right_bound=bound)
+
+    def set_alibi(self, alibi: bool = True) -> Self:
+        return self._set(alibi=alibi)
+
+    def set_dropout_probability(self, probability: float) -> Self:
+        """The probability that a weight is dropped."""
+        return self._set(dropout_probability=probability)
+
+    def build(self) -> SdpaDesc:
+        def bound(side: str) -> int | None:
+            value = self._fields.get(f"{side}_bound")
+            return None if value is None else fields.integer(value, f"attention's {side} bound")
+
+        alignment = self._fields.get("diagonal_alignment", DiagonalAlignment.TOP_LEFT)
+        return SdpaDesc(
+            fields.instance(alignment, DiagonalAlignment, "attention's diagonal alignment"),
+            bound("left"),
+            bound("right"),
+            fields.instance(self._fields.get("alibi", False), bool, "attention's alibi"),
+            fields.real(self._fields.get("dropout_probability", 0.0), "attention's dropout probability"),
         )

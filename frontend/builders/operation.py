@@ -8,6 +8,8 @@ import torch
 
 from ...layouts import DataType, fields
 from ...layouts.errors import BadParamError, NotSupportedError
+from ...ops.attention.descriptor import SdpaDesc
+from ...ops.attention.operations import SdpaBackward, SdpaForward
 from ...ops.convolution.descriptor import ConvDesc
 from ...ops.convolution.operations import ConvolutionBackwardData, ConvolutionBackwardFilter, ConvolutionForward
 from ...ops.ir.operation import Operation, OperationType
@@ -65,6 +67,8 @@ _KINDS = {
         _Kind(Expand),
         _Kind(PixelShuffle),
         _Kind(Gather),
+        _Kind(SdpaForward, {"sdpa": "desc"}),
+        _Kind(SdpaBackward, {"sdpa": "desc"}),
     )
 }
 _POINTWISE_BACKWARD = _Kind(Pointwise, {"pw": "desc", "dy": "b", "dx": "y"})
@@ -84,7 +88,7 @@ _IRREGULAR_SETTERS = {
 def operation_class(kind: OperationType) -> type[Operation]:
     """The class of an operation type. Raises NotSupportedError for a type that has none."""
     if kind not in _KINDS:
-        raise NotSupportedError(f"{kind.name} is not supported; gather the pages into one tensor first")
+        raise NotSupportedError(f"{kind.name} is not supported; give SDPA_FORWARD the page tables, or GATHER the pages")
     return _KINDS[kind].operation
 
 
@@ -295,6 +299,62 @@ class OperationBuilder(Builder):
 
     def set_d_scale_and_d_bias(self, d_scale: Tensor, d_bias: Tensor) -> Self:
         return self._port("set_d_scale_and_d_bias", Tensor, d_scale=d_scale, d_bias=d_bias)
+
+    def set_sdpa_desc(self, sdpa: SdpaDesc) -> Self:
+        return self._port("set_sdpa_desc", SdpaDesc, sdpa=sdpa)
+
+    def set_q_desc(self, q: Tensor) -> Self:
+        return self._port("set_q_desc", Tensor, q=q)
+
+    def set_k_desc(self, k: Tensor) -> Self:
+        return self._port("set_k_desc", Tensor, k=k)
+
+    def set_v_desc(self, v: Tensor) -> Self:
+        return self._port("set_v_desc", Tensor, v=v)
+
+    def set_o_desc(self, o: Tensor) -> Self:
+        return self._port("set_o_desc", Tensor, o=o)
+
+    def set_stats_desc(self, stats: Tensor) -> Self:
+        """The logarithm of each softmax's denominator in attention."""
+        return self._port("set_stats_desc", Tensor, stats=stats)
+
+    def set_do_desc(self, do: Tensor) -> Self:
+        return self._port("set_do_desc", Tensor, do=do)
+
+    def set_dq_desc(self, dq: Tensor) -> Self:
+        return self._port("set_dq_desc", Tensor, dq=dq)
+
+    def set_dk_desc(self, dk: Tensor) -> Self:
+        return self._port("set_dk_desc", Tensor, dk=dk)
+
+    def set_dv_desc(self, dv: Tensor) -> Self:
+        return self._port("set_dv_desc", Tensor, dv=dv)
+
+    def set_mask_desc(self, mask: Tensor) -> Self:
+        """True where a query may see a key."""
+        return self._port("set_mask_desc", Tensor, mask=mask)
+
+    def set_seq_len_q_desc(self, seq_len_q: Tensor) -> Self:
+        """Each sample's number of queries. Likewise its keys."""
+        return self._port("set_seq_len_q_desc", Tensor, seq_len_q=seq_len_q)
+
+    def set_seq_len_kv_desc(self, seq_len_kv: Tensor) -> Self:
+        return self._port("set_seq_len_kv_desc", Tensor, seq_len_kv=seq_len_kv)
+
+    def set_sink_desc(self, sink: Tensor) -> Self:
+        """One more logit for each head of attention, which has no value."""
+        return self._port("set_sink_desc", Tensor, sink=sink)
+
+    def set_d_sink_desc(self, d_sink: Tensor) -> Self:
+        return self._port("set_d_sink_desc", Tensor, d_sink=d_sink)
+
+    def set_page_table_k_desc(self, page_table_k: Tensor) -> Self:
+        """With a table, k is a pool of pages. Likewise v."""
+        return self._port("set_page_table_k_desc", Tensor, page_table_k=page_table_k)
+
+    def set_page_table_v_desc(self, page_table_v: Tensor) -> Self:
+        return self._port("set_page_table_v_desc", Tensor, page_table_v=page_table_v)
 
     def set_m_override_desc(self, sizes: Tensor) -> NoReturn:
         raise NotSupportedError("matmul size overrides are not supported; mask with GEN_INDEX and BINARY_SELECT")

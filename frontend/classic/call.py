@@ -61,10 +61,10 @@ class Call:
     """A classic call without its data, which keys the cached plans.
 
     It computes `output = alpha * function(*inputs, **options) + beta * output`. alpha and beta are bound by value, and
-    are in the graph only with `scales` and `blends`.
+    are in the graph only with `scales` and `blends`. A function may instead return several outputs, for `run_several`.
     """
 
-    function: Callable[..., Symbol]
+    function: Callable[..., Symbol | tuple[Symbol, ...]]
     device: torch.device
     inputs: tuple[TensorSpec, ...]
     options: tuple[tuple[str, Any], ...]
@@ -78,6 +78,8 @@ class Call:
         g = GraphBuilder(Handle(self.device))
         symbols = [spec.declare(g) for spec in self.inputs]
         value = self.function(*symbols, **dict(self.options))
+        if isinstance(value, tuple):
+            return g.build(), tuple(symbol.id for symbol in (*symbols, *value))
         if self.output is None:
             dtype = value.style.data_type
             stride = lanes = None
@@ -142,6 +144,12 @@ def run(
         data += [beta, output]
     plan.execute(VariantPack(uids, (*data, output), workspace), handle)
     return output
+
+
+def run_several(call: Call, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+    """Execute the default plan of a call that has several outputs."""
+    plan, uids = _planned(call, (OperationGraph.plan, ()))
+    plan.execute(VariantPack(uids, (*inputs, *outputs), None), Handle.on(call.device))
 
 
 def shared(array: object, name: str, written: bool = False) -> torch.Tensor:

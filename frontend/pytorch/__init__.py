@@ -1,5 +1,6 @@
 """tridnn inside PyTorch: `torch.library` operators, the `torch.compile` backend, and models as bundles."""
 
+from .attention import attention
 from .bundles.exporting import export
 from .bundles.loading import LoadedModel, load
 from .compiler import backend
@@ -11,6 +12,7 @@ __all__ = [
     "LoadedModel",
     "Placement",
     "Report",
+    "attention",
     "backend",
     "conv",
     "conv_int8",

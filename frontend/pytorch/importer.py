@@ -29,9 +29,9 @@ from .weights import WeightSets
 
 PASSES: tuple[Callable[[Graph], None], ...] = (
     rewrite.keep_first_results,
+    rewrite.join_attention,
     rewrite.detach_fillings,
     rewrite.drop_idle_restriding,
-    rewrite.drop_copies_for_attention,
 )
 
 

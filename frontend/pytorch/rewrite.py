@@ -9,12 +9,18 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ...layouts import Layout
-from ...ops.ir.tensor import VECTOR_BYTES
-from .nodes import is_view, operator_name
+from ...ops.runtime.torch_private import argument_names
 
 aten = torch.ops.aten
 RUNNING_NORM = aten._native_batch_norm_legit_no_training.default
 _BATCH_NORM = aten.batch_norm.default
+_FLASH = aten._scaled_dot_product_flash_attention.default
+_ATTENTION_KERNELS = (
+    _FLASH,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_cudnn_attention.default,
+)
 
 
 def adaptive_max_pool(x: Tensor, sizes: list[int]) -> Tensor:
@@ -44,15 +50,10 @@ _FILLINGS = {
 def keep_first_results(graph: Graph) -> None:
     """Replace each operator whose further results nothing reads by one that gives only the first."""
     for node in list(graph.nodes):
-        if node.target in _FIRST_RESULTS and not node.kwargs:
-            read = [user for user in node.users if user.users]
-            if len(read) == 1 and read[0].target is operator.getitem and read[0].args[1] == 0:
-                (first,) = read
-                first.target, *arguments = _FIRST_RESULTS[node.target](*node.args)
-                first.args = tuple(arguments)
-                first.meta |= {"nn_module_stack": node.meta.get("nn_module_stack"), "is_repeatable": True}
-                for unused in (*node.users, node):
-                    graph.erase_node(unused)
+        if node.target in _FIRST_RESULTS and not node.kwargs and (first := _only_result(node)):
+            first.target, *arguments = _FIRST_RESULTS[node.target](*node.args)
+            first.args = tuple(arguments)
+            _drop_for(first, node)
 
 
 def filled(shape: tuple[int, ...], stride: tuple[int, ...], value: float, **placement: Any) -> Tensor:
@@ -79,24 +80,33 @@ def drop_idle_restriding(graph: Graph) -> None:
                 node.target, node.args = aten.alias.default, (source,)
 
 
-def drop_copies_for_attention(graph: Graph) -> None:
-    """Models make q, k and v contiguous out of habit. torch's attention kernels need only aligned, unbroken rows."""
-    for node in graph.find_nodes(op="call_function", target=aten.clone.default):
-        source = node.args[0].meta.get("example")
-        if source is not None and node.users and all(_attends_to(user, node) for user in node.users):
-            *outer, innermost = source.stride()
-            has_aligned_rows = all(stride and stride * source.itemsize % VECTOR_BYTES == 0 for stride in outer)
-            if innermost == 1 and has_aligned_rows and _starts_at_zero(node.args[0]):
-                node.replace_all_uses_with(node.args[0])
-                graph.erase_node(node)
+def join_attention(graph: Graph) -> None:
+    """Replace each of torch's fused attention kernels by the public call, if only its result is read."""
+    for node in list(graph.nodes):
+        if node.target in _ATTENTION_KERNELS and (first := _only_result(node)):
+            given: dict[str, Any] = dict(zip(argument_names(node.target), node.args, strict=False)) | dict(node.kwargs)
+            q, k, v = given["query"], given["key"], given["value"]
+            is_causal, examples = given.get("is_causal", False), [x.meta.get("example") for x in (q, k, v)]
+            if given.get("dropout_p") or any(example is None for example in examples):
+                continue
+            # Flash attention alone has its diagonal at the bottom right.
+            if is_causal and node.target is _FLASH and examples[0].shape[2] != examples[1].shape[2]:
+                continue
+            first.target = aten.scaled_dot_product_attention.default
+            first.args = (q, k, v, given.get("attn_mask", given.get("attn_bias")), 0.0, is_causal)
+            first.kwargs = {"scale": given.get("scale"), "enable_gqa": examples[0].shape[1] != examples[1].shape[1]}
+            _drop_for(first, node)
 
 
-def _starts_at_zero(node: Node) -> bool:
-    """Whether it only reshapes and permutes a fresh result."""
-    while node.target in (aten.view.default, aten._unsafe_view.default, aten.permute.default, aten.transpose.int):
-        node = node.all_input_nodes[0]
-    return node.op == "call_function" and not is_view(node)
+def _only_result(node: Node) -> Node | None:
+    """The `getitem` of a call's first result, if nothing reads its others."""
+    read = [user for user in node.users if user.users]
+    is_first = len(read) == 1 and read[0].target is operator.getitem and read[0].args[1] == 0
+    return read[0] if is_first else None
 
 
-def _attends_to(user: Node, operand: Node) -> bool:
-    return operator_name(user).startswith("_scaled_dot_product") and operand not in user.args[3:]
+def _drop_for(first: Node, node: Node) -> None:
+    """Erase a call, once its first result has become a call of its own."""
+    first.meta |= {"nn_module_stack": node.meta.get("nn_module_stack"), "is_repeatable": True}
+    for unused in (*node.users, node):
+        node.graph.erase_node(unused)

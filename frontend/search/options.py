@@ -7,6 +7,7 @@ import torch
 
 from ...layouts import fields
 from ...layouts.errors import BadParamError, NotSupportedError
+from ...ops.attention.problem import Attention
 from ...ops.engine.notes import NumericalNote
 from ...ops.ir.graph import Graph
 from ...ops.matmul.operation import MatMul
@@ -104,8 +105,8 @@ def predicate(reject: Reject | None) -> Reject:
 
 
 def torch_allows_tf32(group: Group | None = None) -> bool:
-    """Whether torch's switch for convolutions allows TF32 and, for a matmul's group, its switch for matmuls too."""
+    """Whether torch's switch for convolutions allows TF32 and, for matmul or attention, its switch for matmuls too."""
     backends: Any = torch.backends
     allowed = backends.cudnn.conv.fp32_precision == "tf32"  # `allow_tf32` sets it, and may refuse to be read
-    is_matmul = group is not None and isinstance(group.anchor, MatMul)
+    is_matmul = group is not None and isinstance(group.anchor, MatMul | Attention)
     return allowed and (not is_matmul or backends.cuda.matmul.fp32_precision == "tf32")

@@ -8,6 +8,7 @@ import torch
 
 from ...layouts import DataType, fields
 from ...layouts.errors import BadParamError
+from ...ops.attention.problem import Attention
 from ...ops.ir.graph import Graph
 from ...ops.ir.operation import Operation
 from ...ops.ir.pointwise import Pointwise
@@ -181,7 +182,7 @@ class GraphBuilder(Recorder):
 def _tidied(operations: Sequence[Operation]) -> list[Operation]:
     """Drop the optional results that nothing reads, and let results that are finished late go straight to an output.
 
-    A copy after a reduction or a pooling index cannot join their launch, and would need its own.
+    A copy after a reduction, or after an anchor's further result, cannot join its launch, and would need its own.
     """
     readers: dict[int, list[Operation]] = {}
     for operation in operations:
@@ -211,4 +212,6 @@ def _absorbs_copy(operation: Operation, port: str, reader: Operation) -> bool:
         return False
     if isinstance(operation, ResampleForward) and port == "idx":
         return reader.y.data_type is tensor.data_type
+    if isinstance(operation, Attention):
+        return port != operation.written[0]
     return isinstance(operation, Reduction | GenStats)

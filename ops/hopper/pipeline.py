@@ -1,4 +1,4 @@
-"""Barriers in shared memory: pipelines from a producer to its consumers, and the turns that two consumers take.
+"""Barriers in shared memory: pipelines from a producer to its consumers, and the turns that consumers take.
 
 An mbarrier holds one phase bit, which flips each time it completes. To wait for phase p is to wait until the bit has
 left p, so a wait for phase 1 passes at once on a new barrier.
@@ -17,7 +17,7 @@ class Pipeline(NamedTuple):
     full_barriers: gl.shared_memory_descriptor
     """Each completes when TMA has written its stage."""
     empty_barriers: gl.shared_memory_descriptor
-    """Each completes when a consumer has finished with its stage."""
+    """Each completes when its consumers have finished with its stage."""
 
 
 class PipelineState(NamedTuple):
@@ -29,20 +29,21 @@ class PipelineState(NamedTuple):
 
 
 @gluon.jit
-def make_barriers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Barriers that each complete on one arrival.
+def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr = 1) -> gl.shared_memory_descriptor:
+    """Barriers that each complete on this many arrivals.
 
     They must be used. Triton would give their memory to a buffer, which the GPU then overwrites with their state.
     """
     made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
-        mbarrier.init(made.index(index), count=1)
+        mbarrier.init(made.index(index), count=ARRIVALS)
     return made
 
 
 @gluon.jit
-def make_pipeline(STAGES: gl.constexpr) -> Pipeline:
-    return Pipeline(make_barriers(STAGES), make_barriers(STAGES))
+def make_pipeline(STAGES: gl.constexpr, CONSUMERS: gl.constexpr = 1) -> Pipeline:
+    """A pipeline in which this many consumers read each stage."""
+    return Pipeline(make_barriers(STAGES), make_barriers(STAGES, CONSUMERS))
 
 
 @gluon.jit
@@ -99,23 +100,32 @@ def consumer_release(pipeline: Pipeline, stage: gl.tensor, was_used: gl.tensor) 
 
 
 @gluon.jit
-def make_order_barriers(RESOURCES: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Barriers by which two consumers take turns at each of some resources, and a last one that is always open."""
-    return make_barriers(2 * RESOURCES + 1)
+def make_order_barriers(RESOURCES: gl.constexpr, CONSUMERS: gl.constexpr = 2) -> gl.shared_memory_descriptor:
+    """Barriers by which consumers take turns at each of some resources, and a last one that is always open."""
+    return make_barriers(CONSUMERS * RESOURCES + 1)
 
 
 @gluon.jit
 def wait_turn(
-    order_barriers: gl.shared_memory_descriptor, RESOURCE: gl.constexpr, CONSUMER: gl.constexpr, phase: gl.tensor
+    order_barriers: gl.shared_memory_descriptor,
+    RESOURCE: gl.constexpr,
+    CONSUMER: gl.constexpr,
+    phase: gl.tensor,
+    CONSUMERS: gl.constexpr = 2,
 ) -> None:
-    """Wait until the other consumer passes a resource on. Consumer 0 has it first, and `phase` flips with each turn."""
-    mbarrier.wait(order_barriers.index(2 * RESOURCE + CONSUMER), phase ^ (1 - CONSUMER))
+    """Wait until the one before passes a resource on. Consumer 0 has it first, and `phase` flips with each turn."""
+    mbarrier.wait(order_barriers.index(CONSUMERS * RESOURCE + CONSUMER), phase ^ (1 if CONSUMER == 0 else 0))
 
 
 @gluon.jit
-def pass_turn(order_barriers: gl.shared_memory_descriptor, RESOURCE: gl.constexpr, CONSUMER: gl.constexpr) -> None:
-    """Pass a resource from this consumer to the other."""
-    mbarrier.arrive(order_barriers.index(2 * RESOURCE + 1 - CONSUMER))
+def pass_turn(
+    order_barriers: gl.shared_memory_descriptor,
+    RESOURCE: gl.constexpr,
+    CONSUMER: gl.constexpr,
+    CONSUMERS: gl.constexpr = 2,
+) -> None:
+    """Pass a resource from this consumer to the next."""
+    mbarrier.arrive(order_barriers.index(CONSUMERS * RESOURCE + (CONSUMER + 1) % CONSUMERS))
 
 
 @gluon.jit

@@ -19,7 +19,7 @@ Reader = Callable[[Tensor], torch.Tensor]
 
 
 class OperationType(enum.Enum):
-    """The kinds of operation that cuDNN's graphs have, and from SLICE on, tridnn's additions."""
+    """The kinds of operation that cuDNN's graphs have, and from SLICE to GATHER, tridnn's additions."""
 
     CONVOLUTION_FORWARD = enum.auto()
     POINTWISE = enum.auto()
@@ -45,6 +45,8 @@ class OperationType(enum.Enum):
     EXPAND = enum.auto()
     PIXEL_SHUFFLE = enum.auto()
     GATHER = enum.auto()
+    SDPA_FORWARD = enum.auto()
+    SDPA_BACKWARD = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)

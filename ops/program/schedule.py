@@ -27,6 +27,8 @@ class Schedule:
     most_programs: int
     overhead: float
     """What starting and finishing any tile adds to its cost."""
+    run: int = 0
+    """The repeats whose tiles start before any of the next ones, so that their data stays in the cache. 0 is all."""
 
     @property
     def programs(self) -> int:
@@ -39,7 +41,8 @@ class Schedule:
 
 @functools.lru_cache(maxsize=64)
 def _table(schedule: Schedule) -> Sequence[int]:
-    rows = balance(schedule.costs * int(schedule.repeats), schedule.most_programs, schedule.overhead)
+    costs, window = schedule.costs * int(schedule.repeats), schedule.run * len(schedule.costs)
+    rows = balance(costs, schedule.most_programs, schedule.overhead, window)
     headers: list[int] = []
     lists: list[int] = []
     for row in rows:
@@ -48,14 +51,19 @@ def _table(schedule: Schedule) -> Sequence[int]:
     return (*headers, *lists)
 
 
-def balance(costs: Sequence[float], programs: int, overhead: float = 0) -> Sequence[Sequence[int]]:
-    """Each program's tiles: the dearest first, each to the program with the least work so far."""
+def balance(costs: Sequence[float], programs: int, overhead: float = 0, window: int = 0) -> Sequence[Sequence[int]]:
+    """Each program's tiles: the dearest first, each to the program with the least work so far.
+
+    With a `window`, tiles are ordered only within runs of that many. The runs are counted from the end, so that the
+    last has enough cheap tiles to even the programs out.
+    """
     programs = min(programs, len(costs))
     if min(costs) == max(costs):
         return [range(program, len(costs), programs) for program in range(programs)]
     rows: list[list[int]] = [[] for _ in range(programs)]
     loads = [(0.0, program) for program in range(programs)]
-    for tile in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
+    window = window or len(costs)
+    for tile in sorted(range(len(costs)), key=lambda tile: ((tile - len(costs)) // window, -costs[tile])):
         load, program = loads[0]
         rows[program].append(tile)
         heapq.heapreplace(loads, (load + costs[tile] + overhead, program))

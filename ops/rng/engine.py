@@ -42,6 +42,16 @@ class Constants(NamedTuple):
 
 
 @triton.jit
+def philox_uniforms(seed: tl.tensor, index: tl.tensor, offset: tl.tensor) -> tl.tuple:
+    """Two numbers in [0, 1) for each of a block of 64-bit indices."""
+    offset += tl.zeros_like(index)
+    words = tl.philox(
+        seed, index.to(tl.uint32), (index >> 32).to(tl.uint32), offset.to(tl.uint32), (offset >> 32).to(tl.uint32)
+    )
+    return (words[0] >> 8).to(tl.float32) * STEP, (words[1] >> 8).to(tl.float32) * STEP
+
+
+@triton.jit
 def rng_kernel(
     args: tl.tuple,
     parameters: tl.tuple,
@@ -56,16 +66,11 @@ def rng_kernel(
     probability, scale, shift = parameters
     pdl_wait(USE_PDL)
     seed, index, offset = COUNTER(args, coords, masks)
-    index += tl.zeros((G.block,), tl.int64)
-    offset += tl.zeros((G.block,), tl.int64)
-    words = tl.philox(
-        seed, index.to(tl.uint32), (index >> 32).to(tl.uint32), offset.to(tl.uint32), (offset >> 32).to(tl.uint32)
-    )
-    value = (words[0] >> 8).to(tl.float32) * STEP
+    value, second = philox_uniforms(seed, index + tl.zeros((G.block,), tl.int64), offset)
     if G.distribution == BERNOULLI:
         value = (value < probability).to(tl.float32)
     elif G.distribution == NORMAL:
-        angle = (words[1] >> 8).to(tl.float32) * STEP * 6.283185307179586
+        angle = second * 6.283185307179586
         value = tl.sqrt_rn(-2 * tl.log(value + STEP)) * tl.cos(angle)
     EPILOGUE(args, (value * scale + shift,), coords, masks, ())
 

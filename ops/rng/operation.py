@@ -113,8 +113,8 @@ class Rng(Anchor):
     def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
         seed = int(read(self.seed_desc)) if self.seed_desc else self.seed
         offset = int(read(self.offset_desc)) if self.offset_desc else 0
-        words = _philox(seed, torch.arange(self.y.packed_element_count, device="cpu").view(self.y.shape), offset)
-        first, second = ((word >> 8).float() * UNIT for word in words)
+        index = torch.arange(self.y.packed_element_count, device="cpu").view(self.y.shape)
+        first, second = philox_uniforms(seed, index, offset)
         if self.desc.distribution is RngDistribution.BERNOULLI:
             return ((first < self.desc.bernoulli_dist_probability).float(),)
         if self.desc.distribution is RngDistribution.NORMAL:
@@ -123,8 +123,8 @@ class Rng(Anchor):
         return (first * scale + shift,)
 
 
-def _philox(seed: int, index: torch.Tensor, offset: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The first two words of Philox4x32-10 for each index.
+def philox_uniforms(seed: int, index: torch.Tensor, offset: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Two numbers in [0, 1) for each index, from the first two words of Philox4x32-10.
 
     Words are held in int64, whose products wrap to the same low 64 bits as unsigned ones.
     """
@@ -140,4 +140,4 @@ def _philox(seed: int, index: torch.Tensor, offset: int) -> tuple[torch.Tensor, 
             from_a & _WORD,
         )
         keys = keys[0] + 0x9E3779B9 & _WORD, keys[1] + 0xBB67AE85 & _WORD
-    return a, b
+    return (a >> 8).float() * UNIT, (b >> 8).float() * UNIT

@@ -13,7 +13,8 @@ ORDER = {
     "tridnn": ["layouts", "ops", "frontend"],
     "tridnn.ops": [
         *["ir", "passes", "program", "codegen", "engine", "fusion", "hopper", "gemm"],
-        *["reduction", "matmul", "norm", "resample", "rng", "shape", "convolution", "runtime", "registry", "selection"],
+        *["reduction", "matmul", "norm", "resample", "rng", "shape", "convolution", "attention"],
+        *["runtime", "registry", "selection"],
     ],
     "tridnn.frontend": [
         *["compat", "core", "builders", "storage", "execution", "search", "planning", "symbolic", "classic"],

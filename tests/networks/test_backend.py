@@ -124,13 +124,13 @@ def test_what_is_left_to_torch_is_reported_and_still_right():
 
 
 @on_evaluator
-def test_attention_gets_the_strides_that_it_was_traced_with():
+def test_attention_joins_its_neighbours():
     def function(x, w):
         rows = F.conv2d(x, w)
         return F.scaled_dot_product_attention(rows, rows, rows) / x.shape[-1] ** 0.5
 
     report = check(function, torch.randn(2, 3, 5, 8), torch.randn(4, 3, 1, 1), dynamic=True)
-    assert [placement.operator for placement in report.taken] == ["convolution", "div"]
+    assert [placement.operator for placement in report.taken] == ["convolution", "scaled_dot_product_attention", "div"]
 
 
 @on_evaluator

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+import make_attention
 import make_norms
 import make_pointwise
 import make_products
@@ -52,6 +53,8 @@ WEIGHTS = {
     make_reshapes.reshape: 2,
     make_reshapes.view: 2,
     make_rng.rng: 2,
+    make_attention.attention: 2,
+    make_attention.attention_backward: 1,
     **VIEWS,
 }
 MOSTLY_VIEWS = {maker: 6 * weight for maker, weight in VIEWS.items()} | {

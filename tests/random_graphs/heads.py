@@ -5,6 +5,7 @@ from types import NoneType
 
 import torch
 from intervals import Interval
+from make_attention import attention_gradient_layer, attention_layer
 from make_products import Geometry, input_sizes, output_sizes, transposed
 from make_reductions import draw_softmax, softmax_of
 from make_resampling import PADDING_MODES, AdaptivePooling, Interpolation, Pooling
@@ -14,6 +15,7 @@ from support.graphs import operation
 from support.philox import philox, uniforms
 
 import tridnn.frontend as fe
+from tridnn.ops.attention.operations import SdpaForward, SdpaGradients
 from tridnn.ops.convolution.operations import ConvolutionBackwardData, ConvolutionBackwardFilter, ConvolutionForward
 from tridnn.ops.matmul.operation import MatMul
 from tridnn.ops.resample.operations import ResampleBackward, ResampleForward
@@ -228,5 +230,7 @@ HEADS = {  # by the kind of anchor that they can give a group
     Remap: [padding],
     Gather: [look_up],
     Rng: [noise],
+    SdpaForward: [attention_layer],
+    SdpaGradients: [attention_gradient_layer],
     NoneType: [elementwise, reduction, softmax, norm],
 }

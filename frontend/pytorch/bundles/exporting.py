@@ -158,7 +158,7 @@ def _variants(source: Source, key: CallSpec, batches: range, is_moved: bool) -> 
             raise NotSupportedError(f"a bundle cannot hold a range of batch sizes, since {reason}") from None
         if trace.conditions is None:
             imported.foresee({})
-        yield _Variant(covered, trace, imported, Script.of(imported.program, imported.regions, key.device, is_moved))
+        yield _Variant(covered, trace, imported, Script.of(imported.program, imported.regions, key.device))
         if not (left := left[len(covered) :]):
             return
     raise NotSupportedError(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import GraphModule, map_arg
 from torch.fx.node import map_aggregate
 
 from ...storage import bundles
@@ -21,24 +21,11 @@ aten = torch.ops.aten
 _FOR_THE_CPU = ("mkldnn", "_for_cpu", "_slow_conv", "nnpack")  # in the names of operators that torch has only there
 
 
-def _attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **rest: Any,
-) -> tuple[torch.Tensor]:
-    """The first result of the CPU's attention, on any device. It has the strides that the graph was traced with."""
-    options = {"dropout_p": dropout_p, "is_causal": is_causal, "enable_gqa": query.shape[-3] != key.shape[-3]}
-    return (aten.scaled_dot_product_attention(query, key, value, **options, **rest),)
-
-
 def _own_operators(regions: Sequence[Runner]) -> dict[str, Callable[..., Any]]:
     """What a script may call beside the operators that any file may, by name."""
     named: dict[str, Callable[..., Any]] = {f"region.{index}": region for index, region in enumerate(regions)}
     convert = torch.ops.prims.convert_element_type.default
-    return named | {"with_strides": with_strides, "filled": filled, "attention": _attention, "convert": convert}
+    return named | {"with_strides": with_strides, "filled": filled, "convert": convert}
 
 
 class Script:
@@ -65,8 +52,8 @@ class Script:
             self._finished[number].append(index)
 
     @classmethod
-    def of(cls, module: GraphModule, regions: Sequence[Runner], device: torch.device, is_moved: bool) -> "Script":
-        """Of a graph that was traced on `device`. If it `is_moved`, it will run on a GPU although that is the CPU."""
+    def of(cls, module: GraphModule, regions: Sequence[Runner], device: torch.device) -> "Script":
+        """Of a graph that was traced on `device`."""
 
         def portable(argument: Any) -> Any:
             return OWN_DEVICE if isinstance(argument, torch.device) and argument.type == device.type else argument
@@ -80,13 +67,12 @@ class Script:
         steps = []
         for node in calls:
             args, kwargs = map_aggregate(map_arg((node.args, node.kwargs), refs.__getitem__), portable)  # type: ignore[arg-type]
-            function = _attention if is_moved and _is_plain_attention(node) else node.target
-            steps.append(Step(function, args, kwargs, layer_name(node)))
+            steps.append(Step(node.target, args, kwargs, layer_name(node)))
         constants = [operator.attrgetter(node.target)(module) for node in attributes]
         return cls(constants, steps, list(map_arg(graph.output_node().args[0], refs.__getitem__)), regions)  # type: ignore[arg-type]
 
     def obstacles(self, is_moved: bool) -> Iterator[str]:
-        """Each operator and argument that a bundle cannot hold, in words."""
+        """Each operator and argument that a bundle cannot hold, in words. It `is_moved` from the CPU to a GPU."""
         yield from program_json.obstacles(self._steps, self._operators)
         for step in self._steps if is_moved else ():
             if any(word in str(step.operator) for word in _FOR_THE_CPU):
@@ -118,12 +104,6 @@ class Script:
             for index in finished:
                 values[index] = None
         return [values[output.index] if isinstance(output, Ref) else output for output in self._outputs]
-
-
-def _is_plain_attention(node: Node) -> bool:
-    """Whether it is the CPU's attention, and nothing reads its statistics."""
-    is_attention = node.target is aten._scaled_dot_product_flash_attention_for_cpu.default
-    return is_attention and all(user.args[1:] == (0,) for user in node.users)
 
 
 def _refs(nest: Sequence[Any] | Mapping[str, Any]) -> list[Ref]:

@@ -5,12 +5,13 @@ declines by raising one of tridnn's errors, whose message becomes the reason in 
 """
 
 from ..values import Rules
+from .attention import ATTENTION
 from .elementwise import ELEMENTWISE
 from .integer import INTEGER
 from .layers import LAYERS
 from .movement import FREE, MOVING
 from .resampling import RESAMPLING
 
-RULES: Rules = {**FREE, **MOVING, **ELEMENTWISE, **RESAMPLING, **LAYERS, **INTEGER}
+RULES: Rules = {**FREE, **MOVING, **ELEMENTWISE, **RESAMPLING, **LAYERS, **ATTENTION, **INTEGER}
 
 __all__ = ["ELEMENTWISE", "FREE", "MOVING", "RESAMPLING", "RULES"]

@@ -1,0 +1,233 @@
+"""`attention`, and the `torch.ops.tridnn` operators behind it, with their shape inference and gradients."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...layouts import fields
+from ...layouts.errors import BadParamError, NotSupportedError
+from ...ops.attention.descriptor import DiagonalAlignment
+from ..classic.call import Call, TensorSpec, run_several, tensors_of
+from ..symbolic.symbol import Symbol
+
+_AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class Settings(NamedTuple):
+    """The operators' arguments that are not tensors."""
+
+    scale: float
+    bottom_right: bool
+    left_bound: int | None
+    right_bound: int | None
+    alibi: bool
+    dropout: float
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """As `Symbol.attention` takes them."""
+        keywords = self._asdict()
+        keywords["alignment"] = DiagonalAlignment(int(keywords.pop("bottom_right")))
+        return keywords
+
+
+class Operands(NamedTuple):
+    """The operators' first arguments, named as `Symbol.attention` names them. The first five have gradients."""
+
+    q: Any
+    k: Any
+    v: Any
+    bias: Any
+    sink: Any
+    mask: Any
+    q_lengths: Any
+    kv_lengths: Any
+    seed: Any
+    k_pages: Any
+    v_pages: Any
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: operand for name, operand in self._asdict().items() if operand is not None}
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    alignment: DiagonalAlignment = DiagonalAlignment.TOP_LEFT,
+    left_bound: int | None = None,
+    right_bound: int | None = None,
+    alibi: bool = False,
+    q_lengths: Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    sink: Tensor | None = None,
+    k_pages: Tensor | None = None,
+    v_pages: Tensor | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.scaled_dot_product_attention`. The keywords are those of `Symbol.attention`."""
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if fields.instance(tensor, Tensor, name).ndim < 2:
+            raise BadParamError(f"{name} has shape {list(tensor.shape)}, expected [..., positions, head size]")
+    if is_causal and right_bound not in (None, 0):
+        raise BadParamError(f"is_causal is a right bound of 0, and right_bound is {right_bound}")
+    if torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = (x.to(dtype) if x.dtype in _AUTOCAST_TYPES else x for x in (query, key, value))
+
+    rank = max(query.ndim, key.ndim, value.ndim)
+    unpaged = [x for x, pages in ((query, None), (key, k_pages), (value, v_pages)) if pages is None]
+    try:
+        batch = torch.broadcast_shapes(*(x.shape[:-3] for x in unpaged))
+    except RuntimeError:
+        shapes = ", ".join(str(list(x.shape)) for x in unpaged)
+        raise BadParamError(
+            f"query, key and value have the shapes {shapes}, whose batch axes do not broadcast"
+        ) from None
+    q = _with_four_axes(query, batch)
+    k, v = (_with_four_axes(x, batch) if pages is None else x for x, pages in ((key, k_pages), (value, v_pages)))
+    if not enable_gqa:
+        heads = max(q.shape[1], k.shape[1], v.shape[1])
+        if any(x.shape[1] not in (1, heads) for x in (q, k, v)):
+            counts = f"{q.shape[1]}, {k.shape[1]} and {v.shape[1]}"
+            raise BadParamError(f"query, key and value have {counts} heads; pass enable_gqa=True to group them")
+        q = q.expand(-1, heads, -1, -1)
+    if attn_mask is not None:
+        attn_mask = _with_four_axes(attn_mask, batch if len(batch) > 1 else attn_mask.shape[:-3])
+    bias, mask = (None, attn_mask) if attn_mask is not None and attn_mask.dtype == torch.bool else (attn_mask, None)
+    seed = torch.randint(2**62, (1,), device=q.device) if dropout_p else None
+
+    settings = Settings(
+        max(1, q.shape[3]) ** -0.5 if scale is None else scale,
+        fields.instance(alignment, DiagonalAlignment, "alignment") is DiagonalAlignment.BOTTOM_RIGHT,
+        left_bound,
+        0 if is_causal else right_bound,
+        alibi,
+        dropout_p,
+    )
+    o, _ = _forward(q, k, v, bias, sink, mask, q_lengths, kv_lengths, seed, k_pages, v_pages, *settings)
+    return o.reshape(*batch, *o.shape[-min(rank, 3) :])
+
+
+def _with_four_axes(x: Tensor, batch: Sequence[int]) -> Tensor:
+    """With the axes before its last three broadcast to `batch`, and made one."""
+    last = (1, 1, 1, *x.shape)[-3:]
+    return x.expand(*batch, *last).reshape(math.prod(batch), *last)
+
+
+@torch.library.custom_op("tridnn::attention", mutates_args=())
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    sink: Tensor | None,
+    mask: Tensor | None,
+    q_lengths: Tensor | None,
+    kv_lengths: Tensor | None,
+    seed: Tensor | None,
+    k_pages: Tensor | None,
+    v_pages: Tensor | None,
+    scale: float,
+    bottom_right: bool,
+    left_bound: int | None,
+    right_bound: int | None,
+    alibi: bool,
+    dropout: float,
+) -> tuple[Tensor, Tensor]:
+    operands = Operands(q, k, v, bias, sink, mask, q_lengths, kv_lengths, seed, k_pages, v_pages)
+    o, stats = _forward_results(q, k, v)
+    settings = Settings(scale, bottom_right, left_bound, right_bound, alibi, dropout)
+    _run(forward_symbols, operands.given, settings, {0: o, 1: stats})
+    return o, stats
+
+
+@_forward.register_fake
+def _forward_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """As from torch's own kernels, the heads of one position are adjacent in o."""
+    batch, heads, queries, _size = q.shape
+    stats = q.new_empty(batch, heads, queries, 1, dtype=torch.promote_types(q.dtype, torch.float32))
+    return q.new_empty(batch, queries, heads, v.shape[3]).transpose(1, 2), stats
+
+
+def forward_symbols(q: Symbol, k: Symbol, v: Symbol, **options: Any) -> tuple[Symbol, Symbol]:
+    return q.attention(k, v, return_stats=True, **options)
+
+
+@torch.library.custom_op("tridnn::attention_backward", mutates_args=())
+def _backward(
+    do: Tensor,
+    o: Tensor,
+    stats: Tensor,
+    operands: list[Tensor | None],
+    wanted: list[int],
+    scale: float,
+    bottom_right: bool,
+    left_bound: int | None,
+    right_bound: int | None,
+    alibi: bool,
+    dropout: float,
+) -> list[Tensor]:
+    gradients = _backward_results(do, o, stats, operands, wanted)
+    given = {"do": do, "o": o, "stats": stats, **Operands(*operands).given}
+    settings = Settings(scale, bottom_right, left_bound, right_bound, alibi, dropout)
+    _run(_backward_symbols, given, settings, dict(zip(wanted, gradients, strict=True)))
+    return gradients
+
+
+@_backward.register_fake
+def _backward_results(do: Tensor, o: Tensor, stats: Tensor, operands: Any, wanted: list[int], *_: Any) -> list[Tensor]:
+    return [torch.empty_like(operands[index]) for index in wanted]
+
+
+def _backward_symbols(do: Symbol, **options: Any) -> tuple[Symbol | None, ...]:
+    return do.attention_backward(**options)
+
+
+def _run(function: Any, inputs: dict[str, Tensor], settings: Settings, outputs: dict[int, Tensor]) -> None:
+    """Fill `outputs` with the function's results at those positions. Without queries or keys, they are zeros."""
+    tensors = tensors_of(**inputs)
+    if not all(tensor.numel() for tensor in tensors):
+        for output in outputs.values():
+            output.zero_()
+        return
+    results = tuple((index, TensorSpec.of(output, "a result")) for index, output in outputs.items())
+    options = {"function": function, "names": tuple(inputs), "settings": settings, "results": results}
+    call = Call(_stored, tensors[0].device, tuple(map(TensorSpec.of, tensors, inputs)), tuple(options.items()))
+    run_several(call, tensors, list(outputs.values()))
+
+
+def _stored(
+    *symbols: Symbol, function: Any, names: tuple[str, ...], settings: Settings, results: tuple[Any, ...]
+) -> tuple[Symbol, ...]:
+    named = {name: symbol.set_name(name) for name, symbol in zip(names, symbols, strict=True)}
+    found = function(**named, **settings.keywords)
+    return tuple(found[index].output(spec.dtype, stride=spec.stride) for index, spec in results)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    count = len(Operands._fields)
+    ctx.save_for_backward(*output, *inputs[:count])
+    ctx.settings = inputs[count:]
+    ctx.mark_non_differentiable(output[1])
+
+
+def _gradients(ctx: Any, do: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    o, stats, *operands = ctx.saved_tensors
+    if Operands(*operands).given.keys() & {"k_pages", "v_pages"}:
+        raise NotSupportedError("attention over pages has no gradient; gather the pages first")
+    wanted = [index for index, is_needed in enumerate(ctx.needs_input_grad) if is_needed]
+    found = dict(zip(wanted, _backward(do, o, stats, operands, wanted, *ctx.settings), strict=True))
+    return tuple(map(found.get, range(len(ctx.needs_input_grad))))
+
+
+_forward.register_autograd(_gradients, setup_context=_save)

@@ -1,0 +1,63 @@
+"""The sizes and settings that attention's kernels are compiled for."""
+
+from typing import NamedTuple
+
+from ..ir.size import SizeFormula, formula_of
+from .descriptor import DiagonalAlignment
+from .problem import Attention
+
+
+class Constants(NamedTuple):
+    """The constexpr `G` of attention's kernels."""
+
+    batch: SizeFormula
+    heads: int
+    k_group: int
+    """The query heads that share a head of k, as `v_group` do one of v."""
+    v_group: int
+    queries: int
+    keys: int
+    k_size: int
+    """The head size of q and k, as `v_size` is that of v and o."""
+    v_size: int
+    left_reach: int | None
+    """The most keys before its diagonal that a query sees, as `right_reach` are after it."""
+    right_reach: int | None
+    bottom_right: bool
+    alibi_heads: int
+    """With ALiBi, the largest power of two that is at most `heads`. Otherwise 0."""
+    has_dropout: bool
+    block_m: int
+    """A program's own rows, as `block_n` are those of one step."""
+    block_n: int
+    block_k: int
+    """The block of q's and k's head size, as `block_v` is that of v's."""
+    block_v: int
+    tf32: bool
+
+
+def constants_of(
+    attention: Attention, block_m: int, block_n: int, block_k: int, block_v: int, tf32: bool = False
+) -> Constants:
+    batch, heads, queries, keys = attention.scores_shape
+    desc, k_size, v_size = attention.desc, attention.q.shape[3], attention.v.shape[3]
+    return Constants(
+        formula_of(batch),
+        heads,
+        k_group=heads // attention.k.shape[1],
+        v_group=heads // attention.v.shape[1],
+        queries=queries,
+        keys=keys,
+        k_size=k_size,
+        v_size=v_size,
+        left_reach=None if desc.left_bound is None else min(desc.left_bound - 1, max(queries, keys)),
+        right_reach=None if desc.right_bound is None else min(desc.right_bound, max(queries, keys)),
+        bottom_right=desc.diagonal_alignment is DiagonalAlignment.BOTTOM_RIGHT,
+        alibi_heads=2 ** (heads.bit_length() - 1) if desc.alibi else 0,
+        has_dropout=desc.dropout_probability > 0,
+        block_m=block_m,
+        block_n=block_n,
+        block_k=block_k,
+        block_v=block_v,
+        tf32=tf32,
+    )

@@ -1,0 +1,136 @@
+"""Attention's forward and backward pass, as operations."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from ..ir.anchor import Anchor
+from ..ir.formula import Composite, Formula
+from ..ir.operation import OperationType, Reader
+from ..ir.pointwise import Pointwise
+from ..ir.pointwise_modes import PointwiseMode
+from ..ir.tensor import Tensor
+from . import in_torch
+from .problem import Attention
+
+
+@dataclass(frozen=True, kw_only=True)
+class SdpaForward(Attention, Anchor, Composite):
+    """Scaled dot-product attention. A query that sees no key gives zeros."""
+
+    type = OperationType.SDPA_FORWARD
+    written = ("o", "stats")
+    prologue_ports = ("q",)  # k and v are loaded again for each tile of queries
+    label = "forward"
+
+    sink: Tensor | None = None
+    """One more logit for each head, which takes its share of the softmax and has no value."""
+    page_table_k: Tensor | None = None
+    page_table_v: Tensor | None = None
+    o: Tensor | None = None
+    stats: Tensor | None = None
+    """The natural logarithm of each softmax's denominator, from which the backward pass makes the weights again."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_page_tables()
+        self.require_shape("o", self.o_shape)
+        self.require_shape("stats", self.stats_shape)
+        self.require_broadcast("sink", (1, self.q.shape[1], 1, 1))
+        self.require_floats("sink")
+
+    @property
+    def tag(self) -> str:
+        return "SdpaFwd"
+
+    @cached_property
+    def blend(self) -> Pointwise:
+        return Pointwise.blend(self.operand_type.register_type, self.output_tensor)
+
+    def expand(self, formula: Formula) -> None:
+        """The anchor always has an o, for its epilogue to start from."""
+        formula.add(dataclasses.replace(self, o=self.o or formula.scratch.tensor(self.o_shape, self.operand_type)))
+
+    def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
+        return in_torch.forward(self, read)[: len(self.outputs)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SdpaBackward(Attention, Composite):
+    """The gradients of attention, from the forward pass's inputs, options and results."""
+
+    type = OperationType.SDPA_BACKWARD
+    written = ("dq", "dk", "dv", "d_bias", "d_sink")
+
+    sink: Tensor | None = None
+    o: Tensor
+    do: Tensor
+    stats: Tensor
+    dq: Tensor | None = None
+    dk: Tensor | None = None
+    dv: Tensor | None = None
+    d_bias: Tensor | None = None
+    d_sink: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_shape("o", self.o_shape)
+        self.require_shape("do", self.o_shape)
+        self.require_shape("stats", self.stats_shape)
+        self.require_broadcast("sink", (1, self.q.shape[1], 1, 1))
+        self.require_floats("sink", "o", "do", "stats")
+        for gradient, port in zip(self.written, ("q", "k", "v", "bias", "sink"), strict=True):
+            if gradient in self.ports:
+                self.require_ports(gradient, port)
+                self.require_shape(gradient, self.ports[port].shape)
+
+    @property
+    def tag(self) -> str:
+        return "SdpaBwd"
+
+    def expand(self, formula: Formula) -> None:
+        working_type = self.operand_type.register_type
+        delta = (formula.term(self.o, working_type) * self.do).reduce(self.stats_shape)
+        shared = {f.name: getattr(self, f.name) for f in dataclasses.fields(SdpaGradients) if f.name != "delta"}
+        shared["dq"] = self.dq or formula.scratch.tensor(self.q.shape, working_type)
+        formula.add(SdpaGradients(delta=delta.tensor, **shared))
+        if self.sink and self.d_sink:
+            stats = formula.term(self.stats, working_type)
+            terms = (stats.like(self.sink) - stats).apply(PointwiseMode.EXP) * delta * -1
+            is_padding = stats.apply(PointwiseMode.CMP_EQ, -math.inf)
+            terms.like(0).apply(PointwiseMode.BINARY_SELECT, terms, is_padding).reduce_into(self.d_sink)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SdpaGradients(Attention, Anchor):
+    """The part of the backward pass that needs the weights."""
+
+    type = OperationType.SDPA_BACKWARD
+    written = ("dq", "dk", "dv", "d_bias")
+    prologue_ports = ("q",)
+    label = "backward"
+
+    do: Tensor
+    stats: Tensor
+    delta: Tensor
+    """The dot product of each row of o with its gradient."""
+    dq: Tensor
+    """It is set even if nothing reads it, for the epilogue to start from."""
+    dk: Tensor | None = None
+    dv: Tensor | None = None
+    d_bias: Tensor | None = None
+
+    @property
+    def tag(self) -> str:
+        return "SdpaBwd"
+
+    @cached_property
+    def blend(self) -> Pointwise:
+        return Pointwise.blend(self.operand_type.register_type, self.dq)
+
+    def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
+        gradients = in_torch.backward(self, read)
+        return tuple(gradients[port] for port in self.written if port in self.ports)

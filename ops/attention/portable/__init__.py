@@ -1,0 +1,1 @@
+"""Attention's kernels for every GPU and for the interpreter."""

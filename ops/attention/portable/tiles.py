@@ -1,0 +1,117 @@
+"""The configs of attention's portable kernels, and their estimated times."""
+
+import math
+from typing import NamedTuple
+
+import triton
+
+from ....layouts import DataType
+from ...engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
+from ...engine.notes import NumericalNote
+from ...engine.protocol import Candidate, powers_of_two, require_triton
+from ...ir.size import cdiv
+from ...passes.group import Group
+from ...program.device import Device
+from ..operations import SdpaForward
+from ..problem import Attention
+
+_SHAPES = ((128, 64), (64, 64), (128, 32), (64, 32), (32, 32), (16, 64), (16, 32), (16, 16))
+_WIDEST_ROW = 512  # bytes of a head that one tile holds
+_MOST_SUMS = 192  # registers of a thread that accumulators may take
+_STEP_CYCLES = {4: 200, 8: 500}  # whatever the tile, by its warps: two small programs on an SM hide each other's
+_ELEMENTS_PER_CYCLE = 20  # of a program's own rows, which it loads and stores
+_SCORES_PER_CYCLE = 12  # that an SM masks, exponentiates and rounds
+_CORE_RATE = 32  # multiply-adds of an SM in a cycle, without the tensor cores
+_KEPT = 4
+
+
+class Config(NamedTuple):
+    """The knobs: a program's own rows, the rows of one step, the most of a head in one tile, warps, stages and TF32."""
+
+    block_m: int
+    block_n: int
+    block_d: int
+    warps: int
+    stages: int
+    tf32: int = 0
+
+    def head_block(self, head_size: int) -> int:
+        return min(self.block_d, max(16, triton.next_power_of_2(head_size)))
+
+
+KNOBS = {
+    "block_m": powers_of_two(16, 128),
+    "block_n": powers_of_two(16, 128),
+    "block_d": powers_of_two(16, 256),
+    "warps": (4, 8),
+    "stages": (1, 2, 3, 4),
+}
+
+
+def packed_heads(group: Group, config: Config) -> int:
+    """The query heads whose rows share a forward tile, so that decoding loads each key once for all of them."""
+    attention = group.anchor_as(Attention)
+    _, heads, queries, _ = attention.scores_shape
+    if not isinstance(attention, SdpaForward) or group.reductions:
+        return 1
+    sharing = math.gcd(heads // attention.k.shape[1], heads // attention.v.shape[1])
+    return max(count for count in range(1, max(1, config.block_m // queries) + 1) if sharing % count == 0)
+
+
+def candidates(group: Group, device: Device) -> list[Candidate]:
+    require_triton(group, device)
+    attention = group.anchor_as(Attention)
+    operands = attention.operand_type
+    found = []
+    for tf32 in (0, 1) if operands is DataType.FLOAT else (0,):
+        notes = frozenset([NumericalNote.TENSOR_CORE] if tf32 or operands.size == 2 else [])
+        configs = [config for shape in _SHAPES if (config := _fitted(attention, *shape, tf32, device))]
+        timed = [Candidate(config, _microseconds(group, config, device), notes) for config in configs]
+        found += sorted(timed, key=lambda candidate: candidate.microseconds)[:_KEPT]
+    return found
+
+
+def _fitted(attention: Attention, block_m: int, block_n: int, tf32: int, device: Device) -> Config | None:
+    """The config of this tile with the fewest warps and the most stages that fit an SM, if any do."""
+    operands, is_forward = attention.operand_type, isinstance(attention, SdpaForward)
+    config = Config(block_m, block_n, _WIDEST_ROW // operands.size, 4, 1, tf32)
+    block_k, block_v = config.head_block(attention.q.shape[3]), config.head_block(attention.v.shape[3])
+
+    columns = block_v + 3 * block_n // 2 if is_forward else block_k + block_v + 2 * block_n
+    sums = block_m * columns * operands.register_type.size // 4
+    most_sums = _MOST_SUMS if tf32 or operands.size == 2 else _MOST_SUMS // 4  # the operands take registers too
+    warps = next((warps for warps in (4, 8) if sums <= most_sums * 32 * warps), None)
+
+    own = block_m * (block_k if is_forward else block_k + block_v) * operands.size
+    scores = sum(block_m * tensor.data_type.size for tensor in (attention.bias, attention.mask) if tensor)
+    step = block_n * ((block_k + block_v) * operands.size + scores)
+    spare = 4 * block_m * block_n  # for changes of layout
+    stages = next((stages for stages in (3, 2, 1) if own + stages * step + spare <= device.shared_bytes), None)
+    if not is_forward and warps == 4 and own + 2 * step <= device.shared_bytes // 2 < own + 3 * step:
+        stages = 2  # which leaves room for a second program
+    return config._replace(warps=warps, stages=stages) if warps and stages else None
+
+
+def _microseconds(group: Group, config: Config, device: Device) -> float:
+    attention = group.anchor_as(Attention)
+    batch, heads, queries, keys = map(int, attention.scores_shape)
+    sizes = attention.q.shape[3], attention.v.shape[3]
+    width = sum(cdiv(size, config.head_block(size)) * config.head_block(size) for size in sizes)
+    rate = _CORE_RATE
+    if config.tf32 or attention.operand_type.size == 2:
+        rate = device.tensor_core_rate * 2 // attention.operand_type.size * min(config.block_m, 64) // 64
+
+    def launch(own: int, others: int, products: float) -> float:
+        """For a kernel with this many products over a head's width in each step."""
+        scores = config.block_m * config.block_n
+        step = _STEP_CYCLES[config.warps] + scores / _SCORES_PER_CYCLE + scores * products * width / 2 / rate
+        program = cdiv(others, config.block_n) * step + config.block_m * width / _ELEMENTS_PER_CYCLE
+        programs = batch * heads // packed_heads(group, config) * cdiv(own, config.block_m)
+        return cdiv(programs, device.multiprocessors) * program / device.cycles_per_microsecond
+
+    if isinstance(attention, SdpaForward):
+        computing = launch(queries, keys, 2)
+    else:
+        computing = launch(queries, keys, 3) + launch(keys, queries, 4)
+    memory = memory_microseconds(group.traffic, device)
+    return LAUNCH_MICROSECONDS + max(computing, memory) + min(computing, memory) / 10
