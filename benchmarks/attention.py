@@ -51,9 +51,9 @@ CASES = (
 
 
 def _by_torch(backend: SDPBackend) -> Callable[..., Tensor]:
-    def attention(*tensors: Tensor, **options: Any) -> Tensor:
+    def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         with sdpa_kernel(backend):
-            return scaled_dot_product_attention(*tensors, **options)
+            return scaled_dot_product_attention(q, k, v, **options)
 
     return attention
 
@@ -111,6 +111,7 @@ def main() -> None:
     rows = []
     for case in CASES:
         rows.append(row := measure(case))
+        saving.write(options.output, rows=rows)
         cells = [", ".join(map(str, case[:-1])) + ", causal" * case.causal]
         for times in (row.get("forward"), row.get("both")):
             cells += [f"{times['tridnn']:,}", f"{times['cudnn']:,}", f"{_ratio(times):.2f}"] if times else [""] * 3

@@ -6,7 +6,6 @@ from dataclasses import replace
 from ...layouts import DataType
 from ..codegen.hooks import Arguments, HookWriter, Space, Value, constant_code, load_hook, store_hook, tuple_code
 from ..fusion.epilogue import Band, Epilogue, lower_epilogue
-from ..ir.anchor import Anchor
 from ..ir.tensor import Scratch, Tensor
 from ..passes.group import Group
 from ..program.device import Device
@@ -26,7 +25,7 @@ def column_space(shape: tuple[int, ...]) -> Space:
 
 def epilogue_results(group: Group) -> tuple[Tensor, ...]:
     """What a group stores, apart from its anchor's further outputs."""
-    further = group.anchor_as(Attention).outputs[1:]
+    further = Attention.of(group).outputs[1:]
     return tuple(tensor for tensor in group.stored if tensor not in further)
 
 
@@ -34,7 +33,7 @@ class Hooks:
     """Writes the hooks of one launch."""
 
     def __init__(self, group: Group) -> None:
-        self.group, self.attention, self.arguments = group, group.anchor_as(Attention), Arguments()
+        self.group, self.attention, self.arguments = group, Attention.of(group), Arguments()
         self._working_type = self.attention.operand_type.register_type
 
     def sample(self) -> Hook:
@@ -110,7 +109,8 @@ class Hooks:
         self, tiles: tuple[int, int], device: Device, scratch: Scratch, returned: Sequence[Tensor] = ()
     ) -> Epilogue:
         """For a kernel that covers one head's result with this many tiles down and across."""
-        group, anchor = replace(self.group, stored=epilogue_results(self.group)), self.group.anchor_as(Anchor)
+        group, anchor = replace(self.group, stored=epilogue_results(self.group)), self.group.anchor
+        assert anchor is not None
         batch, heads, _, _ = group.domain
         bands = [Band("b", None, batch), Band("h", None, heads), Band("i", 0, tiles[0]), Band("j", 1, tiles[1])]
         space = rows_space(group.domain)

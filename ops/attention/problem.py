@@ -8,6 +8,7 @@ from ...layouts import DataType
 from ...layouts.errors import NotSupportedError
 from ..ir.operation import Operation
 from ..ir.tensor import Tensor
+from ..passes.group import Group
 from .descriptor import SdpaDesc
 
 _TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.FLOAT, DataType.DOUBLE)
@@ -42,6 +43,12 @@ class Attention(Operation):
                 raise self.refuse(f"{port} ({tensor.name}) has dim {list(tensor.shape)}, expected 4 axes")
         self._check_operands()
         self._check_options()
+
+    @staticmethod
+    def of(group: Group) -> "Attention":
+        """The anchor of a group, which the caller knows to be either pass."""
+        assert isinstance(group.anchor, Attention)
+        return group.anchor
 
     @property
     def scores_shape(self) -> tuple[int, ...]:

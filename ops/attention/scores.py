@@ -6,6 +6,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..codegen.language import INTERPRETED
 from ..rng.engine import philox_uniforms
 
 LOG2E = tl.constexpr(math.log2(math.e))
@@ -27,7 +28,8 @@ class Sample(NamedTuple):
 
 @triton.jit
 def true() -> tl.tensor:
-    return tl.cast(1, tl.int1)
+    """The mask of a scalar coordinate. Gluon has no scalar `full`, and Triton 3.9's interpreter gets the cast wrong."""
+    return tl.full((), True, tl.int1) if INTERPRETED else tl.cast(1, tl.int1)
 
 
 @triton.jit

@@ -492,3 +492,47 @@ def test_a_depthwise_tile_that_does_not_divide_the_vectors_still_moves_whole_wor
     ptx = compiler_process.submit(compile_vectorized_depthwise, 160).result()
     assert "global.b32" in ptx
     assert "global.b8" not in ptx
+
+
+def attention_passes(dtype, size, **options):
+    """The operation of each pass, with every gradient."""
+    g = fe.GraphBuilder(fe.Handle.for_target("h100"))
+    q, k, v, o, do = (g.input_like(torch.empty(2, 2, 300, size, dtype=dtype)) for _ in range(5))
+    options |= {name: g.input_like(given) for name, given in options.items() if isinstance(given, torch.Tensor)}
+    q.attention(k, v, **options).output()
+    for gradient in do.attention_backward(q, k, v, o, g.input_like(torch.empty(2, 2, 300, 1)), **options)[:4]:
+        if gradient is not None:
+            gradient.output()
+    return g.build().ops
+
+
+def compile_attention(operations, gpu, engine):
+    """The binaries of the engine's first choice, for each group that it serves."""
+    launches = []
+    for group in partition(Graph.of(operations)):
+        for choice in [c for c in selection.survey(group, gpu).choices if c.engine.name == engine][:1]:
+            launches += selection.program_for([group], [choice], gpu).launches
+    return [compiler.compile_launch(launch, gpu) for launch in launches]
+
+
+@pytest.mark.parametrize(("gpu", "size"), [("a100", 64), ("l4", 512), ("b200", 128)])
+@pytest.mark.parametrize("engine", ["attention", "attention_gradients"])
+def test_attention_fits_in_shared_memory(compiler_process, gpu, size, engine):
+    gpu, operations = device.TARGETS[gpu], attention_passes(torch.float16, size, bias=torch.empty(1, 2, 300, 300))
+    binaries = compiler_process.submit(compile_attention, operations, gpu, engine).result()
+    assert binaries
+    assert all(on_tensor_cores(binary.ptx) and binary.shared_bytes <= gpu.shared_bytes for binary in binaries)
+
+
+@needs_known_triton
+@pytest.mark.every_triton
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [(64, {"causal": True, "left_bound": 200}), (256, {}), (40, {"alibi": True, "sink": torch.empty(1, 2, 1, 1)})],
+    ids=["band", "widest", "changed scores"],
+)
+def test_hopper_attention(compiler_process, size, options):
+    operations = attention_passes(torch.bfloat16, size, **options)
+    (binary,) = compiler_process.submit(compile_attention, operations, device.H100, "hopper_attention").result()
+    assert "wgmma.mma_async" in binary.ptx
+    assert binary.shared_bytes <= device.H100.shared_bytes

@@ -73,6 +73,9 @@ def build(kind, dtype, layout):
         "EXPAND": {"x_desc": m, "y_desc": y},
         "PIXEL_SHUFFLE": {"x_desc": a, "y_desc": tensor("y", [4, 1, 8, 8], torch.float64)},
         "GATHER": {"x_desc": a, "idx_desc": tensor("i", [4], torch.int32), "axis": 1, "y_desc": y},
+        "SDPA_FORWARD": {"q_desc": a, "k_desc": b, "v_desc": a, "o_desc": y},
+        "SDPA_BACKWARD": {f"{port}_desc": b for port in ("k", "o", "do")}
+        | {"q_desc": a, "v_desc": a, "stats_desc": tensor("s", [4, 4, 4, 1], torch.float64), "dq_desc": y},
         "RESHAPE": {
             "reshape_mode": fe.ReshapeMode.LOGICAL,
             "x_desc": a,

@@ -1,5 +1,7 @@
 """`pytorch.attention`, and torch's attention in the backend."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,8 @@ from torch import nn
 
 import tridnn.frontend as fe
 from tridnn.frontend import pytorch
+from tridnn.frontend.pytorch import values
+from tridnn.ops.program.device import Backend
 
 
 def leaves(*shapes, device="cpu", dtype=torch.float64):
@@ -133,6 +137,17 @@ def test_the_backend_takes_torchs_attention(any_handle, name):
     report = pytorch.report(ours, *inputs)
     assert "scaled_dot_product_attention" in operators(report.taken)
     assert (len(report.plans), operators(report.left)) == (1, [])
+
+
+@on_evaluator
+def test_a_gpu_leaves_float32_to_torch(monkeypatch):
+    monkeypatch.setattr(values, "Backend", SimpleNamespace(CUDA=Backend.EVALUATOR))
+
+    def function(q, k, v):
+        return F.scaled_dot_product_attention(q * 2, k, v, q[..., :5].sin()).transpose(1, 2).flatten(2).relu()
+
+    report = check(function, *torch.randn(3, 2, 5, 3, 8).transpose(2, 3))
+    assert "1 x scaled_dot_product_attention in the model: in float32, torch's kernel" in str(report)
 
 
 @on_evaluator

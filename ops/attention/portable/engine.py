@@ -25,7 +25,7 @@ class _Lowering:
 
     def __init__(self, group: Group, config: Config, device: Device) -> None:
         self.group, self.config, self.device, self.hooks = group, config, device, Hooks(group)
-        self.attention = group.anchor_as(Attention)
+        self.attention = Attention.of(group)
         block_k, block_v = (config.head_block(x.shape[3]) for x in (self.attention.q, self.attention.v))
         self.G = constants_of(self.attention, config.block_m, config.block_n, block_k, block_v, bool(config.tf32))
         self._shared: dict[str, object] = {"G": self.G, "USE_PDL": device.has_pdl}

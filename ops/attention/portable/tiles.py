@@ -10,6 +10,7 @@ from ...engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ...engine.notes import NumericalNote
 from ...engine.protocol import Candidate, powers_of_two, require_triton
 from ...ir.size import cdiv
+from ...ir.tensor import VECTOR_BYTES
 from ...passes.group import Group
 from ...program.device import Device
 from ..operations import SdpaForward
@@ -17,6 +18,7 @@ from ..problem import Attention
 
 _SHAPES = ((128, 64), (64, 64), (128, 32), (64, 32), (32, 32), (16, 64), (16, 32), (16, 16))
 _WIDEST_ROW = 512  # bytes of a head that one tile holds
+_WIDEST_SCATTERED_ROW = 64  # elements, if they are loaded one by one, which takes registers for each
 _MOST_SUMS = 192  # registers of a thread that accumulators may take
 _STEP_CYCLES = {4: 200, 8: 500}  # whatever the tile, by its warps: two small programs on an SM hide each other's
 _ELEMENTS_PER_CYCLE = 20  # of a program's own rows, which it loads and stores
@@ -50,7 +52,7 @@ KNOBS = {
 
 def packed_heads(group: Group, config: Config) -> int:
     """The query heads whose rows share a forward tile, so that decoding loads each key once for all of them."""
-    attention = group.anchor_as(Attention)
+    attention = Attention.of(group)
     _, heads, queries, _ = attention.scores_shape
     if not isinstance(attention, SdpaForward) or group.reductions:
         return 1
@@ -60,21 +62,36 @@ def packed_heads(group: Group, config: Config) -> int:
 
 def candidates(group: Group, device: Device) -> list[Candidate]:
     require_triton(group, device)
-    attention = group.anchor_as(Attention)
+    attention = Attention.of(group)
     operands = attention.operand_type
     found = []
     for tf32 in (0, 1) if operands is DataType.FLOAT else (0,):
         notes = frozenset([NumericalNote.TENSOR_CORE] if tf32 or operands.size == 2 else [])
-        configs = [config for shape in _SHAPES if (config := _fitted(attention, *shape, tf32, device))]
+        configs = [config for shape in _SHAPES if (config := _fitted(group, *shape, tf32, device))]
         timed = [Candidate(config, _microseconds(group, config, device), notes) for config in configs]
         found += sorted(timed, key=lambda candidate: candidate.microseconds)[:_KEPT]
     return found
 
 
-def _fitted(attention: Attention, block_m: int, block_n: int, tf32: int, device: Device) -> Config | None:
+def _loads_vectors(group: Group, port: str) -> bool:
+    """Whether an operand's rows are made of whole, aligned vectors."""
+    for tensor in group.prologue_inputs(Attention.of(group).ports[port]):
+        *outer, innermost = tensor.layout.axes
+        lanes = VECTOR_BYTES // tensor.data_type.size
+        counts = [tensor.layout.run(3), *(factor.stride for axis in outer for factor in axis)]
+        if innermost and not (tensor.is_aligned and all(count % lanes == 0 for count in counts)):
+            return False
+    return True
+
+
+def _fitted(group: Group, block_m: int, block_n: int, tf32: int, device: Device) -> Config | None:
     """The config of this tile with the fewest warps and the most stages that fit an SM, if any do."""
+    attention = Attention.of(group)
     operands, is_forward = attention.operand_type, isinstance(attention, SdpaForward)
-    config = Config(block_m, block_n, _WIDEST_ROW // operands.size, 4, 1, tf32)
+    has_vectors = all(_loads_vectors(group, port) for port in ("q", "k", "v", "do") if port in attention.ports)
+    config = Config(
+        block_m, block_n, _WIDEST_ROW // operands.size if has_vectors else _WIDEST_SCATTERED_ROW, 4, 1, tf32
+    )
     block_k, block_v = config.head_block(attention.q.shape[3]), config.head_block(attention.v.shape[3])
 
     columns = block_v + 3 * block_n // 2 if is_forward else block_k + block_v + 2 * block_n
@@ -93,7 +110,7 @@ def _fitted(attention: Attention, block_m: int, block_n: int, tf32: int, device:
 
 
 def _microseconds(group: Group, config: Config, device: Device) -> float:
-    attention = group.anchor_as(Attention)
+    attention = Attention.of(group)
     batch, heads, queries, keys = map(int, attention.scores_shape)
     sizes = attention.q.shape[3], attention.v.shape[3]
     width = sum(cdiv(size, config.head_block(size)) * config.head_block(size) for size in sizes)
