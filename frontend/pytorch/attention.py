@@ -78,6 +78,10 @@ def attention(
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if fields.instance(tensor, Tensor, name).ndim < 2:
             raise BadParamError(f"{name} has shape {list(tensor.shape)}, expected [..., positions, head size]")
+    options = {"attn_mask": attn_mask, "q_lengths": q_lengths, "kv_lengths": kv_lengths, "sink": sink}
+    for name, option in {**options, "k_pages": k_pages, "v_pages": v_pages}.items():
+        if option is not None:
+            fields.instance(option, Tensor, name)
     if is_causal and right_bound not in (None, 0):
         raise BadParamError(f"is_causal is a right bound of 0, and right_bound is {right_bound}")
     if torch.is_autocast_enabled(query.device.type):
@@ -147,7 +151,7 @@ def _forward(
     operands = Operands(q, k, v, bias, sink, mask, q_lengths, kv_lengths, seed, k_pages, v_pages)
     o, stats = _forward_results(q, k, v)
     settings = Settings(scale, bottom_right, left_bound, right_bound, alibi, dropout)
-    _run(forward_symbols, operands.given, settings, {0: o, 1: stats})
+    _run(_forward_symbols, operands.given, settings, {0: o, 1: stats})
     return o, stats
 
 
@@ -155,11 +159,16 @@ def _forward(
 def _forward_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     """As from torch's own kernels, the heads of one position are adjacent in o."""
     batch, heads, queries, _size = q.shape
-    stats = q.new_empty(batch, heads, queries, 1, dtype=torch.promote_types(q.dtype, torch.float32))
+    stats = q.new_empty(batch, heads, queries, 1, dtype=torch.float64 if q.dtype == torch.float64 else torch.float32)
     return q.new_empty(batch, queries, heads, v.shape[3]).transpose(1, 2), stats
 
 
-def forward_symbols(q: Symbol, k: Symbol, v: Symbol, **options: Any) -> tuple[Symbol, Symbol]:
+def attention_result(*arguments: Any) -> Tensor:
+    """The operator without its statistics, for a graph that does not read them."""
+    return _forward(*arguments)[0]
+
+
+def _forward_symbols(q: Symbol, k: Symbol, v: Symbol, **options: Any) -> tuple[Symbol, Symbol]:
     return q.attention(k, v, return_stats=True, **options)
 
 
@@ -196,7 +205,7 @@ def _backward_symbols(do: Symbol, **options: Any) -> tuple[Symbol | None, ...]:
 def _run(function: Any, inputs: dict[str, Tensor], settings: Settings, outputs: dict[int, Tensor]) -> None:
     """Fill `outputs` with the function's results at those positions. Without queries or keys, they are zeros."""
     tensors = tensors_of(**inputs)
-    if not all(tensor.numel() for tensor in tensors):
+    if not inputs["q"].shape[:3].numel() or not (inputs["k"].numel() or inputs["v"].numel()):
         for output in outputs.values():
             output.zero_()
         return

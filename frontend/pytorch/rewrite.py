@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from ...layouts import Layout
 from ...ops.runtime.torch_private import argument_names
+from .attention import attention_result
 
 aten = torch.ops.aten
 RUNNING_NORM = aten._native_batch_norm_legit_no_training.default
@@ -35,6 +36,7 @@ _FIRST_RESULTS: dict[Any, Callable[..., tuple[Any, ...]]] = {
     aten.native_layer_norm.default: lambda *arguments: (aten.layer_norm.default, *arguments),
     aten.native_group_norm.default: lambda x, w, b, *rest: (aten.group_norm.default, x, rest[-2], w, b, rest[-1]),
     aten._native_batch_norm_legit.no_stats: lambda x, w, b, *rest: (_BATCH_NORM, x, w, b, None, None, *rest, True),
+    torch.ops.tridnn.attention.default: lambda *arguments: (attention_result, *arguments),
     RUNNING_NORM: lambda x, w, b, mean, var, *rest: (_BATCH_NORM, x, w, b, mean, var, False, *rest, True),
 }
 """For each operator with several results, a call that gives only the first."""

@@ -83,7 +83,7 @@ TABLES = [(OF_ALL_TYPES, ALL_TYPES), (OF_NUMBERS, NUMBERS), (OF_FLOATS, FLOATS),
 LISTED = {name: (rules.split(), types) for table, types in TABLES for name, rules in table.items()}
 
 WITHOUT_OPINFO = {
-    "tridnn's own": "tridnn.conv.default tridnn.softmax.default tridnn.pad_circular.default tridnn.attention.default",
+    "tridnn's own": "tridnn.conv.default tridnn.softmax.default tridnn.pad_circular.default attention_result",
     "its samples draw dropout, so test_torch_attention.py has its own": "scaled_dot_product_attention.default",
     "only the int8 passes make them": """
         affine int8__adaptive_avg_pool2d int8__adaptive_avg_pool3d int8__upsample_nearest_exact1d

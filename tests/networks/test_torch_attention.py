@@ -93,12 +93,14 @@ def test_it_follows_autocast():
 @on_evaluator
 def test_it_is_compiled_for_inference_and_for_training():
     def function(q, k, v):
-        return pytorch.attention(q, k, v, is_causal=True, left_bound=2).relu()
+        return pytorch.attention(q, k, v, is_causal=True, left_bound=2)
 
     inputs = leaves(*[(2, 3, 5, 8)] * 3)
     assert_same(torch.compile(function, backend="aot_eager", fullgraph=True)(*inputs), function(*inputs), inputs)
-    report = check(function, *(x.detach() for x in inputs))
+    report = check(function, *(x.detach() for x in inputs), dynamic=True)
     assert (len(report.plans), operators(report.left)) == (1, [])
+    dropping, q = compiled(lambda q: pytorch.attention(q, q, q, dropout_p=0.5)), inputs[0].detach()
+    assert not torch.equal(dropping(q), dropping(q))
 
 
 @on_evaluator
@@ -110,6 +112,8 @@ def test_it_is_compiled_for_inference_and_for_training():
         ([(2, 4, 5, 8), (3, 4, 5, 8), (3, 4, 5, 8)], {}, "do not broadcast"),
         ([(8,), (5, 8), (5, 8)], {}, r"query has shape \[8\]"),
         ([(5, 8), (5, 8), (5, 8), (3, 5)], {}, r"expected each axis as in \[1, 1, 5, 5\] or 1"),
+        ([(5, 8)] * 3, {"kv_lengths": [5]}, "kv_lengths is a list, expected a value of type Tensor"),
+        ([(5, 8), (0, 8), (5, 8)], {}, "expected at least one element"),
         ([(5, 8)] * 3, {"is_causal": True, "right_bound": 1}, "right_bound is 1"),
     ],
     ids=str,

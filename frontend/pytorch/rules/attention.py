@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ....layouts.errors import NotSupportedError
-from ..attention import Operands, Settings, forward_symbols
+from ..attention import Operands, Settings, attention_result
 from ..values import Rules, Value
 
 
@@ -30,14 +30,14 @@ def _attention(
     return Value.of(q.symbol.attention(k.symbol, v.symbol, **options), q.view.dtype)
 
 
-def _own_attention(*arguments: Any) -> tuple[Value, ...]:
+def _own_attention(*arguments: Any) -> Value:
     count = len(Operands._fields)
     symbols = {name: value.symbol for name, value in Operands(*arguments[:count]).given.items()}
-    results = forward_symbols(**symbols, **Settings(*arguments[count:]).keywords)
-    return tuple(Value.of(result, result.tensor.data_type.dtype) for result in results)
+    o = symbols.pop("q").attention(**symbols, **Settings(*arguments[count:]).keywords)
+    return Value.of(o, arguments[0].view.dtype)
 
 
 ATTENTION: Rules = {
     torch.ops.aten.scaled_dot_product_attention.default: _attention,
-    torch.ops.tridnn.attention.default: _own_attention,
+    attention_result: _own_attention,
 }
