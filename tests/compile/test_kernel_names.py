@@ -42,6 +42,16 @@ def batch_norm(g):
     return image(g, [16, 32, 40, 40]).norm(fe.NormMode.BATCH_NORM).y
 
 
+def attention(g):
+    q = g.input([2, 2, 40, 16], HALF)
+    return q.attention(q, q)
+
+
+def query_gradient(g):
+    q = g.input([2, 2, 40, 16], HALF)
+    return q.attention_backward(q, q, q, q, g.input([2, 2, 40, 1], torch.float32)).dq
+
+
 CASES = {  # by engine: a graph, and the names of its launches without their tiles
     "implicit_gemm": (fprop(DENSE), ["implicit_gemm_fprop_f16"]),
     "hopper_conv": (fprop(DENSE), ["hopper_fprop_f16"]),
@@ -54,6 +64,9 @@ CASES = {  # by engine: a graph, and the names of its launches without their til
     "resample": (lambda g: image(g, DENSE[0]).avg_pool(2), ["resample_avgpool_f16"]),
     "rng": (lambda g: g.normal([5, 7]), ["rng_normal_f32"]),
     "gather": (lambda g: image(g, DENSE[0]).pad((1, 1), "reflect"), ["rearrange_remap_f16"]),
+    "attention": (attention, ["attention_forward_f16"]),
+    "hopper_attention": (attention, ["hopper_attention_forward_f16"]),
+    "attention_gradients": (query_gradient, ["attention_dq_backward_f16"]),
     "precomputed_gemm": (fprop(DENSE), ["offset_tables_fprop_f16", "precomputed_gemm_fprop_f16"]),
     "explicit_gemm": (fprop(DENSE), ["im2col_fprop_f16", "explicit_gemm_fprop_f16"]),
     "direct": (fprop(DENSE), ["direct_fprop_f16"]),
@@ -87,7 +100,7 @@ def lowered(engine, build, tf32=False):
     handle = fe.Handle.for_target("h100")
     g = fe.GraphBuilder(handle)
     build(g).output()
-    (group,) = g.build().groups
+    *_, group = g.build().groups
     choices = selection.survey(group, handle.description).choices
     choice = next(c for c in choices if c.engine.name == engine and c.uses_tf32 == tf32)
     return choice.config, selection.program_for([group], [choice], handle.description).launches

@@ -54,6 +54,9 @@ def build(kind, dtype, layout):
     coin = fe.RngDescBuilder().set_rng_distribution(fe.RngDistribution.BERNOULLI).build()
     add = fe.PointwiseDescBuilder().set_mode(fe.PointwiseMode.ADD)
     total = fe.ReductionDescBuilder().set_reduction_op(fe.ReductionMode.ADD)
+    # Attention's weights are then exactly 1 in every type.
+    uniform = {"scale": tensor("c", [1, 1, 1, 1], const_value=0)}
+    stats = tensor("s", [4, 4, 4, 1], torch.float64)
     setters = {
         "CONVOLUTION_FORWARD": {"c_desc": conv, "x_desc": a, "w_desc": b, "y_desc": y},
         "CONVOLUTION_BACKWARD_DATA": {"c_desc": conv, "dy_desc": a, "w_desc": b, "dx_desc": y},
@@ -73,9 +76,10 @@ def build(kind, dtype, layout):
         "EXPAND": {"x_desc": m, "y_desc": y},
         "PIXEL_SHUFFLE": {"x_desc": a, "y_desc": tensor("y", [4, 1, 8, 8], torch.float64)},
         "GATHER": {"x_desc": a, "idx_desc": tensor("i", [4], torch.int32), "axis": 1, "y_desc": y},
-        "SDPA_FORWARD": {"q_desc": a, "k_desc": b, "v_desc": a, "o_desc": y},
+        "SDPA_FORWARD": {"q_desc": a, "k_desc": b, "v_desc": a, "o_desc": y} | uniform,
         "SDPA_BACKWARD": {f"{port}_desc": b for port in ("k", "o", "do")}
-        | {"q_desc": a, "v_desc": a, "stats_desc": tensor("s", [4, 4, 4, 1], torch.float64), "dq_desc": y},
+        | {"q_desc": a, "v_desc": a, "stats_desc": stats, "bias": stats, "dv_desc": y}
+        | uniform,
         "RESHAPE": {
             "reshape_mode": fe.ReshapeMode.LOGICAL,
             "x_desc": a,

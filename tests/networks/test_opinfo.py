@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -109,7 +110,8 @@ def rule_name(key):
 
 @functools.cache
 def opinfos():
-    from torch.testing._internal.common_methods_invocations import op_db  # which takes seconds
+    with mock.patch("torch.backends.disable_global_flags"):  # or later tests could not set torch's switches
+        from torch.testing._internal.common_methods_invocations import op_db  # which takes seconds
 
     return {info.full_name.removeprefix("nn.functional."): info for info in op_db}
 
