@@ -96,7 +96,7 @@ CASES = {  # by engine: a graph, and the names of its launches without their til
 
 
 def lowered(engine, build, tf32=False):
-    """The engine's best config for a graph of one group on an H100, and its launches."""
+    """The engine's best config for a graph's last group on an H100, and its launches."""
     handle = fe.Handle.for_target("h100")
     g = fe.GraphBuilder(handle)
     build(g).output()
