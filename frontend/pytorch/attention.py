@@ -12,8 +12,7 @@ from ...layouts.errors import BadParamError, NotSupportedError
 from ...ops.attention.descriptor import DiagonalAlignment
 from ..classic.call import Call, TensorSpec, run_several, tensors_of
 from ..symbolic.symbol import Symbol
-
-_AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+from .operators import autocast_arguments
 
 
 class Settings(NamedTuple):
@@ -85,8 +84,7 @@ def attention(
     if is_causal and right_bound not in (None, 0):
         raise BadParamError(f"is_causal is a right bound of 0, and right_bound is {right_bound}")
     if torch.is_autocast_enabled(query.device.type):
-        dtype = torch.get_autocast_dtype(query.device.type)
-        query, key, value = (x.to(dtype) if x.dtype in _AUTOCAST_TYPES else x for x in (query, key, value))
+        query, key, value = autocast_arguments(query.device.type, (query, key, value))
 
     rank = max(query.ndim, key.ndim, value.ndim)
     unpaged = [x for x, pages in ((query, None), (key, k_pages), (value, v_pages)) if pages is None]

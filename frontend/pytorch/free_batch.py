@@ -9,9 +9,8 @@ from torch.fx.node import map_aggregate
 
 from ...ops.ir.tensor import MAX_ELEMENTS
 from ...ops.passes.stand_in import STAND_IN, follows_batch
-from ...ops.runtime.torch_private import argument_names
 from ..planning.batch_plans import NeedsOneBatchSize
-from .nodes import tensor_name
+from .nodes import named_arguments, tensor_name
 
 aten = torch.ops.aten
 
@@ -60,7 +59,7 @@ def takes_batch_size(node: Node) -> bool:
 
 def refusal(node: Node) -> str | None:
     """Why torch must run a call of the stand-in's graph that a plan for one batch size could take, if it must."""
-    given = dict(zip(argument_names(node.target), node.args, strict=False)) | dict(node.kwargs)
+    given = named_arguments(node)
     sized = {name for name, value in given.items() if any(map(follows_batch, _leaves(value)))}
     if sized - _SHAPES and not (node.target is aten.slice.Tensor and _cuts_the_batch(node, given.get("dim", 0))):
         return "it takes the batch size, which varies, as a number"

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from ...ops.runtime.torch_private import argument_names
+
 
 def is_operator(node: Node) -> bool:
     """Whether it is a call that makes tensors, and not one that picks from a tuple or computes a size."""
@@ -26,6 +28,11 @@ def operator_name(node: Node) -> str:
     packet = getattr(node.target, "overloadpacket", node.target)
     namespace = getattr(node.target, "namespace", "aten")
     return f"{namespace}." * (namespace != "aten") + getattr(packet, "__name__", str(packet))
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """The arguments that a call was given, by their names in its operator's schema."""
+    return dict(zip(argument_names(node.target), node.args, strict=False)) | dict(node.kwargs)
 
 
 def layer_name(node: Node) -> str:

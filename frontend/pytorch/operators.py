@@ -206,13 +206,18 @@ def _softmax_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     return _softmax_gradient(*ctx.saved_tensors, dy, *ctx.options), None, None
 
 
+def autocast_arguments(device_type: str, arguments: Sequence[Any]) -> list[Any]:
+    """With each float tensor but a float64 one in the type of the autocast region."""
+    dtype = torch.get_autocast_dtype(device_type)
+    eligible = (torch.float16, torch.bfloat16, torch.float32)
+    return [a.to(dtype) if isinstance(a, Tensor) and a.dtype in eligible else a for a in arguments]
+
+
 def _follow_autocast(name: str, device_type: str) -> None:
     """`torch.library.register_autocast` takes one fixed type, and a convolution is to use the region's own."""
 
     def lowered(*arguments: object) -> Tensor:
-        dtype = torch.get_autocast_dtype(device_type)
-        eligible = (torch.float16, torch.bfloat16, torch.float32)
-        cast = [a.to(dtype) if isinstance(a, Tensor) and a.dtype in eligible else a for a in arguments]
+        cast = autocast_arguments(device_type, arguments)
         with torch.autocast(device_type, enabled=False):
             return getattr(torch.ops.tridnn, name)(*cast)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ...layouts import Layout
-from ...ops.runtime.torch_private import argument_names
 from .attention import attention_result
+from .nodes import named_arguments
 
 aten = torch.ops.aten
 RUNNING_NORM = aten._native_batch_norm_legit_no_training.default
@@ -86,7 +86,7 @@ def join_attention(graph: Graph) -> None:
     """Replace each of torch's fused attention kernels by the public call, if only its result is read."""
     for node in list(graph.nodes):
         if node.target in _ATTENTION_KERNELS and (first := _only_result(node)):
-            given: dict[str, Any] = dict(zip(argument_names(node.target), node.args, strict=False)) | dict(node.kwargs)
+            given = named_arguments(node)
             q, k, v = given["query"], given["key"], given["value"]
             is_causal, examples = given.get("is_causal", False), [x.meta.get("example") for x in (q, k, v)]
             if given.get("dropout_p") or any(example is None for example in examples):

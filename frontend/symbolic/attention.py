@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 from ...layouts import DataType, fields
 from ...layouts.dtypes import promote
 from ...layouts.errors import BadParamError
-from ...ops.attention.descriptor import DiagonalAlignment
+from ...ops.attention.descriptor import DiagonalAlignment, SdpaDesc
 from ...ops.attention.operations import SdpaBackward, SdpaForward
 from ...ops.ir.tensor import Tensor
 from ..builders.descriptors import SdpaDescBuilder
@@ -56,9 +56,8 @@ class AttentionMethods(ViewMethods):
         q, k and v are `[batch, heads, positions, head size]`. As in torch, the scale defaults to `1 / sqrt(head size)`.
         The lengths are `[batch]`, the sink `[heads]`, and a page table `[batch, pages]`.
         """
-        band = causal, alignment, left_bound, right_bound
-        ports = self._attention_ports(k, v, scale, bias, mask, band, alibi, q_lengths, kv_lengths, sink)
-        ports |= self._dropout_ports(ports.pop("desc"), dropout, seed, offset)
+        desc = _descriptor(causal, alignment, left_bound, right_bound, alibi, dropout)
+        ports = self._attention_ports(desc, k, v, scale, bias, mask, q_lengths, kv_lengths, sink, seed, offset)
         for port, table in (("page_table_k", k_pages), ("page_table_v", v_pages)):
             ports[port] = self._along(table, "a page table", 0, 2)
         o = self._result((*self.shape[:3], v.shape[-1]))
@@ -90,9 +89,8 @@ class AttentionMethods(ViewMethods):
         offset: Self | int | None = None,
     ) -> AttentionGradients[Self]:
         """The gradients of `attention`, with this symbol as that of o. The options must repeat the forward pass's."""
-        q, band = self._own(q, "q"), (causal, alignment, left_bound, right_bound)
-        ports = q._attention_ports(k, v, scale, bias, mask, band, alibi, q_lengths, kv_lengths, sink)
-        ports |= self._dropout_ports(ports.pop("desc"), dropout, seed, offset)
+        q, desc = self._own(q, "q"), _descriptor(causal, alignment, left_bound, right_bound, alibi, dropout)
+        ports = q._attention_ports(desc, k, v, scale, bias, mask, q_lengths, kv_lengths, sink, seed, offset)
         ports |= {"o": self._own(o, "o")._rounded().tensor, "stats": self._own(stats, "stats").tensor}
         dq, dk, dv = q._result(), k._result(), v._result()
         d_bias = None if bias is None else bias._result(ports["bias"].shape)
@@ -108,28 +106,23 @@ class AttentionMethods(ViewMethods):
 
     def _attention_ports(
         self,
+        desc: SdpaDesc,
         k: Self,
         v: Self,
         scale: Self | float | None,
         bias: Self | None,
         mask: Self | None,
-        band: tuple[bool, DiagonalAlignment, int | None, int | None],
-        alibi: bool,
         q_lengths: Self | None,
         kv_lengths: Self | None,
         sink: Self | None,
+        seed: Self | int | None,
+        offset: Self | int | None,
     ) -> dict[str, Any]:
-        """The fields that both passes have, with this symbol as q. The descriptor is still a builder."""
-        causal, alignment, left_bound, right_bound = band
-        if fields.instance(causal, bool, "causal"):
-            if right_bound not in (None, 0):
-                raise BadParamError(
-                    f"attention is causal, which is a right bound of 0, and right_bound is {right_bound}"
-                )
-            right_bound = 0
-        desc = SdpaDescBuilder().set_diagonal_alignment(alignment).set_alibi(alibi)
+        """The fields that both passes have, with this symbol as q."""
+        if desc.dropout_probability and seed is None:
+            raise BadParamError("attention has dropout and no seed; pass seed=, and the same to the backward pass")
         return {
-            "desc": desc.set_left_bound(left_bound).set_right_bound(right_bound),
+            "desc": desc,
             "q": self._rounded().tensor,
             "k": self._own(k, "k")._rounded().tensor,
             "v": self._own(v, "v")._rounded().tensor,
@@ -139,17 +132,9 @@ class AttentionMethods(ViewMethods):
             "seq_len_q": self._along(q_lengths, "q_lengths", 0),
             "seq_len_kv": self._along(kv_lengths, "kv_lengths", 0),
             "sink": self._along(sink, "the sink", 1),
+            "seed_desc": None if seed is None else self._with_four_axes(self.number(seed, DataType.INT64)),
+            "offset_desc": None if offset is None else self._with_four_axes(self.number(offset, DataType.INT64)),
         }
-
-    def _dropout_ports(
-        self, desc: SdpaDescBuilder, dropout: float, seed: Self | int | None, offset: Self | int | None
-    ) -> dict[str, Any]:
-        ports: dict[str, Any] = {"desc": desc.set_dropout_probability(dropout).build()}
-        if dropout and seed is None:
-            raise BadParamError("attention has dropout and no seed; pass seed=, and the same to the backward pass")
-        for port, number in (("seed_desc", seed), ("offset_desc", offset)):
-            ports[port] = None if number is None else self._with_four_axes(self.number(number, DataType.INT64))
-        return ports
 
     def _with_four_axes(self, tensor: Tensor) -> Tensor:
         return self.builder.unsqueeze(tensor, max(0, 4 - len(tensor.shape)), 0)
@@ -163,3 +148,19 @@ class AttentionMethods(ViewMethods):
             return symbol.tensor
         extents = dict(zip(axes, symbol.shape, strict=True))
         return symbol.reshape([extents.get(axis, 1) for axis in range(4)]).tensor
+
+
+def _descriptor(
+    causal: bool,
+    alignment: DiagonalAlignment,
+    left_bound: int | None,
+    right_bound: int | None,
+    alibi: bool,
+    dropout: float,
+) -> SdpaDesc:
+    if fields.instance(causal, bool, "causal"):
+        if right_bound not in (None, 0):
+            raise BadParamError(f"attention is causal, which is a right bound of 0, and right_bound is {right_bound}")
+        right_bound = 0
+    builder = SdpaDescBuilder().set_diagonal_alignment(alignment).set_alibi(alibi).set_dropout_probability(dropout)
+    return builder.set_left_bound(left_bound).set_right_bound(right_bound).build()

@@ -16,8 +16,6 @@ from ..programs.values_json import read_value, written_value
 from ..rewrite import filled
 from ..runner import Runner
 
-aten = torch.ops.aten
-
 _FOR_THE_CPU = ("mkldnn", "_for_cpu", "_slow_conv", "nnpack")  # in the names of operators that torch has only there
 
 

@@ -53,7 +53,7 @@ def _with_epilogue(
 ) -> list[Launch]:
     """The launch that makes the anchor's first result, and those that finish its epilogue's reductions."""
     result, config = lowering.attention.output_tensor, lowering.config
-    tiles = cdiv(result.shape[2], config.block_m), _parts(result, config)
+    tiles = cdiv(result.shape[2], config.block_m), config.head_parts(result.shape[3])
     epilogue = lowering.hooks.epilogue(tiles, lowering.device, scratch)
     batch, heads, _, _ = result.shape
     programs = batch * (heads // packed_heads(lowering.group, config) * math.prod(tiles))
@@ -71,7 +71,7 @@ def lower_backward(group: Group, config: Config, device: Device, scratch: Scratc
     """The launches of the gradients that are stored. dk and dv share one if their tiles go together."""
     backward, launches = group.anchor_as(SdpaGradients), []
     wanted = [port for port in ("dk", "dv") if backward.ports.get(port) in group.stored]
-    tilings = {(backward.ports[port].shape[1], _parts(backward.ports[port], config)) for port in wanted}
+    tilings = {(backward.ports[port].shape[1], config.head_parts(backward.ports[port].shape[3])) for port in wanted}
     for ports in [wanted] if len(tilings) == 1 else [[port] for port in wanted]:
         launches.append(_key_value_gradients(_Lowering(group, config, device), ports))
     if backward.d_bias and backward.d_bias in group.stored:
@@ -81,13 +81,12 @@ def lower_backward(group: Group, config: Config, device: Device, scratch: Scratc
     return launches
 
 
-def _parts(tensor: Tensor, config: Config) -> int:
-    return math.ceil(tensor.shape[3] / config.head_block(tensor.shape[3]))
-
-
 def _key_value_gradients(lowering: _Lowering, ports: list[str]) -> Launch:
     config, first = lowering.config, lowering.attention.ports[ports[0]]
-    constants: dict[str, object] = {"GROUP": lowering.G.heads // first.shape[1], "PARTS": _parts(first, config)}
+    constants: dict[str, object] = {
+        "GROUP": lowering.G.heads // first.shape[1],
+        "PARTS": config.head_parts(first.shape[3]),
+    }
     constants |= {"STORE_DK": None, "STORE_DV": None}
     for port in ports:
         tensor = lowering.attention.ports[port]

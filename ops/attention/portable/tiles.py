@@ -40,6 +40,9 @@ class Config(NamedTuple):
     def head_block(self, head_size: int) -> int:
         return min(self.block_d, max(16, triton.next_power_of_2(head_size)))
 
+    def head_parts(self, head_size: int) -> int:
+        return cdiv(head_size, self.head_block(head_size))
+
 
 KNOBS = {
     "block_m": powers_of_two(16, 128),
@@ -113,7 +116,7 @@ def _microseconds(group: Group, config: Config, device: Device) -> float:
     attention = Attention.of(group)
     batch, heads, queries, keys = map(int, attention.scores_shape)
     sizes = attention.q.shape[3], attention.v.shape[3]
-    width = sum(cdiv(size, config.head_block(size)) * config.head_block(size) for size in sizes)
+    width = sum(config.head_parts(size) * config.head_block(size) for size in sizes)
     rate = _CORE_RATE
     if config.tf32 or attention.operand_type.size == 2:
         rate = device.tensor_core_rate * 2 // attention.operand_type.size * min(config.block_m, 64) // 64
