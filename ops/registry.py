@@ -3,7 +3,8 @@
 import types
 from typing import NamedTuple
 
-from .attention.hopper.engine import HOPPER_ATTENTION
+from .attention.hopper.backward.engine import HOPPER_ATTENTION_GRADIENTS
+from .attention.hopper.forward.engine import HOPPER_ATTENTION
 from .attention.portable.engine import ATTENTION, ATTENTION_GRADIENTS
 from .convolution.classic.direct import DIRECT
 from .convolution.classic.explicit_gemm import EXPLICIT_GEMM
@@ -77,5 +78,6 @@ ENGINES = (
     ATTENTION,
     ATTENTION_GRADIENTS,
     HOPPER_ATTENTION,
+    HOPPER_ATTENTION_GRADIENTS,
 )
 """A position here is the engine's global index, so new engines go at the end. Estimated cost does the ranking."""

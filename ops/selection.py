@@ -10,12 +10,15 @@ from typing import Any
 
 from ..layouts import fields
 from ..layouts.errors import BadParamError, NotSupportedError
+from .attention.recognition import recognize_attention
 from .engine.notes import NumericalNote
 from .engine.protocol import Declined, Engine
 from .fusion.batch import batched
+from .ir.graph import Graph
 from .ir.tensor import Scratch
 from .passes.canonical import canonical_form
 from .passes.group import Group
+from .passes.partition import partition
 from .program import tritons
 from .program.device import Backend, Device
 from .program.program import Program, Step, steps_at
@@ -86,6 +89,11 @@ class _Question:
 
     form: Hashable
     group: Group = field(compare=False)
+
+
+def fusion_groups(graph: Graph) -> tuple[Group, ...]:
+    """A graph's groups, with attention in one even where it is spelled out."""
+    return partition(recognize_attention(graph))
 
 
 def _rank(choice: Choice) -> float:

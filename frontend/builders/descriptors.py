@@ -315,16 +315,26 @@ class SdpaDescBuilder(Builder):
         """The probability that a weight is dropped."""
         return self._set(dropout_probability=probability)
 
+    def set_max_seq_len_q(self, longest: int | None) -> Self:
+        """The most queries of one sample in a ragged batch."""
+        return self._set(max_seq_len_q=longest)
+
+    def set_max_seq_len_kv(self, longest: int | None) -> Self:
+        """The most keys of one sample, in a ragged batch or in pages."""
+        return self._set(max_seq_len_kv=longest)
+
     def build(self) -> SdpaDesc:
-        def bound(side: str) -> int | None:
-            value = self._fields.get(f"{side}_bound")
-            return None if value is None else fields.integer(value, f"attention's {side} bound")
+        def count(name: str) -> int | None:
+            value = self._fields.get(name)
+            return None if value is None else fields.integer(value, f"attention's {name}")
 
         alignment = self._fields.get("diagonal_alignment", DiagonalAlignment.TOP_LEFT)
         return SdpaDesc(
             fields.instance(alignment, DiagonalAlignment, "attention's diagonal alignment"),
-            bound("left"),
-            bound("right"),
+            count("left_bound"),
+            count("right_bound"),
             fields.instance(self._fields.get("alibi", False), bool, "attention's alibi"),
             fields.real(self._fields.get("dropout_probability", 0.0), "attention's dropout probability"),
+            count("max_seq_len_q"),
+            count("max_seq_len_kv"),
         )

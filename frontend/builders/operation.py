@@ -10,6 +10,7 @@ from ...layouts import DataType, fields
 from ...layouts.errors import BadParamError, NotSupportedError
 from ...ops.attention.descriptor import SdpaDesc
 from ...ops.attention.operations import SdpaBackward, SdpaForward
+from ...ops.attention.score_function import steps_of
 from ...ops.convolution.descriptor import ConvDesc
 from ...ops.convolution.operations import ConvolutionBackwardData, ConvolutionBackwardFilter, ConvolutionForward
 from ...ops.ir.operation import Operation, OperationType
@@ -341,6 +342,25 @@ class OperationBuilder(Builder):
 
     def set_seq_len_kv_desc(self, seq_len_kv: Tensor) -> Self:
         return self._port("set_seq_len_kv_desc", Tensor, seq_len_kv=seq_len_kv)
+
+    def set_ragged_offset_q_desc(self, ragged_offset_q: Tensor) -> Self:
+        """The row at which each sample's queries start, and then where the last one's end. Likewise the keys."""
+        return self._port("set_ragged_offset_q_desc", Tensor, ragged_offset_q=ragged_offset_q)
+
+    def set_ragged_offset_kv_desc(self, ragged_offset_kv: Tensor) -> Self:
+        return self._port("set_ragged_offset_kv_desc", Tensor, ragged_offset_kv=ragged_offset_kv)
+
+    def set_score_function(self, scores: Tensor, operations: Sequence[Operation]) -> Self:
+        """Pointwise operations, in order, that start from attention's `scores`. The last one's result replaces those.
+
+        They belong to this operation, and are not listed in the graph.
+        """
+        listed = fields.ordered(operations, "the score function")
+        pointwise = [
+            fields.instance(operation, Pointwise, "an operation of the score function") for operation in listed
+        ]
+        steps, inputs = steps_of(fields.instance(scores, Tensor, "the score function's scores"), pointwise)
+        return self._port("set_score_function", tuple, score_function=steps, score_inputs=inputs)
 
     def set_sink_desc(self, sink: Tensor) -> Self:
         """One more logit for each head of attention, which has no value."""

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...ops.passes.partition import partition
 from ...ops.program.device import Backend
 from ...ops.program.program import Program
-from ...ops.selection import Choice
+from ...ops.selection import Choice, fusion_groups
 from ..core.handle import Handle
 from ..storage import bundles
 from ..storage.container import PathLike
@@ -52,7 +51,7 @@ def read(path: PathLike, handle: Handle) -> SavedPlan:
             config = parse_config(content["plan"], handle)
             return SavedPlan(config, config.program.hoist(prepared)[1], prepared, held, content["explanation"])
         graph = parse_graph(content["plan"])
-        groups = partition(graph)
+        groups = fusion_groups(graph)
         if [group.describe() for group in groups] != content["groups"]:  # this release would cut it elsewhere
             groups = ()
         config = EngineConfig(handle, graph, tuple(Choice.from_values(*each) for each in content["choices"]), groups)

@@ -11,10 +11,9 @@ from ...ops.ir.graph import Graph
 from ...ops.ir.operation import Operation
 from ...ops.ir.tensor import Tensor
 from ...ops.passes.group import Group
-from ...ops.passes.partition import partition
 from ...ops.registry import ENGINES
 from ...ops.runtime.compiler import expect_kernels
-from ...ops.selection import unseen_count
+from ...ops.selection import fusion_groups, unseen_count
 from ..builders.base import Builder
 from ..core.handle import Handle
 from ..execution.engine_config import EngineConfig
@@ -22,7 +21,7 @@ from ..execution.plan import ExecutionPlan
 from ..search import tuning
 from ..search.fallback import plan_with_fallback
 from ..search.options import Options, Reject
-from ..storage.choices import decode_choices, parse_tag
+from ..storage.choices import decode_with_groups, parse_tag
 from ..storage.files import dump_graph, parse_graph
 
 
@@ -65,7 +64,7 @@ class OperationGraph:
     @cached_property
     def groups(self) -> tuple[Group, ...]:
         """The fusion groups, in the order in which they run."""
-        return partition(self.graph)
+        return fusion_groups(self.graph)
 
     @cached_property
     def json_representation(self) -> str:
@@ -110,8 +109,8 @@ class OperationGraph:
     def config_from_tag(self, tag: str) -> EngineConfig:
         """The config that a plan's or a config's tag names."""
         entries = parse_tag(fields.instance(tag, str, "the tag").removeprefix(self.tag))
-        choices = decode_choices(entries, self.groups, self.handle.description)
-        return EngineConfig(self.handle, self.graph, choices, self.groups)
+        choices, groups = decode_with_groups(entries, self.graph, self.groups, self.handle.description)
+        return EngineConfig(self.handle, self.graph, choices, groups)
 
     def describe(self) -> str:
         return "\n".join(item.describe() for item in (*self.graph.tensors.values(), *self.ops))  # type: ignore[attr-defined]

@@ -14,6 +14,9 @@ from ..classic.call import Call, TensorSpec, run_several, tensors_of
 from ..symbolic.symbol import Symbol
 from .operators import autocast_arguments
 
+SEEDS = 2**62
+"""How many seeds dropout draws from."""
+
 
 class Settings(NamedTuple):
     """The operators' arguments that are not tensors."""
@@ -24,6 +27,8 @@ class Settings(NamedTuple):
     right_bound: int | None
     alibi: bool
     dropout: float
+    max_queries: int | None = None
+    max_keys: int | None = None
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -39,14 +44,16 @@ class Operands(NamedTuple):
     q: Any
     k: Any
     v: Any
-    bias: Any
-    sink: Any
-    mask: Any
-    q_lengths: Any
-    kv_lengths: Any
-    seed: Any
-    k_pages: Any
-    v_pages: Any
+    bias: Any = None
+    sink: Any = None
+    mask: Any = None
+    q_lengths: Any = None
+    kv_lengths: Any = None
+    seed: Any = None
+    k_pages: Any = None
+    v_pages: Any = None
+    q_offsets: Any = None
+    kv_offsets: Any = None
 
     @property
     def given(self) -> dict[str, Any]:
@@ -69,6 +76,10 @@ def attention(
     alibi: bool = False,
     q_lengths: Tensor | None = None,
     kv_lengths: Tensor | None = None,
+    q_offsets: Tensor | None = None,
+    kv_offsets: Tensor | None = None,
+    max_queries: int | None = None,
+    max_keys: int | None = None,
     sink: Tensor | None = None,
     k_pages: Tensor | None = None,
     v_pages: Tensor | None = None,
@@ -77,8 +88,9 @@ def attention(
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if fields.instance(tensor, Tensor, name).ndim < 2:
             raise BadParamError(f"{name} has shape {list(tensor.shape)}, expected [..., positions, head size]")
-    options = {"attn_mask": attn_mask, "q_lengths": q_lengths, "kv_lengths": kv_lengths, "sink": sink}
-    for name, option in {**options, "k_pages": k_pages, "v_pages": v_pages}.items():
+    options = {"q_lengths": q_lengths, "kv_lengths": kv_lengths, "q_offsets": q_offsets, "kv_offsets": kv_offsets}
+    options |= {"sink": sink, "k_pages": k_pages, "v_pages": v_pages}
+    for name, option in {"attn_mask": attn_mask, **options}.items():
         if option is not None:
             fields.instance(option, Tensor, name)
     if is_causal and right_bound not in (None, 0):
@@ -87,16 +99,18 @@ def attention(
         query, key, value = autocast_arguments(query.device.type, (query, key, value))
 
     rank = max(query.ndim, key.ndim, value.ndim)
-    unpaged = [x for x, pages in ((query, None), (key, k_pages), (value, v_pages)) if pages is None]
+    k_is_dense, v_is_dense = (pages is None and kv_offsets is None for pages in (k_pages, v_pages))
+    dense = [x for x, is_dense in ((query, True), (key, k_is_dense), (value, v_is_dense)) if is_dense]
+    dense = dense if q_offsets is None else [query]
     try:
-        batch = torch.broadcast_shapes(*(x.shape[:-3] for x in unpaged))
+        batch = torch.broadcast_shapes(*(x.shape[:-3] for x in dense))
     except RuntimeError:
-        shapes = ", ".join(str(list(x.shape)) for x in unpaged)
+        shapes = ", ".join(str(list(x.shape)) for x in dense)
         raise BadParamError(
             f"query, key and value have the shapes {shapes}, whose batch axes do not broadcast"
         ) from None
     q = _with_four_axes(query, batch)
-    k, v = (_with_four_axes(x, batch) if pages is None else x for x, pages in ((key, k_pages), (value, v_pages)))
+    k, v = (_with_four_axes(x, batch if any(x is each for each in dense) else x.shape[:-3]) for x in (key, value))
     if not enable_gqa:
         heads = max(q.shape[1], k.shape[1], v.shape[1])
         if any(x.shape[1] not in (1, heads) for x in (q, k, v)):
@@ -106,7 +120,7 @@ def attention(
     if attn_mask is not None:
         attn_mask = _with_four_axes(attn_mask, batch if len(batch) > 1 else attn_mask.shape[:-3])
     bias, mask = (None, attn_mask) if attn_mask is not None and attn_mask.dtype == torch.bool else (attn_mask, None)
-    seed = torch.randint(2**62, (1,), device=q.device) if dropout_p else None
+    seed = torch.randint(SEEDS, (1,), device=q.device) if dropout_p else None
 
     settings = Settings(
         max(1, q.shape[3]) ** -0.5 if scale is None else scale,
@@ -115,8 +129,10 @@ def attention(
         0 if is_causal else right_bound,
         alibi,
         dropout_p,
+        max_queries,
+        max_keys,
     )
-    o, _ = _forward(q, k, v, bias, sink, mask, q_lengths, kv_lengths, seed, k_pages, v_pages, *settings)
+    o, _ = _forward(*Operands(q, k, v, bias, mask=mask, seed=seed, **options), *settings)
     return o.reshape(*batch, *o.shape[-min(rank, 3) :])
 
 
@@ -139,16 +155,20 @@ def _forward(
     seed: Tensor | None,
     k_pages: Tensor | None,
     v_pages: Tensor | None,
+    q_offsets: Tensor | None,
+    kv_offsets: Tensor | None,
     scale: float,
     bottom_right: bool,
     left_bound: int | None,
     right_bound: int | None,
     alibi: bool,
     dropout: float,
+    max_queries: int | None,
+    max_keys: int | None,
 ) -> tuple[Tensor, Tensor]:
-    operands = Operands(q, k, v, bias, sink, mask, q_lengths, kv_lengths, seed, k_pages, v_pages)
+    operands = Operands(q, k, v, bias, sink, mask, q_lengths, kv_lengths, seed, k_pages, v_pages, q_offsets, kv_offsets)
     o, stats = _forward_results(q, k, v)
-    settings = Settings(scale, bottom_right, left_bound, right_bound, alibi, dropout)
+    settings = Settings(scale, bottom_right, left_bound, right_bound, alibi, dropout, max_queries, max_keys)
     _run(_forward_symbols, operands.given, settings, {0: o, 1: stats})
     return o, stats
 
@@ -183,10 +203,12 @@ def _backward(
     right_bound: int | None,
     alibi: bool,
     dropout: float,
+    max_queries: int | None,
+    max_keys: int | None,
 ) -> list[Tensor]:
     gradients = _backward_results(do, o, stats, operands, wanted)
     given = {"do": do, "o": o, "stats": stats, **Operands(*operands).given}
-    settings = Settings(scale, bottom_right, left_bound, right_bound, alibi, dropout)
+    settings = Settings(scale, bottom_right, left_bound, right_bound, alibi, dropout, max_queries, max_keys)
     _run(_backward_symbols, given, settings, dict(zip(wanted, gradients, strict=True)))
     return gradients
 
@@ -203,9 +225,11 @@ def _backward_symbols(do: Symbol, **options: Any) -> tuple[Symbol | None, ...]:
 def _run(function: Any, inputs: dict[str, Tensor], settings: Settings, outputs: dict[int, Tensor]) -> None:
     """Fill `outputs` with the function's results at those positions. Without queries or keys, they are zeros."""
     tensors = tensors_of(**inputs)
-    if not inputs["q"].shape[:3].numel() or not (inputs["k"].numel() or inputs["v"].numel()):
+    is_empty = not inputs["q"].shape[:3].numel() or not (inputs["k"].numel() or inputs["v"].numel())
+    if is_empty or inputs.keys() & {"q_offsets", "kv_offsets"}:  # kernels leave the rows that no sample has
         for output in outputs.values():
             output.zero_()
+    if is_empty:
         return
     results = tuple((index, TensorSpec.of(output, "a result")) for index, output in outputs.items())
     options = {"function": function, "names": tuple(inputs), "settings": settings, "results": results}

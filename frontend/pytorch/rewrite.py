@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ...layouts import Layout
-from .attention import attention_result
+from .attention import SEEDS, Operands, Settings, attention_result
 from .nodes import named_arguments
 
 aten = torch.ops.aten
@@ -83,21 +83,38 @@ def drop_idle_restriding(graph: Graph) -> None:
 
 
 def join_attention(graph: Graph) -> None:
-    """Replace each of torch's fused attention kernels by the public call, if only its result is read."""
+    """Replace each of torch's fused attention kernels by one call with one result, if only that is read.
+
+    It is torch's public call where that can say the same, and otherwise tridnn's, with a seed that torch draws.
+    """
     for node in list(graph.nodes):
         if node.target in _ATTENTION_KERNELS and (first := _only_result(node)):
             given = named_arguments(node)
             q, k, v = given["query"], given["key"], given["value"]
-            is_causal, examples = given.get("is_causal", False), [x.meta.get("example") for x in (q, k, v)]
-            if given.get("dropout_p") or any(example is None for example in examples):
+            examples = [x.meta.get("example") for x in (q, k, v)]
+            if any(example is None for example in examples):
                 continue
-            # Flash attention alone has its diagonal at the bottom right.
-            if is_causal and node.target is _FLASH and examples[0].shape[2] != examples[1].shape[2]:
-                continue
-            first.target = aten.scaled_dot_product_attention.default
-            first.args = (q, k, v, given.get("attn_mask", given.get("attn_bias")), 0.0, is_causal)
-            first.kwargs = {"scale": given.get("scale"), "enable_gqa": examples[0].shape[1] != examples[1].shape[1]}
+            (_, heads, queries, size), (_, k_heads, keys, _) = examples[0].shape, examples[1].shape
+            bias, scale = given.get("attn_mask", given.get("attn_bias")), given.get("scale")
+            is_causal, dropout = given.get("is_causal", False), given.get("dropout_p", 0.0)
+            bottom_right = is_causal and node.target is _FLASH and queries != keys
+            if dropout or bottom_right:
+                operands = Operands(q, k, v, bias, seed=_seed_before(node, q) if dropout else None)
+                scale, right_bound = size**-0.5 if scale is None else scale, 0 if is_causal else None
+                first.target = attention_result
+                first.args = (*operands, *Settings(scale, bottom_right, None, right_bound, False, dropout))
+            else:
+                first.target, first.args = aten.scaled_dot_product_attention.default, (q, k, v, bias, 0.0, is_causal)
+                first.kwargs = {"scale": scale, "enable_gqa": heads != k_heads}
             _drop_for(first, node)
+
+
+def _seed_before(node: Node, like: Node) -> Node:
+    """A new call that draws a seed on the device of `like`."""
+    with node.graph.inserting_before(node):
+        seed = node.graph.call_function(aten.randint.default, (SEEDS, [1]), {"device": like.meta["device"]})
+    seed.meta = {"example": like.meta["example"].new_empty(1, dtype=torch.int64), "device": like.meta["device"]}
+    return seed
 
 
 def _only_result(node: Node) -> Node | None:

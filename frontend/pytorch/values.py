@@ -16,7 +16,6 @@ from ...ops.ir.operation import Operation
 from ...ops.ir.pointwise import Pointwise
 from ...ops.ir.tensor import Tensor
 from ...ops.ir.view import View
-from ...ops.program.device import Backend
 from ...ops.shape.reshape import Reshape
 from ...ops.shape.views import Expand
 from ..classic.call import TensorSpec
@@ -30,7 +29,6 @@ class ViewBuilder(GraphBuilder):
 
     def __init__(self, handle: Handle) -> None:
         super().__init__(handle)
-        self.is_for_gpu = handle.description.backend is Backend.CUDA
         self.sources: dict[int, tuple[Any, TensorSpec]] = {}
         self.depths: dict[int, int] = {}
         """For each result, the most operations on a path to it that start a fusion group."""

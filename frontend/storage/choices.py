@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...layouts import fields
-from ...layouts.errors import BadParamError, NotSupportedError
+from ...layouts.errors import BadParamError, Error, NotSupportedError
+from ...ops.ir.graph import Graph
 from ...ops.passes.group import Group
+from ...ops.passes.partition import partition
 from ...ops.program.device import Device
 from ...ops.registry import ENGINES
 from ...ops.selection import Choice, choice_with
@@ -35,6 +37,22 @@ def decode_choices(value: object, groups: Sequence[Group], device: Device) -> tu
         knobs = fields.instance(given["knobs"], dict, f"{what}: knobs")
         choices.append(choice_with(_ENGINES[name], knobs, group, device))
     return tuple(choices)
+
+
+def decode_with_groups(
+    value: object, graph: Graph, groups: tuple[Group, ...], device: Device
+) -> tuple[tuple[Choice, ...], tuple[Group, ...]]:
+    """The choices for a graph's `groups`, and those groups.
+
+    tridnn 0.1.0 did not recognise attention. Its choices for a graph that spells some out come with the groups it had.
+    """
+    try:
+        return decode_choices(value, groups, device), groups
+    except Error:
+        unfused = partition(graph)
+        if unfused == groups or len(unfused) != len(document.array(value, "choices")):
+            raise
+        return decode_choices(value, unfused, device), unfused
 
 
 def parse_tag(tag: str) -> list[dict[str, Any]]:

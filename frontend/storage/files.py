@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from ...layouts.errors import Error
 from ...ops.ir.graph import Graph
 from ...ops.passes.group import Group
-from ...ops.passes.partition import partition
 from ...ops.program.device import Device
-from ...ops.selection import Choice
+from ...ops.selection import Choice, fusion_groups
 from . import document
-from .choices import decode_choices, encode_choices
+from .choices import decode_with_groups, encode_choices
 from .graphs import decode_graph, encode_graph
 
 _GRAPH_KEYS = ("format", "version", "tensors", "operations")
@@ -34,9 +33,9 @@ def parse_plan(text: str | bytes, device: Device) -> tuple[Graph, tuple[Choice, 
     """A saved plan's graph, choices and fusion groups. A plan serves on any device where its engines do."""
     content = document.content_of(document.parse(text, "the plan"), "the plan", "plan")
     graph = decode_graph(document.record(content, "the plan", (*_GRAPH_KEYS, *_PLAN_KEYS)))
-    groups = partition(graph)
+    groups = fusion_groups(graph)
     try:
-        return graph, decode_choices(content["choices"], groups, device), groups
+        return graph, *decode_with_groups(content["choices"], graph, groups, device)
     except Error as error:
         raise type(error)(
             f"the plan, made for {str(content['device'])[:60]!r}, cannot be used: {error}. "

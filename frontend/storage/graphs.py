@@ -16,8 +16,10 @@ from typing import Any
 
 from ...layouts import fields
 from ...layouts.errors import BadParamError, Error, NotSupportedError
+from ...ops.attention.score_function import Step
 from ...ops.ir.graph import Graph, check_size
 from ...ops.ir.operation import Operation, OperationType
+from ...ops.ir.pointwise_descriptor import PointwiseDesc
 from ...ops.ir.tensor import Tensor
 from ..builders import descriptors
 from ..builders.operation import operation_class
@@ -54,7 +56,7 @@ def decode_graph(content: Mapping[str, Any]) -> Graph:
     listed = document.array(content["operations"], "operations")
     check_size(len(listed))
     entries = document.array(content["tensors"], "tensors")
-    lists = (entry.get("parts") for entry in listed if isinstance(entry, dict))
+    lists = (entry.get(port) for entry in listed if isinstance(entry, dict) for port in ("parts", "score_inputs"))
     if len(entries) > _MOST_PORTS * max(1, len(listed)) + sum(len(parts) for parts in lists if isinstance(parts, list)):
         raise BadParamError(f"it lists {len(entries)} tensors, more than its {len(listed)} operation(s) can use")
     tensors = [_built(Tensor, entry, f"tensors[{index}]") for index, entry in enumerate(entries)]
@@ -128,6 +130,14 @@ def _tensor_at(position: object, tensors: Sequence[Tensor], what: str) -> Tensor
     return tensors[fields.integer(position, f"{what}, a position in tensors,", 0, len(tensors) - 1)]
 
 
+def _step(entry: object, what: str) -> Step:
+    """One step of attention's score function."""
+    values = _decoded_fields(Step, entry, what)
+    factors = {name: fields.real(values[name], f"{what}: {name}") for name in ("alpha", "alpha2") if name in values}
+    desc = _built(PointwiseDesc, values["desc"], f"{what}: desc")
+    return Step(desc, fields.integers(values["operands"], f"{what}: operands"), values["data_type"], **factors)
+
+
 def _operation(entry: object, tensors: Sequence[Tensor], what: str) -> Operation:
     """An operation from a JSON object whose ports are positions in `tensors`."""
     if not isinstance(entry, dict) or "type" not in entry:
@@ -139,6 +149,8 @@ def _operation(entry: object, tensors: Sequence[Tensor], what: str) -> Operation
         where = f"{what}: {name}"
         if expected is Tensor and more == [...]:
             values[name] = tuple(_tensor_at(position, tensors, where) for position in document.array(value, where))
+        elif expected is Step:
+            values[name] = tuple(_step(step, f"{where}[{n}]") for n, step in enumerate(document.array(value, where)))
         elif more == [...]:
             values[name] = fields.integers(value, where)
         elif expected is Tensor:

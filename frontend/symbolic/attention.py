@@ -1,13 +1,18 @@
 """Attention and its gradients."""
 
+import dataclasses
 import math
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, Self, TypedDict, TypeVar, Unpack
 
 from ...layouts import DataType, fields
 from ...layouts.dtypes import promote
 from ...layouts.errors import BadParamError
 from ...ops.attention.descriptor import DiagonalAlignment, SdpaDesc
 from ...ops.attention.operations import SdpaBackward, SdpaForward
+from ...ops.attention.problem import Attention
+from ...ops.attention.score_function import steps_of
+from ...ops.ir.pointwise import Pointwise
 from ...ops.ir.tensor import Tensor
 from ..builders.descriptors import SdpaDescBuilder
 from .views import ViewMethods
@@ -25,6 +30,35 @@ class AttentionGradients(NamedTuple, Generic[S]):
     d_sink: S | None
 
 
+class Options(TypedDict, Generic[S], total=False):
+    """The options of attention that both passes take. docs/reference/attention.md has their meaning."""
+
+    scale: S | float | None
+    """As in torch, the default is `1 / sqrt(head size)`."""
+    score_function: Callable[[S], S] | None
+    """It is called once, with a symbol for the scaled scores, and may apply any pointwise methods."""
+    bias: S | None
+    mask: S | None
+    causal: bool
+    alignment: DiagonalAlignment
+    left_bound: int | None
+    right_bound: int | None
+    alibi: bool
+    q_lengths: S | None
+    """`[batch]`, as is `kv_lengths`."""
+    kv_lengths: S | None
+    q_offsets: S | None
+    """`[batch + 1]`, as is `kv_offsets`. They need `max_queries` and `max_keys`."""
+    kv_offsets: S | None
+    max_queries: int | None
+    max_keys: int | None
+    sink: S | None
+    """`[heads]`."""
+    dropout: float
+    seed: S | int | None
+    offset: S | int | None
+
+
 class AttentionMethods(ViewMethods):
     """`Symbol`'s attention."""
 
@@ -33,92 +67,49 @@ class AttentionMethods(ViewMethods):
         k: Self,
         v: Self,
         *,
-        scale: Self | float | None = None,
-        bias: Self | None = None,
-        mask: Self | None = None,
-        causal: bool = False,
-        alignment: DiagonalAlignment = DiagonalAlignment.TOP_LEFT,
-        left_bound: int | None = None,
-        right_bound: int | None = None,
-        alibi: bool = False,
-        q_lengths: Self | None = None,
-        kv_lengths: Self | None = None,
-        sink: Self | None = None,
-        dropout: float = 0.0,
-        seed: Self | int | None = None,
-        offset: Self | int | None = None,
         k_pages: Self | None = None,
         v_pages: Self | None = None,
         return_stats: bool = False,
+        **options: Unpack[Options[Self]],
     ) -> Any:
         """Attention with this symbol as q. With `return_stats` it gives o and the statistics, and otherwise o.
 
-        q, k and v are `[batch, heads, positions, head size]`. As in torch, the scale defaults to `1 / sqrt(head size)`.
-        The lengths are `[batch]`, the sink `[heads]`, and a page table `[batch, pages]`.
+        q, k and v are `[batch, heads, positions, head size]`, and a page table is `[batch, pages]`.
         """
-        desc = _descriptor(causal, alignment, left_bound, right_bound, alibi, dropout)
-        ports = self._attention_ports(desc, k, v, scale, bias, mask, q_lengths, kv_lengths, sink, seed, offset)
+        ports = self._attention_ports(k, v, options)
         for port, table in (("page_table_k", k_pages), ("page_table_v", v_pages)):
             ports[port] = self._along(table, "a page table", 0, 2)
         o = self._result((*self.shape[:3], v.shape[-1]))
         stats = self._result((*self.shape[:3], 1), promote(o.tensor.data_type, DataType.FLOAT))
-        self.builder.add_operation(SdpaForward(**ports, o=o.tensor, stats=stats.tensor))
+        self._add_attention(SdpaForward(**ports, o=o.tensor, stats=stats.tensor), options)
         return (o, stats) if return_stats else o
 
     def attention_backward(
-        self,
-        q: Self,
-        k: Self,
-        v: Self,
-        o: Self,
-        stats: Self,
-        *,
-        scale: Self | float | None = None,
-        bias: Self | None = None,
-        mask: Self | None = None,
-        causal: bool = False,
-        alignment: DiagonalAlignment = DiagonalAlignment.TOP_LEFT,
-        left_bound: int | None = None,
-        right_bound: int | None = None,
-        alibi: bool = False,
-        q_lengths: Self | None = None,
-        kv_lengths: Self | None = None,
-        sink: Self | None = None,
-        dropout: float = 0.0,
-        seed: Self | int | None = None,
-        offset: Self | int | None = None,
+        self, q: Self, k: Self, v: Self, o: Self, stats: Self, **options: Unpack[Options[Self]]
     ) -> AttentionGradients[Self]:
         """The gradients of `attention`, with this symbol as that of o. The options must repeat the forward pass's."""
-        q, desc = self._own(q, "q"), _descriptor(causal, alignment, left_bound, right_bound, alibi, dropout)
-        ports = q._attention_ports(desc, k, v, scale, bias, mask, q_lengths, kv_lengths, sink, seed, offset)
+        ports = self._own(q, "q")._attention_ports(k, v, options)
         ports |= {"o": self._own(o, "o")._rounded().tensor, "stats": self._own(stats, "stats").tensor}
-        dq, dk, dv = q._result(), k._result(), v._result()
+        dq, dk, dv, bias, sink = q._result(), k._result(), v._result(), options.get("bias"), options.get("sink")
         d_bias = None if bias is None else bias._result(ports["bias"].shape)
         d_sink = None if sink is None else sink._result(ports["sink"].shape)
         for port, result in AttentionGradients(dq, dk, dv, d_bias, d_sink)._asdict().items():
             ports[port] = None if result is None else result.tensor
-        self.builder.add_operation(SdpaBackward(**ports, do=self._rounded().tensor))
+        self._add_attention(SdpaBackward(**ports, do=self._rounded().tensor), options)
         if bias is not None and d_bias is not None:
             d_bias = d_bias.reshape(bias.shape)
         if sink is not None and d_sink is not None:
             d_sink = d_sink.reshape(sink.shape)
         return AttentionGradients(dq, dk, dv, d_bias, d_sink)
 
-    def _attention_ports(
-        self,
-        desc: SdpaDesc,
-        k: Self,
-        v: Self,
-        scale: Self | float | None,
-        bias: Self | None,
-        mask: Self | None,
-        q_lengths: Self | None,
-        kv_lengths: Self | None,
-        sink: Self | None,
-        seed: Self | int | None,
-        offset: Self | int | None,
-    ) -> dict[str, Any]:
+    def _attention_ports(self, k: Self, v: Self, options: Options[Self]) -> dict[str, Any]:
         """The fields that both passes have, with this symbol as q."""
+        if unknown := sorted(options.keys() - Options.__annotations__.keys()):
+            raise BadParamError(
+                f"attention has no option {unknown[0]!r}, expected {', '.join(Options.__annotations__)}"
+            )
+        desc, scale = _descriptor(options), options.get("scale")
+        bias, mask, seed, offset = options.get("bias"), options.get("mask"), options.get("seed"), options.get("offset")
         if desc.dropout_probability and seed is None:
             raise BadParamError("attention has dropout and no seed; pass seed=, and the same to the backward pass")
         return {
@@ -129,12 +120,28 @@ class AttentionMethods(ViewMethods):
             "scale": self._with_four_axes(self.number(1 / math.sqrt(self.shape[-1]) if scale is None else scale)),
             "bias": None if bias is None else self._with_four_axes(self._own(bias, "the bias").tensor),
             "mask": None if mask is None else self._with_four_axes(self._own(mask, "the mask").tensor),
-            "seq_len_q": self._along(q_lengths, "q_lengths", 0),
-            "seq_len_kv": self._along(kv_lengths, "kv_lengths", 0),
-            "sink": self._along(sink, "the sink", 1),
+            "seq_len_q": self._along(options.get("q_lengths"), "q_lengths", 0),
+            "seq_len_kv": self._along(options.get("kv_lengths"), "kv_lengths", 0),
+            "ragged_offset_q": self._along(options.get("q_offsets"), "q_offsets", 0),
+            "ragged_offset_kv": self._along(options.get("kv_offsets"), "kv_offsets", 0),
+            "sink": self._along(options.get("sink"), "the sink", 1),
             "seed_desc": None if seed is None else self._with_four_axes(self.number(seed, DataType.INT64)),
             "offset_desc": None if offset is None else self._with_four_axes(self.number(offset, DataType.INT64)),
         }
+
+    def _add_attention(self, attention: Attention, options: Options[Self]) -> None:
+        """Record an operation, with the steps that its score function takes on scores of its shape."""
+        function = options.get("score_function")
+        if function is not None:
+            if not callable(function):
+                raise BadParamError(f"score_function is a {type(function).__name__}, expected a function of the scores")
+            scores = self._virtual(attention.scores_shape, attention.operand_type.register_type, None)
+            result = self._own(function(self.of(self.builder, scores)), "the score function's result")
+            last = self._with_four_axes(result.tensor)
+            copy = Pointwise.copy(last, self._virtual(last.shape, scores.data_type, None))
+            steps, inputs = steps_of(scores, [*self.builder.pointwise_since(scores, last), copy])
+            attention = dataclasses.replace(attention, score_function=steps, score_inputs=inputs)
+        self.builder.add_operation(attention)
 
     def _with_four_axes(self, tensor: Tensor) -> Tensor:
         return self.builder.unsqueeze(tensor, max(0, 4 - len(tensor.shape)), 0)
@@ -150,17 +157,16 @@ class AttentionMethods(ViewMethods):
         return symbol.reshape([extents.get(axis, 1) for axis in range(4)]).tensor
 
 
-def _descriptor(
-    causal: bool,
-    alignment: DiagonalAlignment,
-    left_bound: int | None,
-    right_bound: int | None,
-    alibi: bool,
-    dropout: float,
-) -> SdpaDesc:
-    if fields.instance(causal, bool, "causal"):
+def _descriptor(options: Options[Any]) -> SdpaDesc:
+    right_bound = options.get("right_bound")
+    if fields.instance(options.get("causal", False), bool, "causal"):
         if right_bound not in (None, 0):
             raise BadParamError(f"attention is causal, which is a right bound of 0, and right_bound is {right_bound}")
         right_bound = 0
-    builder = SdpaDescBuilder().set_diagonal_alignment(alignment).set_alibi(alibi).set_dropout_probability(dropout)
-    return builder.set_left_bound(left_bound).set_right_bound(right_bound).build()
+    for offsets, longest in (("q_offsets", "max_queries"), ("kv_offsets", "max_keys")):
+        if options.get(offsets) is not None and options.get(longest) is None:
+            raise BadParamError(f"attention has {offsets}, and needs {longest}, the most rows of one sample")
+    builder = SdpaDescBuilder().set_diagonal_alignment(options.get("alignment", DiagonalAlignment.TOP_LEFT))
+    builder.set_left_bound(options.get("left_bound")).set_right_bound(right_bound)
+    builder.set_max_seq_len_q(options.get("max_queries")).set_max_seq_len_kv(options.get("max_keys"))
+    return builder.set_alibi(options.get("alibi", False)).set_dropout_probability(options.get("dropout", 0.0)).build()

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 
 from ...layouts import DataType
+from ...layouts.errors import BadParamError
 from ...ops.ir.operation import Operation
 from ...ops.ir.pointwise import Pointwise
 from ...ops.ir.tensor import Tensor
@@ -40,6 +41,31 @@ class Recorder:
             self.add_operation(Pointwise.copy(tensor, copy))
             self._converted[tensor, data_type] = copy
         return self._converted[tensor, data_type]
+
+    def pointwise_since(self, first: Tensor, result: Tensor) -> list[Pointwise]:
+        """In order, the pointwise operations that were recorded after `first` was made and that lead to `result`.
+
+        Raises if `first` also reaches it in another way.
+        """
+        found: dict[int, Pointwise] = {}
+        pending: list[tuple[Tensor, Operation | None]] = [(result, None)]  # with what is not pointwise on the way there
+        seen: set[tuple[int, bool]] = set()
+        while pending:
+            tensor, barrier = pending.pop()
+            writer = self._writers.get(tensor.id)
+            if tensor.id == first.id and barrier:
+                raise BadParamError(
+                    f"the score function passes the scores through {barrier.tag}, which is not pointwise"
+                )
+            if tensor.id <= first.id or writer is None or (tensor.id, barrier is None) in seen:
+                continue
+            seen.add((tensor.id, barrier is None))
+            if barrier is None and isinstance(writer, Pointwise):
+                found[tensor.id] = writer
+            else:
+                barrier = barrier or writer
+            pending += [(operand, barrier) for operand in writer.inputs]
+        return [found[uid] for uid in sorted(found)]
 
     def name_tensor(self, uid: int, name: str) -> None:
         """Give a name to every descriptor of an id in the graph that is built."""

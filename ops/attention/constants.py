@@ -1,10 +1,10 @@
-"""The sizes and settings that attention's kernels are compiled for."""
+"""The sizes and settings that attention's kernels are compiled for. The lengths are not among them."""
 
 from typing import NamedTuple
 
 from ..ir.size import SizeFormula, formula_of
 from .descriptor import DiagonalAlignment
-from .problem import Attention
+from .problem import LONGEST, Attention
 
 
 class Constants(NamedTuple):
@@ -15,8 +15,6 @@ class Constants(NamedTuple):
     k_group: int
     """The query heads that share a head of k, as `v_group` do one of v."""
     v_group: int
-    queries: int
-    keys: int
     k_size: int
     """The head size of q and k, as `v_size` is that of v and o."""
     v_size: int
@@ -26,7 +24,11 @@ class Constants(NamedTuple):
     bottom_right: bool
     alibi_heads: int
     """With ALiBi, the largest power of two that is at most `heads`. Otherwise 0."""
+    changes_scores: bool
+    """Whether there is a score function, a bias, a mask or ALiBi."""
+    has_lengths: bool
     has_dropout: bool
+    empty_rows_give_nan: bool
     block_m: int
     """A program's own rows, as `block_n` are those of one step."""
     block_n: int
@@ -39,22 +41,23 @@ class Constants(NamedTuple):
 def constants_of(
     attention: Attention, block_m: int, block_n: int, block_k: int, block_v: int, tf32: bool = False
 ) -> Constants:
-    batch, heads, queries, keys = attention.scores_shape
+    batch, heads, _, _ = attention.scores_shape
     desc, k_size, v_size = attention.desc, attention.q.shape[3], attention.v.shape[3]
     return Constants(
         formula_of(batch),
         heads,
         k_group=heads // attention.k.shape[1],
         v_group=heads // attention.v.shape[1],
-        queries=queries,
-        keys=keys,
         k_size=k_size,
         v_size=v_size,
-        left_reach=None if desc.left_bound is None else min(desc.left_bound - 1, max(queries, keys)),
-        right_reach=None if desc.right_bound is None else min(desc.right_bound, max(queries, keys)),
+        left_reach=None if desc.left_bound is None else min(desc.left_bound - 1, LONGEST),
+        right_reach=None if desc.right_bound is None else min(desc.right_bound, LONGEST),
         bottom_right=desc.diagonal_alignment is DiagonalAlignment.BOTTOM_RIGHT,
         alibi_heads=2 ** (heads.bit_length() - 1) if desc.alibi else 0,
+        changes_scores=bool(attention.score_function or attention.bias or attention.mask or desc.alibi),
+        has_lengths=attention.has_lengths,
         has_dropout=desc.dropout_probability > 0,
+        empty_rows_give_nan=attention.empty_rows_give_nan,
         block_m=block_m,
         block_n=block_n,
         block_k=block_k,

@@ -1,7 +1,6 @@
 """Attention's forward and backward pass, as operations."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +10,6 @@ from ..ir.anchor import Anchor
 from ..ir.formula import Composite, Formula
 from ..ir.operation import OperationType, Reader
 from ..ir.pointwise import Pointwise
-from ..ir.pointwise_modes import PointwiseMode
 from ..ir.tensor import Tensor
 from . import in_torch
 from .problem import Attention
@@ -26,8 +24,6 @@ class SdpaForward(Attention, Anchor, Composite):
     prologue_ports = ("q",)  # k and v are loaded again for each tile of queries
     label = "forward"
 
-    sink: Tensor | None = None
-    """One more logit for each head, which takes its share of the softmax and has no value."""
     page_table_k: Tensor | None = None
     page_table_v: Tensor | None = None
     o: Tensor | None = None
@@ -39,8 +35,6 @@ class SdpaForward(Attention, Anchor, Composite):
         self.require_page_tables()
         self.require_shape("o", self.o_shape)
         self.require_shape("stats", self.stats_shape)
-        self.require_broadcast("sink", (1, self.q.shape[1], 1, 1))
-        self.require_floats("sink")
 
     @property
     def tag(self) -> str:
@@ -59,13 +53,19 @@ class SdpaForward(Attention, Anchor, Composite):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SpelledOutAttention(SdpaForward):
+    """Two matrix products with a softmax between them. As in that softmax, a row of minus infinities gives NaN."""
+
+    empty_rows_give_nan = True
+
+
+@dataclass(frozen=True, kw_only=True)
 class SdpaBackward(Attention, Composite):
     """The gradients of attention, from the forward pass's inputs, options and results."""
 
     type = OperationType.SDPA_BACKWARD
     written = ("dq", "dk", "dv", "d_bias", "d_sink")
 
-    sink: Tensor | None = None
     o: Tensor
     do: Tensor
     stats: Tensor
@@ -80,8 +80,9 @@ class SdpaBackward(Attention, Composite):
         self.require_shape("o", self.o_shape)
         self.require_shape("do", self.o_shape)
         self.require_shape("stats", self.stats_shape)
-        self.require_broadcast("sink", (1, self.q.shape[1], 1, 1))
-        self.require_floats("sink", "o", "do", "stats")
+        self.require_floats("o", "do", "stats")
+        with self.naming_errors():
+            self.function.with_slope()
         for gradient, port in zip(self.written, ("q", "k", "v", "bias", "sink"), strict=True):
             if gradient in self.ports:
                 self.require_ports(gradient, port)
@@ -93,35 +94,33 @@ class SdpaBackward(Attention, Composite):
 
     def expand(self, formula: Formula) -> None:
         working_type = self.operand_type.register_type
-        delta = (formula.term(self.o, working_type) * self.do).reduce(self.stats_shape)
-        shared = {f.name: getattr(self, f.name) for f in dataclasses.fields(SdpaGradients) if f.name != "delta"}
+        shared = {f.name: getattr(self, f.name) for f in dataclasses.fields(SdpaGradients) if f.name != "sink_terms"}
         shared["dq"] = self.dq or formula.scratch.tensor(self.q.shape, working_type)
-        formula.add(SdpaGradients(delta=delta.tensor, **shared))
-        if self.sink and self.d_sink:
-            stats = formula.term(self.stats, working_type)
-            terms = (stats.like(self.sink) - stats).apply(PointwiseMode.EXP) * delta * -1
-            is_padding = stats.apply(PointwiseMode.CMP_EQ, -math.inf)
-            terms.like(0).apply(PointwiseMode.BINARY_SELECT, terms, is_padding).reduce_into(self.d_sink)
+        terms = formula.scratch.tensor((*self.scores_shape[:3], 1), working_type) if self.d_sink else None
+        formula.add(SdpaGradients(sink_terms=terms, **shared))
+        if terms and self.d_sink:
+            formula.term(terms, working_type).reduce_into(self.d_sink)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SdpaGradients(Attention, Anchor):
-    """The part of the backward pass that needs the weights."""
+    """The backward pass, less the sum that finishes the sink's gradient."""
 
     type = OperationType.SDPA_BACKWARD
-    written = ("dq", "dk", "dv", "d_bias")
+    written = ("dq", "dk", "dv", "d_bias", "sink_terms")
     prologue_ports = ("q",)
     label = "backward"
 
+    o: Tensor
     do: Tensor
     stats: Tensor
-    delta: Tensor
-    """The dot product of each row of o with its gradient."""
     dq: Tensor
     """It is set even if nothing reads it, for the epilogue to start from."""
     dk: Tensor | None = None
     dv: Tensor | None = None
     d_bias: Tensor | None = None
+    sink_terms: Tensor | None = None
+    """Each query's share of the sink's gradient."""
 
     @property
     def tag(self) -> str:

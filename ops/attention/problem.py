@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 from ...layouts import DataType
 from ...layouts.errors import NotSupportedError
@@ -10,10 +11,12 @@ from ..ir.operation import Operation
 from ..ir.tensor import Tensor
 from ..passes.group import Group
 from .descriptor import SdpaDesc
+from .score_function import ScoreFunction, Step
 
 _TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.FLOAT, DataType.DOUBLE)
 _INTEGERS = (DataType.INT32, DataType.INT64)
-_LONGEST = 2**29  # queries or keys, so that sums of positions and bounds fit in 32 bits
+LONGEST = 2**29
+"""The most queries or keys, so that sums of positions and bounds fit in 32 bits."""
 _ONE = (1, 1, 1, 1)
 _PLAIN = SdpaDesc()
 
@@ -22,17 +25,28 @@ _PLAIN = SdpaDesc()
 class Attention(Operation):
     """The inputs of `softmax(scale * q @ k^T + bias) @ v`. Tensors are `[batch, heads, positions, head size]`."""
 
+    empty_rows_give_nan: ClassVar[bool] = False
+
     desc: SdpaDesc = _PLAIN
     q: Tensor
     k: Tensor
     v: Tensor
     scale: Tensor | None = None
     """Without one, the scale is 1, as in cuDNN."""
+    score_function: tuple[Step, ...] = ()
+    """It changes each scaled product, before the bias is added."""
+    score_inputs: tuple[Tensor, ...] = ()
+    """What the score function reads beside the scores."""
     bias: Tensor | None = None
     mask: Tensor | None = None
     """True where a query may see a key."""
     seq_len_q: Tensor | None = None
     seq_len_kv: Tensor | None = None
+    ragged_offset_q: Tensor | None = None
+    """With it, q and its like have all the samples' rows one after another, and this says where each one's start."""
+    ragged_offset_kv: Tensor | None = None
+    sink: Tensor | None = None
+    """One more logit for each head, which takes its share of the softmax and has no value."""
     seed_desc: Tensor | None = None
     offset_desc: Tensor | None = None
 
@@ -41,6 +55,7 @@ class Attention(Operation):
         for port, tensor in self.ports.items():
             if len(tensor.shape) != 4:
                 raise self.refuse(f"{port} ({tensor.name}) has dim {list(tensor.shape)}, expected 4 axes")
+        self._check_ragged()
         self._check_operands()
         self._check_options()
 
@@ -52,7 +67,7 @@ class Attention(Operation):
 
     @property
     def scores_shape(self) -> tuple[int, ...]:
-        return (*self.q.shape[:3], self.keys)
+        return self.batch, self.q.shape[1], self.queries, self.keys
 
     @property
     def o_shape(self) -> tuple[int, ...]:
@@ -67,9 +82,20 @@ class Attention(Operation):
         """By the port of the operand, for each that is a pool of pages."""
         return {port: self.ports[f"page_table_{port}"] for port in "kv" if f"page_table_{port}" in self.ports}
 
+    @property
+    def batch(self) -> int:
+        return self.ragged_offset_q.shape[0] - 1 if self.ragged_offset_q else self.q.shape[0]
+
+    @property
+    def queries(self) -> int:
+        """The most queries of a sample."""
+        return self.desc.max_seq_len_q or self.q.shape[2]
+
     @cached_property
     def keys(self) -> int:
         """The most keys of a sample. If both k and v are paged, a bias or a mask may say it, or else their tables."""
+        if self.desc.max_seq_len_kv:
+            return self.desc.max_seq_len_kv
         stated = [self.ports[port].shape[2] for port in "kv" if port not in self.page_tables]
         stated += [tensor.shape[3] for tensor in (self.bias, self.mask) if tensor and tensor.shape[3] > 1]
         return stated[0] if stated else min(map(self._paged_keys, "kv"))
@@ -79,19 +105,28 @@ class Attention(Operation):
         """The narrowest type of q, k and v. As in a matrix product, a wider fused result is rounded to it."""
         return min((tensor.data_type for tensor in (self.q, self.k, self.v)), key=lambda data_type: data_type.size)
 
+    @cached_property
+    def function(self) -> ScoreFunction:
+        return ScoreFunction(self.score_function, self.score_inputs, self.scores_shape, self.operand_type.register_type)
+
+    @property
+    def has_lengths(self) -> bool:
+        """Whether a sample may have fewer queries or keys than the most."""
+        return any((self.seq_len_q, self.seq_len_kv, self.ragged_offset_q, self.ragged_offset_kv))
+
     @property
     def bands(self) -> Sequence[Sequence[int]]:
-        return [0], [1], [2], [3]
+        return () if self.ragged_offset_q else ([0], [1], [2], [3])
 
     def free_axes(self, port: str) -> Sequence[int]:
-        return () if port in self.page_tables else (0,)
+        return () if port in self.page_tables or self.ragged_offset_q or self.ragged_offset_kv else (0,)
 
     def require_floats(self, *ports: str) -> None:
         self._require_type(ports, _TYPES)
 
     def require_page_tables(self) -> None:
         for port, table in self.page_tables.items():
-            self.require_shape(f"page_table_{port}", (self.q.shape[0], 1, table.shape[2], 1))
+            self.require_shape(f"page_table_{port}", (self.batch, 1, table.shape[2], 1))
             self._require_type([f"page_table_{port}"], _INTEGERS)
             if self._paged_keys(port) < self.keys:
                 raise self.refuse(
@@ -102,8 +137,22 @@ class Attention(Operation):
     def _paged_keys(self, port: str) -> int:
         return self.page_tables[port].shape[2] * self.ports[port].shape[2]
 
+    def _check_ragged(self) -> None:
+        if self.ragged_offset_kv and self.page_tables:
+            raise self.refuse("k and v have both ragged offsets and a page table, expected one or the other")
+        if self.ragged_offset_q:
+            self.require_shape("q", (1, *self.q.shape[1:]), ", since a ragged batch has all its rows along axis 2")
+        for side, longest in (("q", self.desc.max_seq_len_q), ("kv", self.desc.max_seq_len_kv)):
+            port = f"ragged_offset_{side}"
+            self.require_shape(port, (max(self.batch, 1) + 1, 1, 1, 1), ": each sample's start, and the last one's end")
+            self._require_type([port], _INTEGERS)
+            if port in self.ports and not longest:
+                raise self.refuse(f"it has {port}, and needs max_seq_len_{side}, the most rows of one sample")
+            if longest and port not in self.ports and not (side == "kv" and self.page_tables):
+                raise self.refuse(f"max_seq_len_{side} is {longest}, but without {port} the tensors' dims say that")
+
     def _check_operands(self) -> None:
-        batch, heads, queries, head_size = self.q.shape
+        _, heads, _, head_size = self.q.shape
         operands = {"q": self.q, "k": self.k, "v": self.v}
         for port, tensor in operands.items():
             if tensor.is_by_value:
@@ -126,27 +175,30 @@ class Attention(Operation):
                 raise self.refuse(f"{port} ({tensor.name}) has {own_heads} heads, expected a divisor of q's {heads}")
             if port in self.page_tables:
                 self.require_shape(port, (pages, own_heads, page_size, size))
+            elif self.ragged_offset_kv:
+                self.require_shape(port, (1, own_heads, self.k.shape[2], size))
             else:
-                self.require_shape(port, (batch, own_heads, self.keys, size))
-        if max(queries, self.keys) > _LONGEST:
-            raise NotSupportedError(
-                f"{self.describe()}: it has {queries} queries and {self.keys} keys, and the limit is {_LONGEST}"
-            )
+                self.require_shape(port, (self.batch, own_heads, self.keys, size))
+        if (rows := max(self.queries, self.keys, self.q.shape[2], self.k.shape[2])) > LONGEST:
+            raise NotSupportedError(f"{self.describe()}: it has {rows} queries or keys, and the limit is {LONGEST}")
 
     def _check_options(self) -> None:
         for port in ("scale", "seed_desc", "offset_desc"):
             self.require_shape(port, _ONE)
-        for port in ("bias", "mask"):
+        for port in ("bias", "mask", *(f"score_inputs[{index}]" for index in range(len(self.score_inputs)))):
             self.require_broadcast(port, self.scores_shape)
         for port in ("seq_len_q", "seq_len_kv"):
-            self.require_broadcast(port, (self.q.shape[0], 1, 1, 1))
+            self.require_broadcast(port, (self.batch, 1, 1, 1))
         if self.bias and self.bias.data_type is DataType.BOOLEAN:
             raise self.refuse(f"bias ({self.bias.name}) is BOOLEAN, expected numbers to add; give it as the mask")
-        self.require_floats("scale", "bias")
+        self.require_broadcast("sink", (1, self.q.shape[1], 1, 1))
+        self.require_floats("scale", "bias", "sink")
         self._require_type(["mask"], [DataType.BOOLEAN])
         self._require_type(["seq_len_q", "seq_len_kv", "seed_desc", "offset_desc"], _INTEGERS)
         if self.desc.dropout_probability:
             self.require_ports("dropout", "seed_desc")
+        with self.naming_errors():
+            _ = self.function
 
     def _require_type(self, ports: Sequence[str], types: Sequence[DataType]) -> None:
         for port in ports:

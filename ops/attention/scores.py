@@ -1,4 +1,4 @@
-"""From products to weights, for portable and Gluon kernels alike. i counts queries, and j keys."""
+"""From products to weights, for portable and Gluon kernels alike. i counts a sample's queries, and j its keys."""
 
 import math
 from typing import NamedTuple
@@ -7,23 +7,39 @@ import triton
 import triton.language as tl
 
 from ..codegen.language import INTERPRETED
-from ..rng.engine import philox_uniforms
+from .dropout import draw
 
 LOG2E = tl.constexpr(math.log2(math.e))
+
+
+class Span(NamedTuple):
+    """Where one sample's queries lie in their tensors, or its keys."""
+
+    sample: tl.tensor
+    """Its index along the first axis, which in a ragged batch is 0."""
+    first: tl.tensor
+    """Its first row, which is 0 except in a ragged batch."""
+    length: tl.tensor
+    stored: tl.tensor
+    """The rows that it has in a result. Those past `length` are padding."""
+    most: tl.tensor
+    """The most rows of any sample."""
 
 
 class Sample(NamedTuple):
     """One entry of the batch, and the numbers that are given at run time."""
 
     index: tl.tensor
-    queries: tl.tensor
-    keys: tl.tensor
+    queries: Span
+    keys: Span
     scale: tl.tensor
     """It has the accumulators' type."""
     seed: tl.tensor
     offset: tl.tensor
-    kept: tl.tensor
-    """The probability that dropout keeps a weight."""
+    threshold: tl.tensor
+    """The largest number with which dropout keeps a weight."""
+    boost: tl.tensor
+    """The factor of a weight that is kept."""
 
 
 @triton.jit
@@ -34,14 +50,21 @@ def true() -> tl.tensor:
 
 @triton.jit
 def load_sample(args: tl.tuple, b: tl.tensor, SAMPLE: tl.constexpr) -> Sample:
-    queries, keys, scale, seed, offset, kept = SAMPLE(args, (b,), (true(),))
-    return Sample(b, queries, keys, scale, seed, offset, kept)
+    q, k, scale, seed, offset, threshold, boost = SAMPLE(args, (b,), (true(),))
+    queries, keys = Span(q[0], q[1], q[2], q[3], q[4]), Span(k[0], k[1], k[2], k[3], k[4])
+    return Sample(b, queries, keys, scale, seed, offset, threshold, boost)
+
+
+@triton.jit
+def load_column(args: tl.tuple, LOAD: tl.constexpr, queries: Span, h: tl.tensor, i: tl.tensor) -> tl.tensor:
+    """One number for each of these queries, and 0 for those past the length."""
+    return LOAD(args, (queries.sample, h, queries.first + i), (true(), true(), i < queries.length))
 
 
 @triton.jit
 def diagonal_shift(sample: Sample, G: tl.constexpr) -> tl.tensor:
     """The key on the first query's diagonal."""
-    return (sample.keys - sample.queries) * G.bottom_right
+    return (sample.keys.length - sample.queries.length) * G.bottom_right
 
 
 @triton.jit
@@ -54,19 +77,20 @@ def scores_of(
     j: tl.tensor,
     G: tl.constexpr,
     SCORE: tl.constexpr,
-) -> tl.tensor:
-    """The logits for a tile of q @ k^T, which are minus infinity where query i does not see key j."""
-    i_ok, j_ok = i < sample.queries, j < sample.keys
-    scores = SCORE(args, (products * sample.scale,), (sample.index, h, i, j), (true(), true(), i_ok, j_ok))
+) -> tl.tuple:
+    """The logits for a tile of q @ k^T, before the bounds and the lengths hide any, and the score function's slopes."""
+    masks = (true(), true(), i < sample.queries.length, j < sample.keys.length)
+    scores, slopes = SCORE(args, (products * sample.scale,), (sample.index, h, i, j), masks)
     if G.alibi_heads:
         steps = tl.where(h < G.alibi_heads, 2 * h + 2, 2 * (h - G.alibi_heads) + 1).to(scores.dtype)
         scores += tl.exp2(steps * (-4 / G.alibi_heads)) * (j - i).to(scores.dtype)
-    visible, diagonal = i_ok & j_ok, i + diagonal_shift(sample, G)
-    if G.left_reach is not None:
-        visible &= j >= diagonal - G.left_reach
-    if G.right_reach is not None:
-        visible &= j <= diagonal + G.right_reach
-    return tl.where(visible, scores, float("-inf"))
+    return tl.broadcast(scores, products)[0], slopes
+
+
+@triton.jit
+def through_slopes(d_scores: tl.tensor, slopes: tl.tensor) -> tl.tensor:
+    """The gradient of the scaled products from that of the scores. Where a key is hidden, its slope may be NaN."""
+    return d_scores * slopes if len(slopes.shape) == 0 else tl.where(d_scores == 0, 0.0, d_scores * slopes)
 
 
 @triton.jit
@@ -83,10 +107,39 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dropout(sample: Sample, h: tl.tensor, i: tl.tensor, j: tl.tensor, G: tl.constexpr) -> tl.tensor:
-    """The factor of each weight. It depends on the weight's position alone, so every kernel draws the same."""
-    factor = tl.full((), 1, sample.scale.dtype)
+    """The factor of each weight."""
+    factors = tl.cast(1, sample.scale.dtype)
     if G.has_dropout:
-        index = ((sample.index.to(tl.int64) * G.heads + h) * G.queries + i) * G.keys + j
-        uniform, _ = philox_uniforms(sample.seed, index, sample.offset)
-        factor = tl.where(uniform < sample.kept, factor / sample.kept, 0.0)
-    return factor
+        is_kept = draw(sample.seed, sample.offset, sample.index, h, i, j) <= sample.threshold.to(tl.uint32)
+        factors = tl.where(is_kept, sample.boost, 0.0)
+    return factors
+
+
+@triton.jit
+def finish_softmax(
+    args: tl.tuple,
+    highest: tl.tensor,
+    total: tl.tensor,
+    queries: Span,
+    h: tl.tensor,
+    i: tl.tensor,
+    G: tl.constexpr,
+    LOAD_SINK: tl.constexpr,
+    STORE_STATS: tl.constexpr,
+) -> tl.tensor:
+    """Add the sink and store the statistics. Gives the factor that turns each query's sums into its result.
+
+    `highest` is each query's largest logit, and `total` the sum of its weights relative to that.
+    """
+    share = 1.0
+    if LOAD_SINK is not None:
+        sink = load_column(args, LOAD_SINK, queries, h, i)
+        higher = tl.maximum(highest, sink)
+        share = exp(highest - finite(higher))
+        highest, total = higher, total * share + exp(sink - finite(higher))
+    if not G.empty_rows_give_nan:
+        total = tl.where(total == 0, 1.0, total)
+    if STORE_STATS is not None:
+        stats = tl.where(i < queries.length, highest + tl.log(total), float("-inf"))
+        STORE_STATS(args, (stats,), (queries.sample, h, queries.first + i), (true(), true(), i < queries.stored), ())
+    return tl.where(i < queries.length, share / total, 0.0)

@@ -34,6 +34,10 @@ class Space:
     shape: tuple[int, ...]
     coordinates: Mapping[str, Sequence[int]]
     """Axes by the name that the coordinate has in the source."""
+    run_time: Sequence[str] = ()
+    """The coordinates whose strides are passed in `args`, so that the same source serves other extents."""
+    unit: int = 1
+    """The source still says that such a stride is a multiple of this, if it is, for the sake of vector loads."""
 
     def view(self, layout: Layout) -> Layout:
         """A tensor's layout, broadcast to the shape and merged to one axis per coordinate."""
@@ -64,6 +68,14 @@ class Arguments:
         """The expression for a constant that goes with a tensor. Its value stays out of the source."""
         index, _ = self._slots.setdefault((owner.id, name), (len(self._slots), Immediate(value, data_type)))
         return f"args[{index}]"
+
+    def size(self, size: int, unit: int = 1) -> str:
+        """The expression for an extent or a stride, which shows only what factor it shares with `unit`."""
+        if isinstance(size, Size):
+            return size_code(size)
+        index, unit = len(self._slots), math.gcd(size, unit)
+        self._slots[index] = index, Immediate(size // unit, DataType.INT32 if size < INT32_LIMIT else DataType.INT64)
+        return f"args[{index}]" if unit == 1 else f"(args[{index}] * {unit})"
 
     def collected(self) -> tuple[Leaf, ...]:
         return tuple(argument for _, argument in self._slots.values())
@@ -116,6 +128,11 @@ class HookWriter:
 
     def emit(self, line: str) -> None:
         self.lines.append(line)
+
+    def move(self, space: Space, line: str) -> None:
+        """Emit a line that changes the coordinates. The tensors that follow are loaded anew, in this space."""
+        self.emit(line)
+        self.space, self._values = space, {}
 
     def assign(self, code: str, data_type: DataType) -> Value:
         """Give an expression a variable, unless it is one already."""
@@ -213,12 +230,15 @@ class HookWriter:
                     digit += f" % {size_code(factor.extent)}"
                 if view.span >= INT32_LIMIT:
                     digit = f"tl.cast({digit}, tl.int64)"
-                terms.append(digit if factor.stride == 1 else f"{digit} * {size_code(factor.stride)}")
+                terms.append(digit if factor.stride == 1 else f"{digit} * {self._stride(name, factor.stride)}")
             if terms:
                 shares[name] = " + ".join(terms)
             elif whole_tile:
                 shares[name] = f"{name} * 0"
         return shares
+
+    def _stride(self, coordinate: str, stride: int) -> str:
+        return self.arguments.size(stride, self.space.unit) if coordinate in self.space.run_time else size_code(stride)
 
     def _scalar(self, tensor: Tensor) -> Value:
         register_type = tensor.data_type.register_type

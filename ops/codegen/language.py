@@ -90,12 +90,18 @@ def is_in_pairs(x: tl.tensor, _semantic: Any = None) -> tl.constexpr:
 
 
 @triton.jit
-def multiply_add(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    """acc + a @ b, at the accumulator's full precision unless TF32 is asked for."""
+def multiply_add(
+    a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr, IN_PARTS: tl.constexpr = False
+) -> tl.tensor:
+    """acc + a @ b, at the accumulator's full precision unless TF32 is asked for.
+
+    IN_PARTS keeps that precision on the tensor cores, by splitting each float32 into three bfloat16.
+    """
+    EXACT: tl.constexpr = "bf16x6" if IN_PARTS and not INTERPRETED and a.dtype == tl.float32 else "ieee"
     if INTERPRETED and a.dtype.is_floating() and a.dtype.primitive_bitwidth < 32:
         a = cast(a, tl.float32)
         b = cast(b, tl.float32)
-    return tl.dot(a, b, acc, input_precision="tf32" if TF32 else "ieee", out_dtype=acc.dtype)
+    return tl.dot(a, b, acc, input_precision="tf32" if TF32 else EXACT, out_dtype=acc.dtype)
 
 
 @triton.jit

@@ -57,7 +57,7 @@ class Term:
     def shape(self) -> tuple[int, ...]:
         return self.tensor.shape
 
-    def apply(self, mode: PointwiseMode, *others: "Operand") -> "Term":
+    def apply(self, mode: PointwiseMode | PointwiseDesc, *others: "Operand") -> "Term":
         """Add a pointwise operation on this term and the others, and return its result."""
         rest = [self.like(other).tensor for other in others]
         operands = [self.tensor, *rest]
@@ -65,7 +65,8 @@ class Term:
         assert shape is not None, "operations check their shapes before they expand"
         order = next((operand.layout.order for operand in operands if operand.shape == shape), None)
         y = self.formula.scratch.tensor(shape, self.working_type, order)
-        self.formula.add(Pointwise(PointwiseDesc(mode, self.working_type), self.tensor, y, *rest))  # type: ignore[arg-type]
+        desc = mode if isinstance(mode, PointwiseDesc) else PointwiseDesc(mode, self.working_type)
+        self.formula.add(Pointwise(desc, self.tensor, y, *rest))  # type: ignore[arg-type]
         return replace(self, tensor=y)
 
     def like(self, other: "Operand") -> "Term":

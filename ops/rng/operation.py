@@ -20,7 +20,7 @@ from ..ir.pointwise import Pointwise
 from ..ir.tensor import Tensor
 
 UNIT = 2.0**-24  # a word's top 24 bits, which a float32 holds exactly, give a number in [0, 1)
-_WORD = 0xFFFFFFFF
+WORD = 0xFFFFFFFF
 
 
 class RngDistribution(enum.Enum):
@@ -124,20 +124,26 @@ class Rng(Anchor):
 
 
 def philox_uniforms(seed: int, index: torch.Tensor, offset: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Two numbers in [0, 1) for each index, from the first two words of Philox4x32-10.
+    """Two numbers in [0, 1) for each index."""
+    a, b = philox(seed, index, offset)
+    return (a >> 8).float() * UNIT, (b >> 8).float() * UNIT
+
+
+def philox(seed: int, index: torch.Tensor, offset: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The first two words of Philox4x32-10 for each index.
 
     Words are held in int64, whose products wrap to the same low 64 bits as unsigned ones.
     """
-    a, b = index & _WORD, index >> 32
-    c, d = (torch.full_like(index, offset >> shift & _WORD) for shift in (0, 32))
-    keys = seed & _WORD, seed >> 32 & _WORD
+    a, b = index & WORD, index >> 32
+    c, d = (torch.full_like(index, offset >> shift & WORD) for shift in (0, 32))
+    keys = seed & WORD, seed >> 32 & WORD
     for _ in range(10):
         from_a, from_c = a * 0xD2511F53, c * 0xCD9E8D57
         a, b, c, d = (
-            (from_c >> 32 ^ b ^ keys[0]) & _WORD,
-            from_c & _WORD,
-            (from_a >> 32 ^ d ^ keys[1]) & _WORD,
-            from_a & _WORD,
+            (from_c >> 32 ^ b ^ keys[0]) & WORD,
+            from_c & WORD,
+            (from_a >> 32 ^ d ^ keys[1]) & WORD,
+            from_a & WORD,
         )
-        keys = keys[0] + 0x9E3779B9 & _WORD, keys[1] + 0xBB67AE85 & _WORD
-    return (a >> 8).float() * UNIT, (b >> 8).float() * UNIT
+        keys = keys[0] + 0x9E3779B9 & WORD, keys[1] + 0xBB67AE85 & WORD
+    return a, b

@@ -507,32 +507,49 @@ def attention_passes(dtype, size, **options):
 
 
 def compile_attention(operations, gpu, engine):
-    """The binaries of the engine's first choice, for each group that it serves."""
+    """The binaries of the engine's first exact choice for each group that it serves, if they have products."""
     launches = []
     for group in partition(Graph.of(operations)):
-        for choice in [c for c in selection.survey(group, gpu).choices if c.engine.name == engine][:1]:
+        for choice in [c for c in selection.survey(group, gpu).choices if c.engine.name == engine and not c.uses_tf32][
+            :1
+        ]:
             launches += selection.program_for([group], [choice], gpu).launches
-    return [compiler.compile_launch(launch, gpu) for launch in launches]
+    return [compiler.compile_launch(launch, gpu) for launch in launches if "SCORE" in launch.constants]
 
 
-@pytest.mark.parametrize(("gpu", "size"), [("a100", 64), ("l4", 512), ("b200", 128)])
+@pytest.mark.parametrize(
+    ("gpu", "size", "dtype"),
+    [("a100", 64, torch.half), ("l4", 512, torch.half), ("b200", 128, torch.half), ("h100", 160, torch.float32)],
+    ids=str,
+)
 @pytest.mark.parametrize("engine", ["attention", "attention_gradients"])
-def test_attention_fits_in_shared_memory(compiler_process, gpu, size, engine):
-    gpu, operations = device.TARGETS[gpu], attention_passes(torch.float16, size, bias=torch.empty(1, 2, 300, 300))
+def test_attention_fits_in_shared_memory(compiler_process, gpu, size, dtype, engine):
+    gpu, operations = device.TARGETS[gpu], attention_passes(dtype, size, bias=torch.empty(1, 2, 300, 300))
     binaries = compiler_process.submit(compile_attention, operations, gpu, engine).result()
     assert binaries
     assert all(on_tensor_cores(binary.ptx) and binary.shared_bytes <= gpu.shared_bytes for binary in binaries)
 
 
+LENGTHS = {"q_lengths": torch.empty(2, dtype=torch.int32), "kv_lengths": torch.empty(2, dtype=torch.int64)}
+CHANGED_SCORES = {
+    "alibi": True,
+    "sink": torch.empty(2),
+    "score_function": lambda s: s.tanh(),
+    "dropout": 0.1,
+    "seed": 1,
+}
+
+
 @needs_known_triton
 @pytest.mark.every_triton
+@pytest.mark.parametrize("engine", ["hopper_attention", "hopper_attention_gradients"])
 @pytest.mark.parametrize(
     ("size", "options"),
-    [(64, {"causal": True, "left_bound": 200}), (256, {}), (40, {"alibi": True, "sink": torch.empty(1, 2, 1, 1)})],
+    [(128, {"causal": True, "left_bound": 200, **LENGTHS}), (256, {}), (40, CHANGED_SCORES)],
     ids=["band", "widest", "changed scores"],
 )
-def test_hopper_attention(compiler_process, size, options):
+def test_hopper_attention(compiler_process, engine, size, options):
     operations = attention_passes(torch.bfloat16, size, **options)
-    (binary,) = compiler_process.submit(compile_attention, operations, device.H100, "hopper_attention").result()
-    assert "wgmma.mma_async" in binary.ptx
-    assert binary.shared_bytes <= device.H100.shared_bytes
+    binaries = compiler_process.submit(compile_attention, operations, device.H100, engine).result()
+    assert binaries
+    assert all("wgmma.mma_async" in each.ptx and each.shared_bytes <= device.H100.shared_bytes for each in binaries)

@@ -66,7 +66,11 @@ CASES = {  # by engine: a graph, and the names of its launches without their til
     "gather": (lambda g: image(g, DENSE[0]).pad((1, 1), "reflect"), ["rearrange_remap_f16"]),
     "attention": (attention, ["attention_forward_f16"]),
     "hopper_attention": (attention, ["hopper_attention_forward_f16"]),
-    "attention_gradients": (query_gradient, ["attention_dq_backward_f16"]),
+    "attention_gradients": (query_gradient, ["attention_delta_backward_f16", "attention_dq_backward_f16"]),
+    "hopper_attention_gradients": (
+        query_gradient,
+        ["attention_delta_backward_f16", "hopper_attention_dq_backward_f16"],
+    ),
     "precomputed_gemm": (fprop(DENSE), ["offset_tables_fprop_f16", "precomputed_gemm_fprop_f16"]),
     "explicit_gemm": (fprop(DENSE), ["im2col_fprop_f16", "explicit_gemm_fprop_f16"]),
     "direct": (fprop(DENSE), ["direct_fprop_f16"]),

@@ -61,7 +61,7 @@ def tuning_file(tuning_folder, monkeypatch):
 
 def test_the_graph_format(handle):
     kinds, found = set(), {}
-    for name in ("graph.json", "views.json", "attention.json"):
+    for name in ("graph.json", "views.json", "attention.json", "ragged.json"):
         text = (SAMPLES / name).read_text()
         graph = fe.OperationGraphBuilder().set_handle(handle).load_from_json(text)
         assert graph.json_representation == text

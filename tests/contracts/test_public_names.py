@@ -21,7 +21,7 @@ MADE_DIRECTLY = {"EngineConfigGenerator", "ExecutionPlanCache", "Handle", "Works
 OPERATORS = re.compile(r"__(call|len|[gl][te]|r?(add|sub|mul|truediv|pow)|matmul|and|or|neg|abs|invert)__")
 INTERNAL = re.compile(
     r"Operation\.(?!describe|inputs|outputs|output_tensor|ports|tag)|Tensor\.(scratch|view_key|unsqueeze)"
-    r"|Symbol\.(of|operand|number|style)$|GraphBuilder\.(new_id|unsqueeze)|\.(choices|program|groups|description)$"
+    r"|Symbol\.(of|operand|number|style)$|GraphBuilder\.(new_id|unsqueeze|pointwise_since)|\.(choices|program|groups|description)$"
     r"|Handle\.(place|require_device)|Placement\.of$"
 )
 

@@ -1,7 +1,5 @@
 """`pytorch.attention`, and torch's attention in the backend."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,8 +9,6 @@ from torch import nn
 
 import tridnn.frontend as fe
 from tridnn.frontend import pytorch
-from tridnn.frontend.pytorch import values
-from tridnn.ops.program.device import Backend
 
 
 def leaves(*shapes, device="cpu", dtype=torch.float64):
@@ -83,6 +79,15 @@ def test_pages():
 
 
 @on_evaluator
+def test_a_ragged_batch_trains():
+    inputs, offsets = leaves(*[(1, 2, 12, 8)] * 3), torch.tensor([0, 3, 3, 10])
+    options = {"q_offsets": offsets, "kv_offsets": offsets, "max_queries": 7, "max_keys": 7}
+    parts = zip(*(x.split([3, 7, 2], 2)[:2] for x in inputs), strict=True)
+    theirs = torch.cat([F.scaled_dot_product_attention(*part, is_causal=True) for part in parts], 2)
+    assert_same(pytorch.attention(*inputs, is_causal=True, **options), F.pad(theirs, (0, 0, 0, 2)), inputs)
+
+
+@on_evaluator
 def test_it_follows_autocast():
     inputs = leaves(*[(1, 2, 5, 8)] * 3, dtype=torch.float32)
     with torch.autocast("cpu", torch.bfloat16):
@@ -143,15 +148,59 @@ def test_the_backend_takes_torchs_attention(any_handle, name):
     assert (len(report.plans), operators(report.left)) == (1, [])
 
 
+def test_the_backend_takes_float32_at_its_full_precision(any_handle):
+    inputs = torch.randn(3, 2, 24, 4, 32, device=any_handle.device).transpose(2, 3).unbind()
+    ours = compiled(VARIANTS["plain"])
+    exact = VARIANTS["plain"](*(x.double() for x in inputs))
+    torch.testing.assert_close(ours(*inputs).double(), exact, atol=3e-6, rtol=0)
+    assert operators(pytorch.report(ours, *inputs).left) == []
+
+
+@pytest.mark.gpu
+def test_the_backend_takes_dropout_with_a_seed_from_torch(handle):
+    q = torch.zeros(1, 4, 64, 64, dtype=torch.half, device=handle.device)
+    v = torch.eye(64).to(q).repeat(1, 4, 1, 1)
+    ours = compiled(lambda q, v: F.scaled_dot_product_attention(q, q, v, dropout_p=0.5))
+    results = []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        results.append(ours(q, v))
+    assert results[0].unique().tolist() == [0, 1 / 32]
+    assert (results[0] == 0).float().mean().item() == pytest.approx(0.5, abs=0.02)
+    assert torch.equal(results[0], results[1])
+    assert not torch.equal(results[0], results[2])
+    assert operators(pytorch.report(ours, q, v).left) == ["randint"]
+
+
+@pytest.mark.gpu
+def test_the_backend_takes_a_diagonal_at_the_bottom_right(handle):
+    q, k, v = (torch.randn(2, 4, rows, 32, dtype=torch.half, device=handle.device) for rows in (5, 24, 24))
+    ours = compiled(lambda q, k, v: torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0])
+    visible = torch.ones(5, 24, dtype=torch.bool, device=handle.device).tril(19)
+    exact = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), visible)
+    torch.testing.assert_close(ours(q, k, v).double(), exact, atol=3e-3, rtol=0)
+    assert operators(pytorch.report(ours, q, k, v).left) == []
+
+
 @on_evaluator
-def test_a_gpu_leaves_float32_to_torch(monkeypatch):
-    monkeypatch.setattr(values, "Backend", SimpleNamespace(CUDA=Backend.EVALUATOR))
+@torch.no_grad()
+def test_attention_that_a_model_spells_out_is_recognised():
+    def windows(qkv, bias, mask):
+        """As in a Swin transformer."""
+        q, k, v = qkv.unflatten(2, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        scores = (q * 0.3) @ k.transpose(-2, -1) + bias
+        scores = (scores.view(-1, 3, 2, 5, 5) + mask[:, None]).view(-1, 2, 5, 5)
+        return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2)
 
-    def function(q, k, v):
-        return F.scaled_dot_product_attention(q * 2, k, v, q[..., :5].sin()).transpose(1, 2).flatten(2).relu()
+    def causal(q, k, v, hidden):
+        return (q @ k.mT / 8**0.5).masked_fill(hidden, -torch.inf).softmax(-1) @ v
 
-    report = check(function, *torch.randn(3, 2, 5, 3, 8).transpose(2, 3))
-    assert "1 x scaled_dot_product_attention in the model: in float32, torch's kernel" in str(report)
+    for function, inputs in (
+        (windows, (torch.randn(6, 5, 48), torch.randn(2, 5, 5), torch.randn(3, 5, 5))),
+        (causal, (*torch.randn(3, 2, 3, 5, 8), torch.ones(5, 5, dtype=torch.bool).triu(1))),
+    ):
+        (plan,) = check(function, *inputs).plans
+        assert [group.anchor.tag for group in plan.engine_config.groups if group.anchor] == ["SdpaFwd"]
 
 
 @on_evaluator

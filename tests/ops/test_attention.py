@@ -5,74 +5,26 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support.attention import alibi_bias, dropout_factors, unpaged, visible_keys
-from support.graphs import compute, configs_of, operation, plans_of, short_graph, tensor, uses_tf32
+from support.attention import dropout_factors, unpaged
+from support.attention_checks import assert_near, both_passes, check, exact_passes, operands, reference
+from support.graphs import (
+    POISON,
+    compute,
+    configs_of,
+    operation,
+    plan_with,
+    plans_of,
+    run,
+    short_graph,
+    tensor,
+    uses_tf32,
+)
 
 import tridnn.frontend as fe
+from tridnn.ops.runtime.compiler import KernelKey
 
 BOTTOM_RIGHT = fe.DiagonalAlignment.BOTTOM_RIGHT
 LOWEST = torch.finfo(torch.float32).min
-
-
-def operands(batch=2, heads=(4, 4, 4), queries=37, keys=50, sizes=(16, 16), dtype=torch.float32):
-    """q, k, v and the gradient of o, stored as `[batch, positions, heads, size]`."""
-    shapes = zip((queries, keys, keys, queries), (*heads, heads[0]), (sizes[0], *sizes, sizes[1]), strict=True)
-    return [torch.randn(batch, *shape).to(dtype).transpose(1, 2) for shape in shapes]
-
-
-def reference(q, k, v, bias=None, sink=None, *, mask=True, scale=None, causal=False, dropout=0, **options):
-    """torch's attention. A sink is one more key, whose logit is a bias, and whose k and v are zero."""
-    (batch, heads, queries, size), keys = q.shape, k.shape[2]
-    lengths = (options.pop(f"{n}_lengths", torch.tensor(2**30)).view(-1, 1, 1, 1) for n in ("q", "kv"))
-    options |= {"right_bound": 0} if causal else {}
-    visible = visible_keys(queries, keys, *lengths, options.get("alignment"), **options) & mask
-    added = q.new_zeros(batch, heads, queries, keys) + (0 if bias is None else bias)
-    added = (added + options.get("alibi", 0) * alibi_bias(heads, queries, keys)).masked_fill(~visible, -math.inf)
-    k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
-    if sink is not None:
-        added = torch.cat([added, sink.view(-1, 1, 1).expand(batch, heads, queries, 1)], -1)
-        k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
-    identity = torch.eye(k.shape[2], dtype=q.dtype).expand(batch, heads, -1, -1)
-    weights = F.scaled_dot_product_attention(q, k, identity, added, scale=size**-0.5 if scale is None else scale)
-    if dropout:
-        factors = dropout_factors((batch, heads, queries, keys), dropout, options["seed"], options.get("offset", 0))
-        weights = weights * F.pad(factors, (0, sink is not None))
-    return weights @ v
-
-
-def both_passes(handle, q, k, v, do, **options):
-    """For each exact plan, o and then the gradients."""
-    tensors = {name: value for name, value in options.items() if isinstance(value, torch.Tensor)}
-
-    def build(q, k, v, do, *symbols):
-        given = options | dict(zip(tensors, symbols, strict=True))
-        o, stats = q.attention(k, v, return_stats=True, **given)
-        return [y.output() for y in (o, *do.attention_backward(q, k, v, o, stats, **given)) if y is not None]
-
-    graph, data, outputs = short_graph(handle, build, q, k, v, do, *tensors.values())
-    results = [plan(data) for plan in plans_of(graph) if not uses_tf32(plan)]
-    assert results
-    return [[found[y].cpu() for y in outputs] for found in results]
-
-
-def exact_passes(q, k, v, do, bias=None, sink=None, **options):
-    leaves = [None if x is None else x.double().nan_to_num().requires_grad_() for x in (q, k, v, bias, sink)]
-    o = reference(*leaves, **options)
-    return [o, *torch.autograd.grad(o, [x for x in leaves if x is not None], do.double().nan_to_num())]
-
-
-def assert_near(found, exact, dtype):
-    """Within a few roundings of the largest value: those of the weights, of o and of the result."""
-    tolerance = {torch.float64: 1e-13, torch.float32: 1e-5}.get(dtype, 2 * torch.finfo(dtype).eps)
-    torch.testing.assert_close(found.double(), exact.detach(), rtol=0, atol=tolerance * exact.abs().max().item())
-
-
-def check(handle, q, k, v, do, **options):
-    expected = exact_passes(q, k, v, do, **options)
-    for results in both_passes(handle, q, k, v, do, **options):
-        for found, exact in zip(results, expected, strict=True):
-            assert_near(found, exact, q.dtype)
-    return results
 
 
 @pytest.mark.every_triton
@@ -204,6 +156,130 @@ def test_pages(any_handle, page_size):
     assert_near(o, reference(q.double(), *whole, kv_lengths=lengths), q.dtype)
 
 
+RAGGED = {"q": torch.tensor([2, 72, 72, 75, 230]), "kv": torch.tensor([0, 150, 155, 155, 290], dtype=torch.int32)}
+
+
+@pytest.mark.every_triton
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("gaps", [0, 2])
+def test_a_ragged_batch_is_its_samples_one_by_one(any_handle, dtype, gaps):
+    """Rows that no sample has hold NaN."""
+    tensors, sink = operands(1, (2, 1, 1), 233, 300, dtype=dtype), torch.randn(2)
+    lengths = {side: (offsets.diff() - gaps).clamp(min=0) for side, offsets in RAGGED.items()}
+    rows = {
+        side: [start + torch.arange(n) for start, n in zip(RAGGED[side], lengths[side], strict=False)]
+        for side in RAGGED
+    }
+    used = [torch.cat(rows[side]) for side in ("q", "kv", "kv", "q")]
+    for x, own in zip(tensors, used, strict=True):
+        x[:, :, ~torch.isin(torch.arange(x.shape[2]), own)] = math.nan
+    options = {"alignment": BOTTOM_RIGHT, "right_bound": 40, "alibi": True, "sink": sink}
+    samples = []
+    for i, j in zip(rows["q"], rows["kv"], strict=True):
+        own = [x[:, :, each] for x, each in zip(tensors, (i, j, j, i), strict=True)]
+        samples.append(exact_passes(*own, **options) if len(i) else [own[0], own[0], own[1] * 0, own[2] * 0, 0])
+    *expected, d_sinks = zip(*samples, strict=True)
+
+    options |= {"q_offsets": RAGGED["q"], "kv_offsets": RAGGED["kv"], "max_queries": 160, "max_keys": 150}
+    options |= {"q_lengths": lengths["q"], "kv_lengths": lengths["kv"]} if gaps else {}
+    for *results, d_sink in both_passes(any_handle, *tensors, **options):
+        for found, exact, own in zip(results, expected, (used[0], *used), strict=False):
+            assert_near(found[:, :, own], torch.cat([part.double() for part in exact], 2), dtype)
+        assert_near(d_sink, sum(d_sinks), dtype)
+
+
+def test_ragged_queries_over_pages(any_handle):
+    q, pool = torch.randn(1, 4, 9, 32).half(), torch.randn(6, 2, 16, 32).half()
+    table, offsets, lengths = torch.tensor([[5, 0, 1], [2, 4, 3]]), torch.tensor([0, 8, 9]), torch.tensor([40, 17])
+
+    def build(q, pool, table, offsets, lengths):
+        options = {"q_offsets": offsets, "max_queries": 8, "kv_lengths": lengths, "max_keys": 40}
+        return q.attention(pool, pool, k_pages=table, v_pages=table, **options).output()
+
+    whole = unpaged(pool.double(), table, 40)
+    exact = [reference(x.double(), *[whole[b, None, :, : lengths[b]]] * 2) for b, x in enumerate(q.split(8, 2))]
+    assert_near(compute(any_handle, build, q, pool, table, offsets, lengths)[0], torch.cat(exact, 2), q.dtype)
+
+
+def test_wild_offsets_reach_nothing_outside_the_tensors(handle):
+    """Clamped, they leave the first sample rows 0 to 20, which is its most, and the third rows 25 to 30."""
+    q, offsets = torch.randn(1, 2, 30, 16).half(), torch.tensor([-(2**40), 2**40, 25, 2**31, -7])
+
+    def build(q, offsets):
+        return q.attention(q, q, q_offsets=offsets, kv_offsets=offsets, max_queries=20, max_keys=20).output()
+
+    graph, data, o = short_graph(handle, build, q, offsets)
+    for plan in plans_of(graph):
+        found = run(plan, {x.tensor: values for x, values in data.items()})[o.tensor].cpu()
+        for rows in (slice(20), slice(25, 30)):
+            assert_near(found[:, :, rows], reference(*[q[:, :, rows].double()] * 3), q.dtype)
+        assert (found[:, :, 20:25].view(torch.uint8) == POISON).all()
+
+
+@pytest.mark.every_triton
+@pytest.mark.parametrize("splits", [2, 8])
+def test_keys_split_among_programs(handle, splits):
+    """Some splits get no key, and one sample has none at all."""
+    q, k, v, _ = operands(3, (4, 2, 2), 2, 150, (16, 80), torch.float16)
+    sink, lengths = torch.randn(4), torch.tensor([150, 33, 0])
+    options = {"alignment": BOTTOM_RIGHT, "causal": True, "left_bound": 120, "dropout": 0.25, "seed": 5}
+
+    def build(q, k, v, sink, lengths):
+        o = q.attention(k, v, sink=sink, kv_lengths=lengths, **options)
+        return [o.output(), o.abs().sum((2, 3)).output(), q.attention(k, v, return_stats=True)[1].output()]
+
+    graph, data, outputs = short_graph(handle, build, q, k, v, sink, lengths)
+    plan = plan_with(graph, "attention", block_n=32, splits=splits)
+    o, total, stats = (plan(data)[y].cpu() for y in outputs)
+    exact = reference(q.double(), k.double(), v.double(), sink=sink.double(), kv_lengths=lengths, **options)
+    assert_near(o, exact, q.dtype)
+    assert_near(total.view(3, 4), exact.abs().sum((2, 3)), q.dtype)
+    assert_near(stats, (q.double() @ k.double().repeat_interleave(2, 1).mT / 4).logsumexp(-1, True), torch.float32)
+
+
+@pytest.mark.gpu
+def test_wide_heads_that_are_loaded_an_element_at_a_time(handle):
+    """ptxas once spilled a wgmma's descriptor here, and brought it back wrong."""
+    sizes = ((553, 300), (1907, 300), (1907, 32), (553, 32))
+    q, k, v, do = tensors = [torch.randn(1, *size, 6).half().permute(0, 3, 1, 2) for size in sizes]
+
+    def build(q, k, v, do):
+        return [y.output() for y in do.attention_backward(q, k, v, *q.attention(k, v, return_stats=True))[:3]]
+
+    graph, data, outputs = short_graph(handle, build, *tensors)
+    found = plan_with(graph, "attention_gradients", block_m=64, block_n=32, block_d=256, warps=4, stages=3)(data)
+    for y, exact in zip(outputs, exact_passes(q, k, v, do)[1:], strict=True):
+        assert_near(found[y].cpu(), exact, q.dtype)
+
+
+def test_dropout_has_no_pattern():
+    """Of the reference, which the other tests hold the kernels to."""
+    kept = dropout_factors((2, 2, 512, 512), 0.5, seed=0, offset=0) - 1
+    others = [dropout_factors(kept.shape, 0.5, seed, offset) - 1 for seed, offset in ((1, 0), (0, 1))]
+    others += [kept.roll(1, 0), kept.roll(1, 1), kept.mT.roll(1, 2), 1]
+    others += [kept.roll((down, across), (2, 3)) for down in range(5) for across in range(-4, 5) if down or across]
+    assert max(abs((kept * other).mean()) for other in others) < 5 / kept.numel() ** 0.5
+    for axis in (2, 3):
+        assert kept.sum(axis).var().item() == pytest.approx(512, rel=0.15)
+
+
+@pytest.mark.parametrize("target", ["a100", "h100"])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=str)
+def test_other_lengths_need_no_other_kernels(target, order):
+    def kernels(queries, keys):
+        g = fe.GraphBuilder(handle := fe.Handle.for_target(target))
+        shapes = ((16, 8, rows, 64) for rows in (queries, keys, keys, queries))
+        q, k, v, do = (g.input_like(torch.empty_permuted(s, order, dtype=torch.half, device="meta")) for s in shapes)
+        o, stats = q.attention(k, v, causal=True, return_stats=True)
+        for y in do.attention_backward(q, k, v, o.output(), stats.output(), causal=True)[:3]:
+            y.output()
+        launches = configs_of(g.build())[0].program.launches
+        return [KernelKey.of(launch, handle.description) for launch in launches if "attention" in launch.name]
+
+    assert len(kernels(2047, 2045)) == 4
+    assert kernels(2047, 2045) == kernels(2048, 2048) == kernels(2040, 4090)
+
+
 def test_statistics(any_handle):
     q, k, v, _ = operands(dtype=torch.float64)
     sink, lengths = torch.randn(4, dtype=torch.float64), torch.tensor([37, 9])
@@ -255,7 +331,7 @@ def planned(batch, length, wanted=slice(None)):
 def test_only_the_wanted_gradients_are_computed(wanted, kernels):
     program = configs_of(planned(3, 4096, wanted))[0].program
     names = [launch.name.split("_backward")[0] for launch in program.launches if "attention" in launch.name]
-    assert names == [f"attention_{kernel}" for kernel in kernels]
+    assert names == [f"attention_{kernel}" for kernel in ("delta", *kernels)]
     assert program.workspace_size <= 2 * (3 * 2 * 4096) * 4  # delta, and a bias gradient of that size
 
 
@@ -277,6 +353,10 @@ REFUSED = [
         "lists 3 pages of 2 keys, expected room for 7",
     ),
     ({"sdpa_desc": fe.SdpaDescBuilder().set_dropout_probability(0.1).build()}, "dropout needs seed_desc"),
+    ({"ragged_offset_q_desc": tensor("r", (3, 1, 1, 1), torch.int32)}, "has all its rows along axis 2"),
+    ({"ragged_offset_kv_desc": tensor("r", (2, 1, 1, 1), torch.int32)}, "each sample's start, and the last one's end"),
+    ({"ragged_offset_kv_desc": tensor("r", (3, 1, 1, 1), torch.int32)}, "needs max_seq_len_kv"),
+    ({"sdpa_desc": fe.SdpaDescBuilder().set_max_seq_len_q(3).build()}, "without ragged_offset_q the tensors' dims"),
     ({"dq_desc": tensor("g", Q)}, "set_dq_desc does not apply"),
 ]
 
@@ -296,6 +376,8 @@ def test_refused_operations(change, message):
         ({"right_bound": -1}, "right bound is -1, expected at least 0"),
         ({"dropout": 1.0, "seed": 0}, "expected at least 0 and below 1"),
         ({"dropout": 0.5}, "has dropout and no seed"),
+        ({"is_causal": True}, "has no option 'is_causal', expected scale, "),
+        ({"q_offsets": 1}, "needs max_queries"),
         ({"alignment": "bottom_right"}, "DiagonalAlignment"),
         ({"mask": torch.ones(5, 5)}, "declare it with input_like"),
     ],

@@ -55,6 +55,7 @@ class Layer(random.Random):
         lanes = self.choice([1, 4, 32, 32] if self.dtype == torch.int8 else [1] * 9 + [4])
         self.style = Style(self.chance(0.7), lanes, self.choice([0, 0, 0.2, 0.8]))
         self.tensors, self.inputs, self.rules, self.operations = [], [], {}, []
+        self.fixed = {}
         self.steps_left = self.choice([0, 1, 2, 3])
         y = self.choice(heads)(self)
         while self.steps_left:
@@ -102,6 +103,11 @@ class Layer(random.Random):
 
     def input(self, shape, dtype=None, **setters):
         self.inputs.append(self.tensor(shape, dtype or self.dtype, **setters))
+        return self.inputs[-1]
+
+    def holding(self, values):
+        """An input that has these values in every set of data."""
+        self.fixed[self.input(values.shape, values.dtype)] = values
         return self.inputs[-1]
 
     def operand(self, shape):
@@ -173,6 +179,7 @@ class Layer(random.Random):
             return torch.randn(shape, dtype=self.working, **options).to(dtype)
 
         values = {desc: draw(desc.shape, desc.data_type.dtype) for desc in self.inputs}
+        values |= {desc: fixed.to(device) for desc, fixed in self.fixed.items()}
         return {desc: value.item() if desc.is_by_value else value for desc, value in values.items()}
 
     def with_a_nan(self, data):

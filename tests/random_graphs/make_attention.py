@@ -3,10 +3,11 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from intervals import Interval
 from sketch import FLOATS, is_telling, require
 from support.attention import alibi_bias, dropout_factors, unpaged, visible_keys
-from support.graphs import configured, operation
+from support.graphs import configured, operation, pointwise, tensor
 
 import tridnn.frontend as fe
 
@@ -24,8 +25,8 @@ def transposed(x):
 class Options:
     """Random settings and the shapes of the optional inputs, for scores of this shape."""
 
-    def __init__(self, rng, shape, head_size):
-        batch, heads, _, keys = self.shape = shape
+    def __init__(self, rng, shape, head_size, may_pack):
+        batch, heads, queries, keys = self.shape = shape
         self.scale = rng.choice([0.5, 0.25, -0.5]) / 2 ** round(math.log2(head_size) / 2)
         self.settings = {
             "diagonal_alignment": rng.choice(list(fe.DiagonalAlignment)),
@@ -34,21 +35,69 @@ class Options:
             "alibi": rng.chance(0.25),
             "dropout_probability": rng.choice([0, 0, 0, 0.25]) if math.prod(shape) < 500_000 else 0,
         }
-        self.desc = configured(fe.SdpaDescBuilder(), self.settings)
+        self.cap = rng.choice([None, None, None, 2.0])
+        self.offsets = {}
+        """By side, for a ragged one. The samples leave no row out, since its results would be undefined."""
+        for side, most in (("q", queries), ("kv", keys)):
+            if may_pack and rng.chance(0.2):
+                lengths = [most, *rng.choices([0, *range(most + 1)], k=batch - 1)]
+                self.offsets[side] = (
+                    torch.tensor([0, *rng.sample(lengths, batch)], device="cpu").cumsum(0).view(-1, 1, 1, 1)
+                )
+                self.settings[f"max_seq_len_{side}"] = most
         shapes = {port: tuple(rng.choice([1, n, n]) for n in shape) for port in ("bias", "mask")}
         shapes |= {"seq_len_q": (batch, 1, 1, 1), "seq_len_kv": (batch, 1, 1, 1), "sink": (1, heads, 1, 1)}
         self.shapes = {port: own for port, own in shapes.items() if rng.chance(0.3)}
+        for side in self.offsets:
+            self.shapes.pop(f"seq_len_{side}", None)
+
+    def rows(self, side, heads, size):
+        """The shape of a tensor with a row for each query, or for each key."""
+        if side in self.offsets:
+            return 1, heads, int(self.offsets[side][-1]), size
+        return self.shape[0], heads, self.shape[2 if side == "q" else 3], size
+
+    def setters(self, ports, dtype):
+        found = {
+            port if port in ("scale", "bias", "d_bias") else f"{port}_desc": value for port, value in ports.items()
+        }
+        if self.cap:
+            working = torch.promote_types(dtype, torch.float32)
+            s, t, u = (tensor(name, self.shape, working, virtual=True) for name in "stu")
+            steps = (("TANH_FWD", t, s, 1 / self.cap), ("IDENTITY", u, t, self.cap))
+            found["score_function"] = s, [pointwise(*step, compute_type=working, alpha=alpha) for *step, alpha in steps]
+        return found | {"sdpa_desc": configured(fe.SdpaDescBuilder(), self.settings)}
+
+    def padded(self, side, x):
+        """A ragged tensor with a first axis for the samples, and zeros after each one's rows."""
+        if side not in self.offsets:
+            return x
+        lengths, most = self.offsets[side].flatten().diff().tolist(), self.settings[f"max_seq_len_{side}"]
+        return x.map(
+            lambda end: torch.cat([F.pad(own, (0, 0, 0, most - own.shape[2])) for own in end.split(lengths, 2)])
+        )
+
+    def packed(self, side, x):
+        if side not in self.offsets:
+            return x
+        lengths = self.offsets[side].flatten().diff().tolist()
+        return x.map(
+            lambda end: torch.cat([own[None, :, :length] for own, length in zip(end, lengths, strict=True)], 2)
+        )
 
 
 class Reference:
     """`known` has the inputs' intervals, by port. `rounding` is the relative error of a product's operands."""
 
     def __init__(self, options, known, dtype, tf32=False):
-        self.known, self.scale, self.dtype = known, options.scale, dtype
+        sides = {"q": "q", "o": "q", "do": "q", "stats": "q", "k": "kv", "v": "kv"}
+        known = {port: options.padded(sides.get(port), value) for port, value in known.items()}
+        self.options, self.known, self.scale, self.dtype = options, known, options.scale, dtype
         self.working = torch.promote_types(dtype, torch.float32)
         self.tf32_error = 2**-10 * tf32
         _, heads, queries, keys = options.shape
         exact = {port: value.low for port, value in known.items()}
+        exact |= {f"seq_len_{side}": exact[f"ragged_offset_{side}"].diff(dim=0) for side in options.offsets}
         lengths = exact.get("seq_len_q", queries), exact.get("seq_len_kv", keys)
         self.is_query = visible_keys(queries, 1, lengths[0], 1)
         self.visible = visible_keys(queries, keys, *lengths, **options.settings) & (exact.get("mask", 1) != 0)
@@ -62,6 +111,10 @@ class Reference:
 
         self.q, self.k, self.v = map(operand, "qkv")
         self.scores = product(self.q, transposed(self.k)) * self.scale
+        self.slopes = 1
+        if options.cap:
+            capped = (self.scores * (1 / options.cap)).through(torch.tanh)
+            self.scores, self.slopes = capped * options.cap, (-capped.square() + 1).approximate()
         if "bias" in known:
             self.scores += known["bias"].to(self.working)
         if options.settings["alibi"]:
@@ -96,7 +149,8 @@ class Reference:
 
         low, high = total(self.scores.low, sink.low) - error, total(self.scores.high, sink.high) + error
         stats = Interval(low, high, self.working)
-        return product(self.rounded(self.weights(stats) * self.dropout), self.v).approximate(), stats
+        o = product(self.rounded(self.weights(stats) * self.dropout), self.v).approximate()
+        return self.options.packed("q", o), self.options.packed("q", stats)
 
     def backward(self):
         """The gradients, by port."""
@@ -108,11 +162,12 @@ class Reference:
         def of_group(port, gradient):
             shape = known[port].shape
             grouped = gradient.map(lambda end: end.unflatten(1, (shape[1], -1)))
-            return grouped.linear(lambda end: end.sum(2), math.prod(stats.shape[1:3]))
+            return self.options.packed("kv", grouped.linear(lambda end: end.sum(2), math.prod(stats.shape[1:3])))
 
+        d_products = self.rounded(ds * self.slopes)
         gradients = {
-            "dq": product(self.rounded(ds), self.k) * self.scale,
-            "dk": of_group("k", product(transposed(self.rounded(ds)), self.q) * self.scale),
+            "dq": self.options.packed("q", product(d_products, self.k) * self.scale),
+            "dk": of_group("k", product(transposed(d_products), self.q) * self.scale),
             "dv": of_group("v", product(transposed(self.rounded(weights * self.dropout)), do)),
         }
         if "bias" in known:
@@ -121,10 +176,6 @@ class Reference:
             share = known["sink"].to(self.working) - stats.map(lambda end: end.where(self.is_query, 1e30))
             gradients["d_sink"] = -(share.through(torch.exp) * delta).sum(known["sink"].shape)
         return gradients
-
-
-def setters_of(ports):
-    return {port if port in ("scale", "bias", "d_bias") else f"{port}_desc": value for port, value in ports.items()}
 
 
 def divisor(rng, heads):
@@ -139,10 +190,12 @@ def _sketched(sketch):
         shape = sketch.randint(1, 2), sketch.randint(1, 4), sketch.randint(1, 40), sketch.choice(HEAD_SIZES[:6])
         q = sketch.input(shape, sketch.choice(FLOATS))
     (batch, heads, queries, size), keys = q.shape, sketch.randint(1, 40)
-    options = Options(sketch, (batch, heads, queries, keys), size)
+    options = Options(sketch, (batch, heads, queries, keys), size, may_pack=True)
+    q = sketch.operand(options.rows("q", heads, size), q.dtype) if "q" in options.offsets else q
     ports = {"q": q, "scale": sketch.scalar(options.scale, 4)}
+    ports |= {f"ragged_offset_{side}": sketch.holding(offsets.int()) for side, offsets in options.offsets.items()}
     for port, own_size in (("k", size), ("v", sketch.choice([size, 8]))):
-        ports[port] = sketch.operand((batch, divisor(sketch, heads), keys, own_size), q.dtype)
+        ports[port] = sketch.operand(options.rows("kv", divisor(sketch, heads), own_size), q.dtype)
     for port, shape in options.shapes.items():
         if port.startswith("seq_len"):
             most = queries if port == "seq_len_q" else keys
@@ -162,7 +215,7 @@ def attention(sketch):
     ports["o"] = sketch.result(o)
     if stats.low.isfinite().all() and sketch.chance(0.5):
         ports["stats"] = sketch.result(stats, stats.working)
-    sketch.add("SDPA_FORWARD", sdpa_desc=options.desc, **setters_of(ports))
+    sketch.add("SDPA_FORWARD", **options.setters(ports, dtype))
 
 
 def attention_backward(sketch):
@@ -173,7 +226,7 @@ def attention_backward(sketch):
     gradients = Reference(options, {port: value.expected for port, value in ports.items()}, dtype).backward()
     telling = {port: gradient for port, gradient in gradients.items() if is_telling(gradient)}
     ports |= {port: sketch.result(gradient) for port, gradient in telling.items() if sketch.chance(0.85)}
-    sketch.add("SDPA_BACKWARD", sdpa_desc=options.desc, **setters_of(ports))
+    sketch.add("SDPA_BACKWARD", **options.setters(ports, dtype))
 
 
 def _drawn(layer, may_page):
@@ -186,9 +239,10 @@ def _drawn(layer, may_page):
     longest = math.isqrt(4 * layer.size.elements // (batch * heads))
     queries, keys = (layer.choice([1, *layer.choices(range(2, longest + 1), k=5)]) for _ in range(2))
     require(batch * heads * max(queries, keys) * max(k_size, v_size) <= 4 * layer.size.elements)
-    options = Options(layer, (batch, heads, queries, keys), k_size)
-    ports = {"q": layer.operand((batch, heads, queries, k_size))}
     k_heads, paged = divisor(layer, heads), layer.choice([None, None, "k", "v"]) if may_page else None
+    options = Options(layer, (batch, heads, queries, keys), k_size, may_pack=not paged)
+    ports = {"q": layer.operand(options.rows("q", heads, k_size))}
+    ports |= {f"ragged_offset_{side}": layer.holding(offsets) for side, offsets in options.offsets.items()}
     for port, own_heads, size in (
         ("k", k_heads, k_size),
         ("v", layer.choice([k_heads, divisor(layer, heads)]), v_size),
@@ -198,7 +252,7 @@ def _drawn(layer, may_page):
             ports[port] = layer.input((100, own_heads, page_size, size))
             ports[f"page_table_{port}"] = layer.input((batch, 1, math.ceil(keys / page_size), 1), torch.int32)
         else:
-            ports[port] = layer.operand((batch, own_heads, keys, size))
+            ports[port] = layer.operand(options.rows("kv", own_heads, size))
     ports["scale"] = layer.tensor((1, 1, 1, 1), layer.working, const_value=options.scale)
     for port, shape in options.shapes.items():
         if port == "mask":
@@ -222,7 +276,7 @@ def _add(layer, kind, options, ports, results, of):
             latest.update(known=known, results=of(Reference(options, values, layer.dtype, tf32)))
         return latest["results"]
 
-    layer.operations.append(operation(kind, sdpa_desc=options.desc, **setters_of(ports | results)))
+    layer.operations.append(operation(kind, **options.setters(ports | results, layer.dtype)))
     for port, desc in results.items():
         layer.rules[desc] = lambda known, port=port: intervals(known)[port]
 
@@ -235,9 +289,9 @@ def _add_forward(layer, options, ports, results):
 
 def attention_layer(layer):
     options, ports = _drawn(layer, may_page=True)
-    results = {"o": layer.result((*options.shape[:3], ports["v"].shape[3]))}
+    results = {"o": layer.result((*ports["q"].shape[:3], ports["v"].shape[3]))}
     if layer.chance(0.5):
-        results["stats"] = layer.tensor((*options.shape[:3], 1), layer.working)
+        results["stats"] = layer.tensor((*ports["q"].shape[:3], 1), layer.working)
     _add_forward(layer, options, ports, results)
     return results["o"]
 
@@ -245,8 +299,8 @@ def attention_layer(layer):
 def attention_gradient_layer(layer):
     """After the forward pass, since random statistics would let the weights overflow."""
     options, ports = _drawn(layer, may_page=False)
-    o = layer.tensor((*options.shape[:3], ports["v"].shape[3]), layer.dtype, virtual=True)
-    saved = {"o": o, "stats": layer.tensor((*options.shape[:3], 1), layer.working, virtual=True)}
+    o = layer.tensor((*ports["q"].shape[:3], ports["v"].shape[3]), layer.dtype, virtual=True)
+    saved = {"o": o, "stats": layer.tensor((*ports["q"].shape[:3], 1), layer.working, virtual=True)}
     _add_forward(layer, options, ports, saved)
     results = {"dq": layer.result(ports["q"].shape)}
     for gradient, port in (("dk", "k"), ("dv", "v"), ("d_bias", "bias"), ("d_sink", "sink")):

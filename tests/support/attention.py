@@ -2,11 +2,12 @@
 
 import math
 
+import numpy as np
 import torch
 
 import tridnn.frontend as fe
 
-from .philox import philox, uniforms
+from .philox import philox
 
 
 def visible_keys(queries, keys, q_lengths, kv_lengths, diagonal_alignment=None, left_bound=None, right_bound=None, **_):
@@ -31,8 +32,19 @@ def alibi_bias(heads, queries, keys):
 
 
 def dropout_factors(shape, probability, seed, offset):
-    uniform = uniforms(philox(seed % 2**64, math.prod(shape), offset % 2**64)[0]).view(shape)
-    return (uniform < 1 - probability).to(torch.get_default_device(), torch.float64) / (1 - probability)
+    """Each head's two words of Philox, hashed with the query and the key in numpy's wrapping 32 bits."""
+    batch, heads, queries, keys = shape
+    first, second = (
+        np.stack([philox(seed % 2**64, heads, offset % 2**64, b << 32)[word] for b in range(batch)])
+        .astype(np.uint32)
+        .reshape(batch, heads, 1, 1)
+        for word in (0, 1)
+    )
+    i, j = np.arange(queries, dtype=np.uint32)[:, None], np.arange(keys, dtype=np.uint32)
+    x = i * np.uint32(0x9E3779B1) + j * np.uint32(0x85EBCA77) + first
+    x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
+    x = (x ^ x >> 15 ^ second) * np.uint32(0x846CA68B)
+    return torch.tensor(x / 2**32 < 1 - probability, dtype=torch.float64) / (1 - probability)
 
 
 def unpaged(pool, table, keys):

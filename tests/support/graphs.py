@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import tridnn.frontend as fe
 from tridnn.ops.program.device import Backend
 from tridnn.ops.registry import ENGINES
+from tridnn.ops.selection import choice_with
 
 OTHER_ALGORITHMS = {"precomputed_gemm", "explicit_gemm", "direct", "winograd", "winograd_nonfused", "fft", "fft_tiling"}
 GUARD_BYTES = 512
@@ -62,8 +63,9 @@ def configured(builder, setters):
     return builder.build()
 
 
-def operation(kind, **setters):
-    return configured(fe.OperationBuilder(fe.OperationType[kind]), setters)
+def operation(kind, score_function=None, **setters):
+    builder = fe.OperationBuilder(fe.OperationType[kind])
+    return configured(builder.set_score_function(*score_function) if score_function else builder, setters)
 
 
 def conv_desc(dtype=torch.float32, stride=(), dilation=(), pre=(), post=None, flip=False):
@@ -124,6 +126,17 @@ def plans_of(graph, every_config=False):
             others = configs[1:] if graph.handle.description.backend is Backend.CUDA else []
             configs = [configs[0], *([others[seed % len(others)]] if others else [])]
         yield from map(plan_of, configs)
+
+
+def plan_with(graph, engine, **knobs):
+    """The best plan, except that this engine runs the groups that it serves, with these knobs."""
+    config, device = configs_of(graph)[0], graph.handle.description
+    (chosen,) = (each for each in ENGINES if each.name == engine)
+    choices = tuple(
+        choice_with(chosen, knobs, group, device) if isinstance(group.anchor, chosen.anchors) else choice
+        for group, choice in zip(config.groups, config.choices, strict=True)
+    )
+    return plan_of(fe.EngineConfig(graph.handle, config.graph, choices, config.groups))
 
 
 def uses_tf32(plan):

@@ -21,9 +21,7 @@ def _attention(
 ) -> Value:
     """`rewrite.join_attention` turns each of torch's fused variants into this call."""
     if dropout_p:
-        raise NotSupportedError("its dropout must draw torch's own random numbers")
-    if q.view.dtype == torch.float32 and q.builder.is_for_gpu:
-        raise NotSupportedError("in float32, torch's kernel is about three times as fast")
+        raise NotSupportedError("in this form, its dropout must draw torch's own random numbers")
     options: dict[str, Any] = {"causal": is_causal, "scale": scale}
     if mask is not None:
         options["mask" if mask.view.dtype == torch.bool else "bias"] = mask.symbol

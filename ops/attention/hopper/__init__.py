@@ -1,1 +1,1 @@
-"""Attention's forward kernel for sm_90."""
+"""Attention's kernels for sm_90. All are persistent and warp-specialised."""

@@ -1,4 +1,8 @@
-"""What the Hopper kernel's roles must agree on: the buffers between them, and each tile's place and steps."""
+"""What the roles of a Hopper kernel must agree on: the buffers between them, and each tile's place and steps.
+
+A tile has `block_m` of the kernel's own rows, which are queries or keys. It walks the other ones in blocks of
+`block_n`, from the last block that it meets to the first.
+"""
 
 from typing import NamedTuple
 
@@ -6,10 +10,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ...hopper.pipeline import Pipeline, make_pipeline
-from .plan import CONSUMER_ROWS, KEY_STAGES, KeyBlocks
+from ...hopper.compat import tma_load
+from ...hopper.pipeline import Pipeline, PipelineState, consumer_wait, make_pipeline, producer_acquire, producer_commit
+from ...hopper.wgmma import as_matrix
+from ..scores import Sample, Span, diagonal_shift, load_sample
+from .operands import CONSUMER_ROWS
 
-ROWS, STAGES = gl.constexpr(CONSUMER_ROWS), gl.constexpr(KEY_STAGES)
+ROWS = gl.constexpr(CONSUMER_ROWS)
+FIRST, SECOND, THIRD = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
+"""The consumers."""
 
 
 class Ring(NamedTuple):
@@ -19,20 +28,29 @@ class Ring(NamedTuple):
     pipeline: Pipeline
 
 
-class Operands(NamedTuple):
-    q: Ring
-    """It has one stage for each consumer, which is filled once for each tile."""
-    k: Ring
-    v: Ring
+class Blocks(NamedTuple):
+    """The steps of a tile. One that meets no row takes one step too, in which all are masked."""
+
+    last: gl.tensor
+    """The first row of the block of the first step."""
+    masked: gl.tensor
+    """The first steps, which reach past the band's later edge or the last row. It is at least 1."""
+    clear: gl.tensor
+    """The steps before the first that reaches past the band's earlier edge. It may be negative."""
+    steps: gl.tensor
 
 
 class Tile(NamedTuple):
-    """A program's queries, by their sample, head and first row, and the blocks of keys that they see."""
+    """A program's own rows, and the blocks that they meet."""
 
-    sample: gl.tensor
+    sample: Sample
     head: gl.tensor
     row: gl.tensor
-    blocks: KeyBlocks
+    own: Span
+    other: Span
+    shift: gl.tensor
+    """The other row on the first own row's diagonal."""
+    blocks: Blocks
 
 
 @gluon.jit
@@ -42,12 +60,82 @@ def make_ring(source: tma.tensor_descriptor, COUNT: gl.constexpr, CONSUMERS: gl.
 
 
 @gluon.jit
-def tile_of(number: gl.tensor, table: gl.tensor, G: gl.constexpr, P: gl.constexpr) -> Tile:
-    TILES: gl.constexpr = (G.queries + G.block_m - 1) // G.block_m
-    if P.blocks is None:
-        entry = table + number % TILES * 4
-        blocks = KeyBlocks(gl.load(entry), gl.load(entry + 1), gl.load(entry + 2), gl.load(entry + 3))
+def full_stage(ring: Ring, state: PipelineState) -> gl.shared_memory_descriptor:
+    """A stage as a matrix, once it is full."""
+    consumer_wait(ring.pipeline, state)
+    return stage_matrix(ring, state.stage)
+
+
+@gluon.jit
+def stage_matrix(ring: Ring, stage: gl.tensor) -> gl.shared_memory_descriptor:
+    return as_matrix(ring.stages.index(stage), ring.stages.shape[-2], ring.stages.shape[-1], False)
+
+
+@gluon.jit
+def origin_of(
+    tensor_map: tma.tensor_descriptor,
+    span: Span,
+    count: gl.tensor,
+    head: gl.tensor,
+    row: gl.tensor,
+    COLUMN: gl.constexpr = 0,
+) -> gl.tuple:
+    """The coordinates of a block of rows. A map with five axes leaves out those from `count` on (`operands.py`)."""
+    if len(tensor_map.block_type.shape) == 5:
+        origin = [span.sample, span.first + count, head, span.most - count + row, COLUMN]
     else:
-        B: gl.constexpr = P.blocks
-        blocks = KeyBlocks(gl.to_tensor(B.last), gl.to_tensor(B.masked), gl.to_tensor(B.clear), gl.to_tensor(B.steps))
-    return Tile(number // TILES // G.heads, number // TILES % G.heads, number % TILES * G.block_m, blocks)
+        origin = [span.sample, head, row, COLUMN]
+    return origin
+
+
+@gluon.jit
+def load_stage(
+    source: tma.tensor_descriptor, span: Span, head: gl.tensor, row: gl.tensor, ring: Ring, state: PipelineState
+) -> None:
+    producer_acquire(ring.pipeline, state)
+    fill_stage(source, span, head, row, ring, state)
+
+
+@gluon.jit
+def fill_stage(
+    source: tma.tensor_descriptor, span: Span, head: gl.tensor, row: gl.tensor, ring: Ring, state: PipelineState
+) -> None:
+    """Load a block of rows into a stage that has been acquired."""
+    full = producer_commit(ring.pipeline, state, source.block_type.nbytes)
+    tma_load(source, origin_of(source, span, span.length, head, row), full, ring.stages.index(state.stage))
+
+
+@gluon.jit
+def tile_of(
+    args: gl.tuple,
+    number: gl.tensor,
+    tiles: gl.tensor,
+    HEADS: gl.constexpr,
+    KEYS_DOWN: gl.constexpr,
+    G: gl.constexpr,
+    SAMPLE: gl.constexpr,
+) -> Tile:
+    """Each of HEADS heads has this many `tiles`. Their rows are queries, or with KEYS_DOWN keys."""
+    BEFORE: gl.constexpr = G.right_reach if KEYS_DOWN else G.left_reach
+    AFTER: gl.constexpr = G.left_reach if KEYS_DOWN else G.right_reach
+    head = number // tiles
+    row, sample = (number - head * tiles) * G.block_m, load_sample(args, head // HEADS, SAMPLE)
+    if KEYS_DOWN:
+        own, other, shift = sample.keys, sample.queries, -diagonal_shift(sample, G)
+    else:
+        own, other, shift = sample.queries, sample.keys, diagonal_shift(sample, G)
+
+    first, last = row + shift, gl.minimum(row + G.block_m, own.length) - 1 + shift  # the rows on their diagonals
+    start, clear_start = gl.to_tensor(0), gl.to_tensor(0)
+    clear_end, end = other.length // G.block_n, gl.maximum(other.length - 1, 0) // G.block_n + 1
+    if G.has_lengths:
+        end = gl.where(row < own.length, end, 1)
+    if AFTER is not None:
+        end = gl.minimum(end, gl.maximum(last + AFTER, 0) // G.block_n + 1)
+        clear_end = gl.minimum(clear_end, gl.maximum(first + AFTER + 1, 0) // G.block_n)
+    if BEFORE is not None:
+        start = gl.minimum(gl.maximum(first - BEFORE, 0) // G.block_n, end - 1)
+        clear_start = (gl.maximum(last - BEFORE, 0) + G.block_n - 1) // G.block_n
+    masked = gl.to_tensor(1) if AFTER is None else gl.minimum(gl.maximum(end - clear_end, 1), end - start)
+    blocks = Blocks((end - 1) * G.block_n, masked, end - clear_start, end - start)
+    return Tile(sample, head % HEADS, row, own, other, shift, blocks)

@@ -1,108 +1,173 @@
 """The portable engines of attention's two passes."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
+import triton
+
+from ...codegen.hooks import HookWriter, fetch_hook
 from ...codegen.names import kernel_name
 from ...engine.protocol import Engine
 from ...ir.size import cdiv
 from ...ir.tensor import Scratch, Tensor
 from ...passes.group import Group
 from ...program.device import Device
-from ...program.launch import Launch
+from ...program.launch import Argument, Hook, Immediate, Launch
 from ..constants import constants_of
-from ..hooks import Hooks, epilogue_results, rows_space
+from ..hooks import Hooks, epilogue_results, rows_space, scores_space
 from ..operations import SdpaForward, SdpaGradients
 from ..problem import Attention
-from .backward import bias_gradient_kernel, key_value_gradient_kernel, query_gradient_kernel
-from .forward import attention_kernel
-from .tiles import KNOBS, Config, candidates, packed_heads
+from .backward import bias_gradient_kernel, delta_kernel, key_value_gradient_kernel, query_gradient_kernel
+from .forward import attention_kernel, merge_kernel
+from .tiles import KNOBS, SPLITS, Config, candidates, packed_heads
+
+_DELTA_ELEMENTS = 4096  # of one program
+_MERGED_COLUMNS = 64
 
 
 class _Lowering:
-    """One launch in the making, with the hooks that all kernels of its pass take."""
+    """One launch in the making."""
 
     def __init__(self, group: Group, config: Config, device: Device) -> None:
         self.group, self.config, self.device, self.hooks = group, config, device, Hooks(group)
         self.attention = Attention.of(group)
         block_k, block_v = (config.head_block(x.shape[3]) for x in (self.attention.q, self.attention.v))
         self.G = constants_of(self.attention, config.block_m, config.block_n, block_k, block_v, bool(config.tf32))
-        self._shared: dict[str, object] = {"G": self.G, "USE_PDL": device.has_pdl}
-        self._shared |= {"SAMPLE": self.hooks.sample(), "SCORE": self.hooks.score()}
-        self._shared |= {f"LOAD_{port.upper()}": self.hooks.load_rows(port) for port in "qkv"}
-        if isinstance(self.attention, SdpaGradients):
-            self._shared["LOAD_DO"] = self.hooks.load_rows("do")
-            self._shared |= {f"LOAD_{port.upper()}": self.hooks.load_column(port) for port in ("stats", "delta")}
+        self.constants: dict[str, object] = {"G": self.G, "USE_PDL": device.has_pdl, "SAMPLE": self.hooks.sample()}
 
-    def launch(self, kernel: Any, method: str, programs: int, constants: Mapping[str, object]) -> Launch:
-        config, arguments = self.config, (self.hooks.arguments.collected(),)
+    def add_scores(self, with_slope: bool = False) -> None:
+        """Add the hooks by which a kernel makes the scores."""
+        self.constants["SCORE"] = self.hooks.score(with_slope)
+        self.constants |= {f"LOAD_{port.upper()}": self.hooks.load_rows(port) for port in "qkv"}
+
+    def add_score_gradients(self, delta: Tensor, with_slope: bool = True) -> None:
+        """Add the hooks by which a kernel makes the scores and their gradient."""
+        self.add_scores(with_slope)
+        self.constants |= {"LOAD_DO": self.hooks.load_rows("do"), **self.hooks.loading_columns(delta)}
+
+    def add_epilogue(self, scratch: Scratch) -> list[Launch]:
+        """Gives the launches that finish its reductions."""
+        parts = self.config.head_parts(self.attention.output_tensor.shape[3])
+        epilogue = self.hooks.epilogue((self.query_tiles, parts), self.device, scratch)
+        self.constants["EPILOGUE"] = epilogue.hook
+        return epilogue.finishing
+
+    @property
+    def query_tiles(self) -> int:
+        return cdiv(self.attention.queries, self.config.block_m)
+
+    def launch(self, kernel: Any, method: str, programs: int, *counts: int) -> Launch:
+        """`counts` are the kernel's parameters after `args`."""
+        config = self.config
+        arguments: tuple[Argument, ...] = (self.hooks.arguments.collected(), *(Immediate(count) for count in counts))
         name = kernel_name(method, self.group, (config.block_m, config.block_n), self.G.tf32)
-        return Launch(
-            kernel, programs, arguments, {**self._shared, **constants}, config.warps, config.stages, name=name
-        )
-
-
-def _tile_count(tensor: Tensor, block_rows: int, block_columns: int) -> int:
-    batch, heads, rows, columns = tensor.shape
-    return batch * (heads * cdiv(rows, block_rows) * cdiv(columns, block_columns))
-
-
-def _with_epilogue(
-    lowering: _Lowering, kernel: Any, method: str, constants: Mapping[str, object], scratch: Scratch
-) -> list[Launch]:
-    """The launch that makes the anchor's first result, and those that finish its epilogue's reductions."""
-    result, config = lowering.attention.output_tensor, lowering.config
-    tiles = cdiv(result.shape[2], config.block_m), config.head_parts(result.shape[3])
-    epilogue = lowering.hooks.epilogue(tiles, lowering.device, scratch)
-    batch, heads, _, _ = result.shape
-    programs = batch * (heads // packed_heads(lowering.group, config) * math.prod(tiles))
-    return [lowering.launch(kernel, method, programs, {**constants, "EPILOGUE": epilogue.hook}), *epilogue.finishing]
+        return Launch(kernel, programs, arguments, self.constants, config.warps, config.stages, name=name)
 
 
 def lower_forward(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
-    lowering = _Lowering(group, config, device)
-    constants: dict[str, object] = {"PACKED": packed_heads(group, config)}
-    constants |= {"LOAD_SINK": lowering.hooks.load_column("sink"), "STORE_STATS": lowering.hooks.store_stats()}
-    return _with_epilogue(lowering, attention_kernel, "attention", constants, scratch)
+    lowering, packed = _Lowering(group, config, device), packed_heads(group, config)
+    attention, tiles = lowering.attention, lowering.query_tiles
+    lowering.add_scores()
+    lowering.constants |= {
+        "PACKED": packed,
+        **dict.fromkeys(("STORE_PARTIALS", "LOAD_SINK", "STORE_STATS", "EPILOGUE")),
+    }
+    if config.splits == 1:
+        lowering.constants |= lowering.hooks.finishing_softmax()
+        finishing = lowering.add_epilogue(scratch)
+    else:
+        shape = attention.batch, lowering.G.heads, attention.queries * config.splits
+        widths = attention.v.shape[3], 1, 1
+        partials = [scratch.tensor((*shape, width), lowering.hooks.working_type) for width in widths]
+        lowering.constants["STORE_PARTIALS"] = _store_partials(lowering.hooks, partials)
+        finishing = _merge(group, partials, config.splits, device, scratch)
+    per_tile = config.splits * config.head_parts(attention.v.shape[3])
+    programs = attention.batch * (lowering.G.heads // packed * tiles * per_tile)
+    return [lowering.launch(attention_kernel, "attention", programs, tiles, config.splits), *finishing]
+
+
+def _store_partials(hooks: Hooks, partials: Sequence[Tensor]) -> Hook:
+    """`STORE_PARTIALS(args, given, coords, masks)` stores a split's sums, maxima and totals."""
+    writer = HookWriter(hooks.arguments, rows_space(partials[0].shape))
+    writer.take(partials)
+    for tensor in partials:
+        writer.store(tensor)
+    return writer.finish("store_partials", "args, given, coords, masks")
+
+
+def _merge(group: Group, partials: Sequence[Tensor], splits: int, device: Device, scratch: Scratch) -> list[Launch]:
+    lowering = _Lowering(group, Config(1, splits, _MERGED_COLUMNS, warps=1 if splits <= 16 else 4, stages=1), device)
+    attention, hooks = lowering.attention, lowering.hooks
+    lowering.constants |= {"SPLITS": splits, **hooks.finishing_softmax()}
+    lowering.constants["LOAD_PARTIALS"] = fetch_hook(hooks.arguments, rows_space(partials[0].shape), partials)
+    finishing = lowering.add_epilogue(scratch)
+    per_head = attention.queries * lowering.config.head_parts(attention.v.shape[3])
+    programs = attention.batch * (lowering.G.heads * per_head)
+    return [lowering.launch(merge_kernel, "attention_merge", programs, attention.queries), *finishing]
 
 
 def lower_backward(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
     """The launches of the gradients that are stored. dk and dv share one if their tiles go together."""
-    backward, launches = group.anchor_as(SdpaGradients), []
-    wanted = [port for port in ("dk", "dv") if backward.ports.get(port) in group.stored]
+    backward = group.anchor_as(SdpaGradients)
+    delta, first = lower_delta(group, device, scratch)
+    launches, wanted = [first], [port for port in ("dk", "dv") if backward.ports.get(port) in group.stored]
     tilings = {(backward.ports[port].shape[1], config.head_parts(backward.ports[port].shape[3])) for port in wanted}
     for ports in [wanted] if len(tilings) == 1 else [[port] for port in wanted]:
-        launches.append(_key_value_gradients(_Lowering(group, config, device), ports))
-    if backward.d_bias and backward.d_bias in group.stored:
-        launches.append(_bias_gradient(_Lowering(group, config, device), backward.d_bias))
+        launches.append(_key_value_gradients(_Lowering(group, config, device), delta, ports))
+    launches += lower_bias_gradient(group, config, device, delta)
     if epilogue_results(group):
-        launches += _with_epilogue(_Lowering(group, config, device), query_gradient_kernel, "attention_dq", {}, scratch)
+        lowering = _Lowering(group, config, device)
+        lowering.add_score_gradients(delta)
+        finishing, tiles = lowering.add_epilogue(scratch), lowering.query_tiles
+        programs = backward.batch * (lowering.G.heads * tiles * config.head_parts(lowering.G.k_size))
+        launches += [lowering.launch(query_gradient_kernel, "attention_dq", programs, tiles), *finishing]
     return launches
 
 
-def _key_value_gradients(lowering: _Lowering, ports: list[str]) -> Launch:
-    config, first = lowering.config, lowering.attention.ports[ports[0]]
-    constants: dict[str, object] = {
-        "GROUP": lowering.G.heads // first.shape[1],
-        "PARTS": config.head_parts(first.shape[3]),
+def lower_delta(group: Group, device: Device, scratch: Scratch) -> tuple[Tensor, Launch]:
+    """delta, and the launch that makes it."""
+    backward = group.anchor_as(SdpaGradients)
+    width = min(max(16, triton.next_power_of_2(backward.v.shape[3])), 128)
+    lowering = _Lowering(group, Config(_DELTA_ELEMENTS // width, width, width, warps=4, stages=1), device)
+    hooks, tiles = lowering.hooks, lowering.query_tiles
+    delta = scratch.tensor(backward.stats_shape, hooks.working_type)
+    terms = backward.sink_terms if backward.sink_terms in group.stored else None
+    lowering.constants |= {f"LOAD_{port.upper()}": hooks.load_rows(port, hooks.working_type) for port in ("o", "do")}
+    lowering.constants |= {
+        "STORE_DELTA": hooks.store_column(delta),
+        "LOAD_STATS": terms and hooks.load_column("stats", backward.stats),
+        "LOAD_SINK": terms and hooks.load_column("sink", backward.sink),
+        "STORE_SINK_TERMS": hooks.store_column(terms),
     }
-    constants |= {"STORE_DK": None, "STORE_DV": None}
+    return delta, lowering.launch(delta_kernel, "attention_delta", backward.batch * (lowering.G.heads * tiles), tiles)
+
+
+def _key_value_gradients(lowering: _Lowering, delta: Tensor, ports: list[str]) -> Launch:
+    attention, config = lowering.attention, lowering.config
+    _, heads, _, size = attention.ports[ports[0]].shape
+    tiles, parts = cdiv(attention.keys, config.block_m), config.head_parts(size)
+    lowering.add_score_gradients(delta)
+    lowering.constants |= {"GROUP": lowering.G.heads // heads, "PARTS": parts, "STORE_DK": None, "STORE_DV": None}
     for port in ports:
-        tensor = lowering.attention.ports[port]
-        constants[f"STORE_{port.upper()}"] = lowering.hooks.store(tensor, rows_space(tensor.shape))
-    programs = _tile_count(first, config.block_m, config.head_block(first.shape[3]))
-    return lowering.launch(key_value_gradient_kernel, "_".join(["attention", *ports]), programs, constants)
+        tensor = attention.ports[port]
+        lowering.constants[f"STORE_{port.upper()}"] = lowering.hooks.store(tensor, rows_space(tensor.shape))
+    method = "_".join(["attention", *ports])
+    return lowering.launch(key_value_gradient_kernel, method, attention.batch * (heads * tiles * parts), tiles)
 
 
-def _bias_gradient(lowering: _Lowering, d_bias: Tensor) -> Launch:
-    constants = {
-        "SUMMED": tuple(extent == 1 for extent in d_bias.shape),
-        "STORE": lowering.hooks.store(d_bias, rows_space(lowering.attention.scores_shape)),
-    }
-    programs = _tile_count(d_bias, lowering.config.block_m, lowering.config.block_n)
-    return lowering.launch(bias_gradient_kernel, "attention_dbias", programs, constants)
+def lower_bias_gradient(group: Group, config: Config, device: Device, delta: Tensor) -> list[Launch]:
+    """Its launch, if it is stored."""
+    backward = group.anchor_as(SdpaGradients)
+    if backward.d_bias is None or backward.d_bias not in group.stored:
+        return []
+    lowering, (batch, heads, rows, columns) = _Lowering(group, config, device), backward.d_bias.shape
+    lowering.add_score_gradients(delta, with_slope=False)
+    lowering.constants["SUMMED"] = tuple(extent == 1 for extent in backward.d_bias.shape)
+    lowering.constants["STORE"] = lowering.hooks.store(backward.d_bias, scores_space(backward.scores_shape))
+    programs = batch * (heads * cdiv(rows, config.block_m) * cdiv(columns, config.block_n))
+    tiles = lowering.query_tiles, cdiv(backward.keys, config.block_n)
+    return [lowering.launch(bias_gradient_kernel, "attention_dbias", programs, *tiles)]
 
 
-ATTENTION = Engine("attention", (SdpaForward,), Config, candidates, lower_forward, KNOBS)
+ATTENTION = Engine("attention", (SdpaForward,), Config, candidates, lower_forward, {**KNOBS, "splits": SPLITS})
 ATTENTION_GRADIENTS = Engine("attention_gradients", (SdpaGradients,), Config, candidates, lower_backward, KNOBS)

@@ -12,28 +12,25 @@ import triton.language as tl
 
 from ...codegen.language import multiply_add
 from ...codegen.pointwise_functions import convert, opaque
-from ..scores import Sample, diagonal_shift, true
+from ..scores import Sample, Span, diagonal_shift, true
+
+_LONGEST_STEP = tl.constexpr(128)  # with more, ptxas spills the descriptors of a loop's wgmmas, and can lose one
 
 
 class Rows(NamedTuple):
-    """A block of positions in one sample, with their head or a head for each. Those from `length` on read as zeros."""
+    """A block of positions in one sample, with their head or a head for each. Those past the length read as zeros."""
 
-    sample: tl.tensor
+    span: Span
     head: tl.tensor
     positions: tl.tensor
-    length: tl.tensor
 
 
 @triton.jit
-def place(HEADS: tl.constexpr, TILES: tl.constexpr, PARTS: tl.constexpr) -> tl.tuple:
-    """This program's sample, head, tile of rows, and part of the head size."""
+def place(HEADS: tl.constexpr, tiles: tl.tensor, parts: tl.tensor) -> tl.tuple:
+    """This program's sample, head, tile of rows, and part of that tile's work."""
     program = tl.program_id(0)
-    return (
-        program // PARTS // TILES // HEADS,
-        program // PARTS // TILES % HEADS,
-        program // PARTS % TILES,
-        program % PARTS,
-    )
+    tile = program // parts
+    return tile // tiles // HEADS, tile // tiles % HEADS, tile % tiles, program % parts
 
 
 @triton.jit
@@ -43,24 +40,34 @@ def down(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def coordinates(rows: Rows, part: tl.tensor, BLOCK: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
-    """A hook's `coords` and `masks` for one part of these rows."""
+def coordinates(rows: Rows, count: tl.tensor, part: tl.tensor, BLOCK: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
+    """A hook's `coords` and `masks` for one part of the head size, in those of these rows that are below `count`."""
     positions, d = rows.positions[:, None], (part * BLOCK + tl.arange(0, BLOCK))[None, :]
-    return (rows.sample, down(rows.head), positions, d), (true(), true(), positions < rows.length, d < SIZE)
+    coords = (rows.span.sample, down(rows.head), rows.span.first + positions, d)
+    return coords, (true(), true(), positions < count, d < SIZE)
 
 
 @triton.jit
 def load_rows(
     args: tl.tuple, LOAD: tl.constexpr, rows: Rows, part: tl.tensor, BLOCK: tl.constexpr, SIZE: tl.constexpr
 ) -> tl.tensor:
-    coords, masks = coordinates(rows, part, BLOCK, SIZE)
+    coords, masks = coordinates(rows, rows.span.length, part, BLOCK, SIZE)
     return LOAD(args, coords, masks)
 
 
 @triton.jit
-def load_column(args: tl.tuple, LOAD: tl.constexpr, rows: Rows) -> tl.tensor:
-    """One number for each of these rows."""
-    return LOAD(args, (rows.sample, rows.head, rows.positions), (true(), true(), rows.positions < rows.length))
+def store_rows(
+    args: tl.tuple,
+    STORE: tl.constexpr,
+    values: tl.tensor,
+    rows: Rows,
+    part: tl.tensor,
+    SIZE: tl.constexpr,
+    slots: tl.tuple,
+) -> None:
+    """STORE may be an epilogue, whose reductions have their `slots`."""
+    coords, masks = coordinates(rows, rows.span.stored, part, values.shape[1], SIZE)
+    STORE(args, (values,), coords, masks, slots)
 
 
 @triton.jit
@@ -77,10 +84,11 @@ def dot_products(
 ) -> tl.tensor:
     """The tile of each row of a with each row of b. If a head is one block, the compiler keeps the program's own."""
     acc = tl.zeros((G.block_m, G.block_n), sample.scale.dtype)
-    for part in range(tl.cdiv(SIZE, BLOCK)):
-        a = load_rows(args, LOAD_A, a_rows, tl.cast(part, tl.int32), BLOCK, SIZE)
-        b = load_rows(args, LOAD_B, b_rows, tl.cast(part, tl.int32), BLOCK, SIZE)
-        acc = multiply_add(a, tl.trans(b), acc, G.tf32)
+    STEP: tl.constexpr = BLOCK if SIZE <= BLOCK else min(BLOCK, _LONGEST_STEP)
+    for part in range(tl.cdiv(SIZE, STEP)):
+        a = load_rows(args, LOAD_A, a_rows, tl.cast(part, tl.int32), STEP, SIZE)
+        b = load_rows(args, LOAD_B, b_rows, tl.cast(part, tl.int32), STEP, SIZE)
+        acc = multiply_add(a, tl.trans(b), acc, G.tf32, IN_PARTS=True)
     return acc
 
 
@@ -90,7 +98,18 @@ def add_weighted(acc: tl.tensor, weights: tl.tensor, rows: tl.tensor, G: tl.cons
     weights = convert(weights, rows.dtype)
     if rows.dtype == tl.float64:
         weights = opaque(weights)
-    return multiply_add(weights, rows, acc, G.tf32)
+    return multiply_add(weights, rows, acc, G.tf32, IN_PARTS=True)
+
+
+@triton.jit
+def where_visible(scores: tl.tensor, sample: Sample, i: tl.tensor, j: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    """Minus infinity where the bounds or the lengths hide key j from query i."""
+    visible, diagonal = (i < sample.queries.length) & (j < sample.keys.length), i + diagonal_shift(sample, G)
+    if G.left_reach is not None:
+        visible &= j >= diagonal - G.left_reach
+    if G.right_reach is not None:
+        visible &= j <= diagonal + G.right_reach
+    return tl.where(visible, scores, float("-inf"))
 
 
 @triton.jit
@@ -118,10 +137,12 @@ def reach(
 @triton.jit
 def keys_seen(first: tl.tensor, sample: Sample, G: tl.constexpr) -> tl.tuple:
     """The range of keys that the tile of queries from `first` on sees."""
-    return reach(first, sample.queries, sample.keys, diagonal_shift(sample, G), G.left_reach, G.right_reach, G)
+    shift = diagonal_shift(sample, G)
+    return reach(first, sample.queries.length, sample.keys.length, shift, G.left_reach, G.right_reach, G)
 
 
 @triton.jit
 def queries_seeing(first: tl.tensor, sample: Sample, G: tl.constexpr) -> tl.tuple:
     """The range of queries that see the tile of keys from `first` on."""
-    return reach(first, sample.keys, sample.queries, -diagonal_shift(sample, G), G.right_reach, G.left_reach, G)
+    shift = -diagonal_shift(sample, G)
+    return reach(first, sample.keys.length, sample.queries.length, shift, G.right_reach, G.left_reach, G)

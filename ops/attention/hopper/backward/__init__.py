@@ -1,0 +1,1 @@
+"""Attention's backward kernel for sm_90."""

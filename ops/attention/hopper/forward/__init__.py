@@ -1,0 +1,1 @@
+"""Attention's forward kernel for sm_90."""
