@@ -132,7 +132,9 @@ def attention(
         max_queries,
         max_keys,
     )
-    o, _ = _forward(*Operands(q, k, v, bias, mask=mask, seed=seed, **options), *settings)
+    operands = Operands(q, k, v, bias, mask=mask, seed=seed, **options)
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in operands.given.values())
+    o, _ = _forward(*operands, *settings, trains)
     return o.reshape(*batch, *o.shape[-min(rank, 3) :])
 
 
@@ -165,11 +167,13 @@ def _forward(
     dropout: float,
     max_queries: int | None,
     max_keys: int | None,
+    with_stats: bool = True,
 ) -> tuple[Tensor, Tensor]:
+    """o and the statistics, which are left unset unless they are asked for."""
     operands = Operands(q, k, v, bias, sink, mask, q_lengths, kv_lengths, seed, k_pages, v_pages, q_offsets, kv_offsets)
     o, stats = _forward_results(q, k, v)
     settings = Settings(scale, bottom_right, left_bound, right_bound, alibi, dropout, max_queries, max_keys)
-    _run(_forward_symbols, operands.given, settings, {0: o, 1: stats})
+    _run(_forward_symbols, operands.given, settings, {0: o, 1: stats} if with_stats else {0: o})
     return o, stats
 
 
@@ -248,7 +252,7 @@ def _stored(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     count = len(Operands._fields)
     ctx.save_for_backward(*output, *inputs[:count])
-    ctx.settings = inputs[count:]
+    ctx.settings = inputs[count : count + len(Settings._fields)]
     ctx.mark_non_differentiable(output[1])
 
 

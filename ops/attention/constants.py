@@ -1,10 +1,12 @@
-"""The sizes and settings that attention's kernels are compiled for. The lengths are not among them."""
+"""The sizes and settings that attention's kernels are compiled for. The exact lengths are not among them."""
 
 from typing import NamedTuple
 
-from ..ir.size import SizeFormula, formula_of
+from ..ir.size import SizeFormula, cdiv, formula_of
 from .descriptor import DiagonalAlignment
 from .problem import LONGEST, Attention
+
+_FEW, _ROUNDING = 256, 16
 
 
 class Constants(NamedTuple):
@@ -22,10 +24,11 @@ class Constants(NamedTuple):
     """The most keys before its diagonal that a query sees, as `right_reach` are after it."""
     right_reach: int | None
     bottom_right: bool
+    few_walked: int | None
+    """If a program walks only a few rows, their number rounded up. Knowing it is then worth a kernel of its own."""
     alibi_heads: int
     """With ALiBi, the largest power of two that is at most `heads`. Otherwise 0."""
     changes_scores: bool
-    """Whether there is a score function, a bias, a mask or ALiBi."""
     has_lengths: bool
     has_dropout: bool
     empty_rows_give_nan: bool
@@ -39,9 +42,17 @@ class Constants(NamedTuple):
 
 
 def constants_of(
-    attention: Attention, block_m: int, block_n: int, block_k: int, block_v: int, tf32: bool = False
+    attention: Attention,
+    block_m: int,
+    block_n: int,
+    block_k: int,
+    block_v: int,
+    tf32: bool = False,
+    keys_down: bool = False,
 ) -> Constants:
-    batch, heads, _, _ = attention.scores_shape
+    """For a kernel whose own rows are queries, or with `keys_down` keys."""
+    batch, heads, queries, keys = attention.scores_shape
+    walked, is_decoding = queries if keys_down else keys, queries < _ROUNDING
     desc, k_size, v_size = attention.desc, attention.q.shape[3], attention.v.shape[3]
     return Constants(
         formula_of(batch),
@@ -53,8 +64,9 @@ def constants_of(
         left_reach=None if desc.left_bound is None else min(desc.left_bound - 1, LONGEST),
         right_reach=None if desc.right_bound is None else min(desc.right_bound, LONGEST),
         bottom_right=desc.diagonal_alignment is DiagonalAlignment.BOTTOM_RIGHT,
+        few_walked=None if walked > _FEW or is_decoding else cdiv(walked, _ROUNDING) * _ROUNDING,
         alibi_heads=2 ** (heads.bit_length() - 1) if desc.alibi else 0,
-        changes_scores=bool(attention.score_function or attention.bias or attention.mask or desc.alibi),
+        changes_scores=attention.changes_scores,
         has_lengths=attention.has_lengths,
         has_dropout=desc.dropout_probability > 0,
         empty_rows_give_nan=attention.empty_rows_give_nan,

@@ -110,6 +110,11 @@ class Attention(Operation):
         return ScoreFunction(self.score_function, self.score_inputs, self.scores_shape, self.operand_type.register_type)
 
     @property
+    def changes_scores(self) -> bool:
+        """Whether there is a score function, a bias, a mask or ALiBi."""
+        return bool(self.score_function or self.bias or self.mask or self.desc.alibi)
+
+    @property
     def has_lengths(self) -> bool:
         """Whether a sample may have fewer queries or keys than the most."""
         return any((self.seq_len_q, self.seq_len_kv, self.ragged_offset_q, self.ragged_offset_kv))

@@ -13,6 +13,11 @@ def memory_microseconds(traffic: int, device: Device) -> float:
     return traffic / device.bytes_per_microsecond
 
 
+def overlapped(computing: float, memory: float) -> float:
+    """The time of two kinds of work that mostly hide each other."""
+    return max(computing, memory) + min(computing, memory) / 10
+
+
 def over_bucket(estimates: Sequence[Sequence[float]]) -> list[float]:
     """One time for each config, from its times at the bucket's typical batches, of which the last is the largest.
 

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import triton
-from support.compiling import machine_code, new_process, parameter_sizes
+from support.compiling import machine_code, new_process, parameter_sizes, unwritten_addends
 from support.directions import convolution
 from support.graphs import OTHER_ALGORITHMS, conv, conv_desc, operation, pointwise, tensor, virtual
 from support.pointwise_references import REFERENCES
@@ -528,6 +528,7 @@ def test_attention_fits_in_shared_memory(compiler_process, gpu, size, dtype, eng
     binaries = compiler_process.submit(compile_attention, operations, gpu, engine).result()
     assert binaries
     assert all(on_tensor_cores(binary.ptx) and binary.shared_bytes <= gpu.shared_bytes for binary in binaries)
+    assert not any(map(unwritten_addends, binaries))
 
 
 LENGTHS = {"q_lengths": torch.empty(2, dtype=torch.int32), "kv_lengths": torch.empty(2, dtype=torch.int64)}

@@ -169,7 +169,7 @@ def test_the_backend_takes_dropout_with_a_seed_from_torch(handle):
     assert (results[0] == 0).float().mean().item() == pytest.approx(0.5, abs=0.02)
     assert torch.equal(results[0], results[1])
     assert not torch.equal(results[0], results[2])
-    assert operators(pytorch.report(ours, q, v).left) == ["randint"]
+    assert operators(pytorch.report(ours, q, v).taken) == ["attention_result"]
 
 
 @pytest.mark.gpu

@@ -238,18 +238,18 @@ def test_keys_split_among_programs(handle, splits):
 
 
 @pytest.mark.gpu
-def test_wide_heads_that_are_loaded_an_element_at_a_time(handle):
-    """ptxas once spilled a wgmma's descriptor here, and brought it back wrong."""
-    sizes = ((553, 300), (1907, 300), (1907, 32), (553, 32))
-    q, k, v, do = tensors = [torch.randn(1, *size, 6).half().permute(0, 3, 1, 2) for size in sizes]
+@pytest.mark.parametrize("size", [128, 300])
+def test_heads_that_are_loaded_an_element_at_a_time(handle, size):
+    """With wgmma, ptxas 12.8 makes one descriptor here from a register that nothing has written."""
+    sizes = ((553, size), (1907, size), (1907, 32), (553, 32))
+    tensors = [torch.randn(1, *size, 6).half().permute(0, 3, 1, 2) for size in sizes]
+    check(handle, *tensors)
 
     def build(q, k, v, do):
-        return [y.output() for y in do.attention_backward(q, k, v, *q.attention(k, v, return_stats=True))[:3]]
+        return do.attention_backward(q, k, v, *q.attention(k, v, return_stats=True)).dq.output()
 
-    graph, data, outputs = short_graph(handle, build, *tensors)
-    found = plan_with(graph, "attention_gradients", block_m=64, block_n=32, block_d=256, warps=4, stages=3)(data)
-    for y, exact in zip(outputs, exact_passes(q, k, v, do)[1:], strict=True):
-        assert_near(found[y].cpu(), exact, q.dtype)
+    with pytest.raises(fe.NotSupportedError, match="block_m must be under 64"):
+        plan_with(short_graph(handle, build, *tensors)[0], "attention_gradients", block_m=64, block_n=32)
 
 
 def test_dropout_has_no_pattern():

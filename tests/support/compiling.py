@@ -28,6 +28,21 @@ def parameter_sizes(ptx):
     return [int(bits) // 8 * int(count or 1) for bits, count in declared]
 
 
+def unwritten_addends(binary):
+    """The additions that make a wgmma's descriptor from a register that nothing has written, or the stack pointer."""
+    written, found = set(), []
+    for instruction in machine_code(binary):
+        operation, _, operands = re.sub(r"^@\S+ ", "", instruction).partition(" ")
+        result, _, sources = operands.partition(",")
+        is_high_word = "IADD3.X" in operation and re.search(r"-0x7fffffe0|0x40000040|-0x3ffffff0", sources)
+        if is_high_word and not written.issuperset(re.findall(r"\bU?R\d+", sources)):
+            found.append(instruction)
+        for kind, number in re.findall(r"\b(U?R)(\d+)", result):
+            count = 4 if re.search(r"128|\.4", operation) else 2 if re.search(r"64|WIDE|CS2R", operation) else 1
+            written |= {f"{kind}{int(number) + each}" for each in range(count)} - {"R1"}
+    return found
+
+
 def machine_code(binary):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(binary.cubin)

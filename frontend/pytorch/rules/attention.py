@@ -31,7 +31,7 @@ def _attention(
 def _own_attention(*arguments: Any) -> Value:
     count = len(Operands._fields)
     symbols = {name: value.symbol for name, value in Operands(*arguments[:count]).given.items()}
-    o = symbols.pop("q").attention(**symbols, **Settings(*arguments[count:]).keywords)
+    o = symbols.pop("q").attention(**symbols, **Settings(*arguments[count : count + len(Settings._fields)]).keywords)
     return Value.of(o, arguments[0].view.dtype)
 
 

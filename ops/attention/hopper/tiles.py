@@ -11,7 +11,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ...hopper.compat import tma_load
-from ...hopper.pipeline import Pipeline, PipelineState, consumer_wait, make_pipeline, producer_acquire, producer_commit
+from ...hopper.pipeline import (
+    Pipeline,
+    PipelineState,
+    consumer_wait,
+    make_pipeline,
+    producer_acquire,
+    producer_commit,
+    state_after,
+)
 from ...hopper.wgmma import as_matrix
 from ..scores import Sample, Span, diagonal_shift, load_sample
 from .operands import CONSUMER_ROWS
@@ -57,6 +65,14 @@ class Tile(NamedTuple):
 def make_ring(source: tma.tensor_descriptor, COUNT: gl.constexpr, CONSUMERS: gl.constexpr) -> Ring:
     stages = gl.allocate_shared_memory(source.dtype, [COUNT] + source.block_type.shape, source.layout)
     return Ring(stages, make_pipeline(COUNT, CONSUMERS))
+
+
+@gluon.jit
+def own_state(ring: Ring, position: gl.tensor, CONSUMER: gl.constexpr, G: gl.constexpr) -> PipelineState:
+    """Where a consumer's own rows are, for the tile at this position of the queue. Each has one stage or two."""
+    CONSUMERS: gl.constexpr = G.block_m // ROWS
+    state = state_after(position, ring.stages.shape[0] // CONSUMERS)
+    return PipelineState(state.stage * CONSUMERS + CONSUMER, state.phase)
 
 
 @gluon.jit
@@ -130,6 +146,8 @@ def tile_of(
     clear_end, end = other.length // G.block_n, gl.maximum(other.length - 1, 0) // G.block_n + 1
     if G.has_lengths:
         end = gl.where(row < own.length, end, 1)
+    elif G.few_walked is not None:
+        end = gl.to_tensor((G.few_walked + G.block_n - 1) // G.block_n)
     if AFTER is not None:
         end = gl.minimum(end, gl.maximum(last + AFTER, 0) // G.block_n + 1)
         clear_end = gl.minimum(clear_end, gl.maximum(first + AFTER + 1, 0) // G.block_n)

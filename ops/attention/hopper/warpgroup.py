@@ -58,6 +58,8 @@ def within_band(scores: gl.tensor, tile: Tile, block: gl.tensor, KEYS_DOWN: gl.c
     if AFTER is not None:
         end = gl.minimum(diagonal + AFTER + 1, end)
     visible = columns < end
+    if G.few_walked is not None and AFTER is None and not G.has_lengths:  # the compiler then drops these columns
+        visible = visible & (block + columns < G.few_walked)
     if BEFORE is not None:
         visible = visible & (columns >= diagonal - BEFORE)
     return gl.where(visible, scores, float("-inf"))

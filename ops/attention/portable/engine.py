@@ -19,7 +19,7 @@ from ..operations import SdpaForward, SdpaGradients
 from ..problem import Attention
 from .backward import bias_gradient_kernel, delta_kernel, key_value_gradient_kernel, query_gradient_kernel
 from .forward import attention_kernel, merge_kernel
-from .tiles import KNOBS, SPLITS, Config, candidates, packed_heads
+from .tiles import KNOBS, SPLITS, Config, candidates, check, packed_heads
 
 _DELTA_ELEMENTS = 4096  # of one program
 _MERGED_COLUMNS = 64
@@ -28,11 +28,13 @@ _MERGED_COLUMNS = 64
 class _Lowering:
     """One launch in the making."""
 
-    def __init__(self, group: Group, config: Config, device: Device) -> None:
+    def __init__(self, group: Group, config: Config, device: Device, keys_down: bool = False) -> None:
         self.group, self.config, self.device, self.hooks = group, config, device, Hooks(group)
         self.attention = Attention.of(group)
         block_k, block_v = (config.head_block(x.shape[3]) for x in (self.attention.q, self.attention.v))
-        self.G = constants_of(self.attention, config.block_m, config.block_n, block_k, block_v, bool(config.tf32))
+        self.G = constants_of(
+            self.attention, config.block_m, config.block_n, block_k, block_v, bool(config.tf32), keys_down
+        )
         self.constants: dict[str, object] = {"G": self.G, "USE_PDL": device.has_pdl, "SAMPLE": self.hooks.sample()}
 
     def add_scores(self, with_slope: bool = False) -> None:
@@ -60,6 +62,8 @@ class _Lowering:
         """`counts` are the kernel's parameters after `args`."""
         config = self.config
         arguments: tuple[Argument, ...] = (self.hooks.arguments.collected(), *(Immediate(count) for count in counts))
+        if "SCORE" not in self.constants:  # it walks nothing
+            self.constants["G"] = self.G._replace(few_walked=None)
         name = kernel_name(method, self.group, (config.block_m, config.block_n), self.G.tf32)
         return Launch(kernel, programs, arguments, self.constants, config.warps, config.stages, name=name)
 
@@ -113,7 +117,7 @@ def lower_backward(group: Group, config: Config, device: Device, scratch: Scratc
     launches, wanted = [first], [port for port in ("dk", "dv") if backward.ports.get(port) in group.stored]
     tilings = {(backward.ports[port].shape[1], config.head_parts(backward.ports[port].shape[3])) for port in wanted}
     for ports in [wanted] if len(tilings) == 1 else [[port] for port in wanted]:
-        launches.append(_key_value_gradients(_Lowering(group, config, device), delta, ports))
+        launches.append(_key_value_gradients(_Lowering(group, config, device, keys_down=True), delta, ports))
     launches += lower_bias_gradient(group, config, device, delta)
     if epilogue_results(group):
         lowering = _Lowering(group, config, device)
@@ -169,5 +173,5 @@ def lower_bias_gradient(group: Group, config: Config, device: Device, delta: Ten
     return [lowering.launch(bias_gradient_kernel, "attention_dbias", programs, *tiles)]
 
 
-ATTENTION = Engine("attention", (SdpaForward,), Config, candidates, lower_forward, {**KNOBS, "splits": SPLITS})
-ATTENTION_GRADIENTS = Engine("attention_gradients", (SdpaGradients,), Config, candidates, lower_backward, KNOBS)
+ATTENTION = Engine("attention", (SdpaForward,), Config, candidates, lower_forward, {**KNOBS, "splits": SPLITS}, check)
+ATTENTION_GRADIENTS = Engine("attention_gradients", (SdpaGradients,), Config, candidates, lower_backward, KNOBS, check)

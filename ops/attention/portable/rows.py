@@ -14,8 +14,6 @@ from ...codegen.language import multiply_add
 from ...codegen.pointwise_functions import convert, opaque
 from ..scores import Sample, Span, diagonal_shift, true
 
-_LONGEST_STEP = tl.constexpr(128)  # with more, ptxas spills the descriptors of a loop's wgmmas, and can lose one
-
 
 class Rows(NamedTuple):
     """A block of positions in one sample, with their head or a head for each. Those past the length read as zeros."""
@@ -84,10 +82,9 @@ def dot_products(
 ) -> tl.tensor:
     """The tile of each row of a with each row of b. If a head is one block, the compiler keeps the program's own."""
     acc = tl.zeros((G.block_m, G.block_n), sample.scale.dtype)
-    STEP: tl.constexpr = BLOCK if SIZE <= BLOCK else min(BLOCK, _LONGEST_STEP)
-    for part in range(tl.cdiv(SIZE, STEP)):
-        a = load_rows(args, LOAD_A, a_rows, tl.cast(part, tl.int32), STEP, SIZE)
-        b = load_rows(args, LOAD_B, b_rows, tl.cast(part, tl.int32), STEP, SIZE)
+    for part in range(tl.cdiv(SIZE, BLOCK)):
+        a = load_rows(args, LOAD_A, a_rows, tl.cast(part, tl.int32), BLOCK, SIZE)
+        b = load_rows(args, LOAD_B, b_rows, tl.cast(part, tl.int32), BLOCK, SIZE)
         acc = multiply_add(a, tl.trans(b), acc, G.tf32, IN_PARTS=True)
     return acc
 
@@ -131,6 +128,8 @@ def reach(
         start = tl.maximum(first + shift - BEFORE, 0) // G.block_n * G.block_n
     if AFTER is not None:
         end = tl.minimum(end, tl.minimum(first + G.block_m, length) + shift + AFTER)
+    if G.few_walked is not None and G.few_walked <= G.block_n:  # with constants, no loop is left
+        start, end = tl.cast(0, tl.int32), tl.cast(G.block_n, tl.int32)
     return start, end
 
 

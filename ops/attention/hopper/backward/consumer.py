@@ -16,7 +16,7 @@ from ....hopper.pipeline import PipelineState, consumer_release, scheduling_fenc
 from ....hopper.tile_queue import TileQueue, tile_at
 from ....hopper.wgmma import indices_along, zero_accumulator
 from ...scores import LOG2E, Span, dropout, finite, load_column, scores_of, through_slopes
-from ..tiles import ROWS, Tile, full_stage, stage_matrix, tile_of
+from ..tiles import ROWS, Tile, full_stage, own_state, stage_matrix, tile_of
 from ..warpgroup import (
     accumulator_layout,
     as_left_operand,
@@ -39,7 +39,7 @@ class Shared(NamedTuple):
     """Of one head."""
     queue: TileQueue
     own: gl.tuple
-    """A ring for each own operand, with one stage for each consumer."""
+    """A ring for each own operand, in which each consumer has stages of its own."""
     walked: gl.tuple
     """A ring for each walked operand."""
     columns: gl.tuple
@@ -197,7 +197,8 @@ def consumer(
         if not P.keys_down:
             i = tile.row + gl.arange(0, ROWS, gl.SliceLayout(1, accumulator_layout(G.block_n)))
             held = load_columns(args, tile.own, tile.head, i, G, LOAD_STATS, LOAD_DELTA)
-        own = [full_stage(ring, PipelineState(gl.to_tensor(CONSUMER), position & 1)) for ring in shared.own]
+        own_place = own_state(shared.own[0], position, CONSUMER, G)
+        own = [full_stage(ring, own_place) for ring in shared.own]
         ds_sum, dv = 0, 0
         if P.sums_ds:
             ds_sum = zero_accumulator([ROWS, G.block_k], gl.float32, accumulator_layout(G.block_k))
@@ -215,7 +216,7 @@ def consumer(
             sums = finish_sums(shared, running, factors, before, 1, P)
             factors = left_factors(shared, tile, own, held, products, count, state, G, P, SCORE)
         for each in gl.static_range(len(own)):
-            consumer_release(shared.own[each].pipeline, CONSUMER, True)
+            consumer_release(shared.own[each].pipeline, own_place.stage, True)
         sums = finish_sums(shared, start_sums(shared, sums, factors, state.stage, P), factors, state.stage, 0, P)
         step += steps
 

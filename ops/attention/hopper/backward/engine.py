@@ -4,7 +4,7 @@ import contextlib
 import itertools
 
 from ....codegen.names import kernel_name
-from ....engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
+from ....engine.cost import LAUNCH_MICROSECONDS, memory_microseconds, overlapped
 from ....engine.notes import NumericalNote
 from ....engine.protocol import Candidate, Declined, Engine
 from ....hopper.budgets import LAUNCH_REGISTERS, WARPGROUP
@@ -28,7 +28,7 @@ _KEPT = 2
 # Fitted on an H100. A score takes cycles for its weight and gradient, and for each column of each product.
 _SCORE_CYCLES = 0.02
 _COLUMN_CYCLES = 1 / 2200
-_CHANGED_SCORE_CYCLES = 0.1
+_CHANGED_SCORE_CYCLES = 0.07
 _STEP_CYCLES = 200
 _TILE_CYCLES = 2500
 
@@ -51,13 +51,15 @@ def _best_steps(group: Group, launches: list[tuple[str, ...]], device: Device) -
         with contextlib.suppress(Declined):
             plans = [plan_kernel(group, ports, block_n, device) for ports in launches]
             times = [_walk(Attention.of(group), x).microseconds(_TILE_CYCLES, _step_cycles(x), device) for x in plans]
-            found.append((sum(LAUNCH_MICROSECONDS + max(time, memory) for time in times), block_n))
+            found.append((sum(LAUNCH_MICROSECONDS + overlapped(time, memory) for time in times), block_n))
     return sorted(found)[: _KEPT if launches else 1]
 
 
 def candidates(group: Group, device: Device) -> list[Candidate]:
     backward, launches = group.anchor_as(SdpaGradients), launched_ports(group)
     require_supported(backward, device)
+    if backward.k.shape[1] != backward.v.shape[1]:
+        raise Declined("it keeps a tile of k together with one of v, so it needs as many heads of each")
     if not launches:
         raise Declined("it computes dq, dk and dv, and none of them is stored")
     fixed = portable.delta_microseconds(backward, device) + Operands(group, _PORTS, Scratch()).copy_microseconds(device)

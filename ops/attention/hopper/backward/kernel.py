@@ -10,9 +10,9 @@ from triton.experimental.gluon import language as gl
 
 from ....codegen.language import pdl_wait
 from ....hopper.compat import thread_barrier
-from ....hopper.pipeline import PipelineState, make_barriers, producer_acquire, state_after
+from ....hopper.pipeline import make_barriers, producer_acquire, state_after
 from ....hopper.tile_queue import read_queue, tile_at
-from ..tiles import FIRST, ROWS, SECOND, fill_stage, load_stage, make_ring, tile_of
+from ..tiles import FIRST, ROWS, SECOND, fill_stage, load_stage, make_ring, own_state, tile_of
 from .consumer import Shared, consumer, load_columns, step_place
 
 
@@ -51,10 +51,10 @@ def tma_producer(
                 load_stage(walked[1], tile.other, h // G.v_group, block, shared.walked[1], state)
             if count == 0:
                 for each in gl.static_range(G.block_m // ROWS):
-                    row, stage = tile.row + each * ROWS, PipelineState(gl.to_tensor(each), position & 1)
-                    load_stage(own[0], tile.own, h // G.k_group if P.keys_down else h, row, shared.own[0], stage)
+                    row, stage = tile.row + each * ROWS, own_state(shared.own[0], position, each, G)
+                    load_stage(own[0], tile.own, tile.head, row, shared.own[0], stage)
                     if P.sums_ds:
-                        load_stage(own[1], tile.own, h // G.v_group if P.keys_down else h, row, shared.own[1], stage)
+                        load_stage(own[1], tile.own, tile.head, row, shared.own[1], stage)
             step += 1
 
 
@@ -81,7 +81,7 @@ def hopper_gradient_kernel(
     CONSUMERS: gl.constexpr = G.block_m // ROWS
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     queue = read_queue(schedule)
-    own_rings = [make_ring(source, CONSUMERS, 1) for source in own]
+    own_rings = [make_ring(source, P.own_stages * CONSUMERS, 1) for source in own]
     walked_rings = [make_ring(source, P.stages, CONSUMERS) for source in walked]
     if P.keys_down:
         columns = [gl.allocate_shared_memory(gl.float32, [P.stages, G.block_n], FLAT) for _ in walked]

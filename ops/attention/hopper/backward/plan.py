@@ -38,6 +38,8 @@ class Roles(NamedTuple):
     """Whether it computes dq or dk, as `sums_weights` says for dv."""
     sums_weights: bool
     stages: int
+    own_stages: int
+    """Of each consumer's own rows. With two, the next tile's are loaded early."""
 
 
 class KernelPlan(NamedTuple):
@@ -52,11 +54,10 @@ class KernelPlan(NamedTuple):
 
 
 def launched_ports(group: Group) -> list[tuple[str, ...]]:
-    """The gradients of each launch. dk and dv share one if they have the same heads and fit the registers."""
+    """The gradients of each launch. dk and dv share one if they fit the registers."""
     backward = group.anchor_as(SdpaGradients)
     wanted = tuple(port for port in ("dk", "dv") if backward.ports.get(port) in group.stored)
-    is_shared = backward.k.shape[1] == backward.v.shape[1]
-    is_shared &= head_block(backward.k) + head_block(backward.v) <= _MOST_COLUMNS
+    is_shared = head_block(backward.k) + head_block(backward.v) <= _MOST_COLUMNS
     launches: list[tuple[str, ...]] = [wanted] if wanted and is_shared else [(port,) for port in wanted]
     return [*launches, ("dq",)] if epilogue_results(group) else launches
 
@@ -64,8 +65,11 @@ def launched_ports(group: Group) -> list[tuple[str, ...]]:
 def plan_kernel(group: Group, ports: tuple[str, ...], block_n: int, device: Device) -> KernelPlan:
     """Raises Declined if the kernel cannot run this way."""
     backward = group.anchor_as(SdpaGradients)
-    G = constants_of(backward, CONSUMER_ROWS * CONSUMERS, block_n, head_block(backward.q), head_block(backward.v))
     keys_down, sums_ds = ports != ("dq",), ports != ("dv",)
+    blocks = CONSUMER_ROWS * CONSUMERS, block_n, head_block(backward.q), head_block(backward.v)
+    G = constants_of(backward, *blocks)
+    if keys_down:  # with its steps unrolled, ptxas runs out of registers
+        G = G._replace(few_walked=None)
     columns = sum(head_block(backward.ports[port]) for port in ports)
     step_tiles = 1 + sums_ds + (G.changes_scores or G.has_dropout) / 2
     if (columns + step_tiles * block_n) / 2 > _MOST_SUMS:
@@ -84,9 +88,10 @@ def plan_kernel(group: Group, ports: tuple[str, ...], block_n: int, device: Devi
         staging_bytes = G.block_m * staged_columns(backward.ports[port]) * OPERAND_BYTES
         staged[port] = staged_result(results) if spare >= staging_bytes else None
         spare -= staging_bytes if staged[port] else 0
-    stages = min(_FEWEST_STAGES + spare // stage_bytes, _MOST_STAGES)
-    heads = backward.ports[ports[0]].shape[1]
-    return KernelPlan(ports, G, Roles(keys_down, G.heads // heads, sums_ds, "dv" in ports, stages), staged)
+    own_stages = 2 if spare >= own_bytes + stage_bytes else 1
+    stages = min(_FEWEST_STAGES + (spare - (own_stages - 1) * own_bytes) // stage_bytes, _MOST_STAGES)
+    P = Roles(keys_down, G.heads // backward.ports[ports[0]].shape[1], sums_ds, "dv" in ports, stages, own_stages)
+    return KernelPlan(ports, G, P, staged)
 
 
 def plan_kernels(group: Group, config: Config, device: Device) -> list[KernelPlan]:

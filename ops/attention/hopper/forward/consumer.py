@@ -12,11 +12,11 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ....hopper.compat import thread_barrier
-from ....hopper.pipeline import PipelineState, consumer_release, pass_turn, scheduling_fence, state_after, wait_turn
+from ....hopper.pipeline import consumer_release, pass_turn, scheduling_fence, state_after, wait_turn
 from ....hopper.tile_queue import TileQueue, tile_at
 from ....hopper.wgmma import zero_accumulator
 from ...scores import finish_softmax
-from ..tiles import ROWS, Ring, Tile, full_stage, tile_of
+from ..tiles import ROWS, Ring, Tile, full_stage, own_state, tile_of
 from ..warpgroup import accumulator_layout, as_left_operand, own_part, staging_buffers, start_products, store_result
 from .plan import KEY_STAGES
 from .softmax import Softmax, first_softmax, score_unit, softmax_step
@@ -36,7 +36,7 @@ class Shared(NamedTuple):
     """Of one head."""
     queue: TileQueue
     q: Ring
-    """It has one stage for each consumer, which is filled once for each tile."""
+    """Each consumer has stages of its own in it, and takes one for each tile."""
     k: Ring
     v: Ring
     order_barriers: gl.shared_memory_descriptor
@@ -114,7 +114,8 @@ def consumer(
     for position in range(queue.length):
         tile = own_part(tile_of(args, number, shared.tiles, G.heads, False, G, SAMPLE), CONSUMER)
         number = tile_at(queue, position + 1)
-        blocks, q = tile.blocks, full_stage(shared.q, PipelineState(gl.to_tensor(CONSUMER), position & 1))
+        blocks, own = tile.blocks, own_state(shared.q, position, CONSUMER, G)
+        q = full_stage(shared.q, own)
         if not G.changes_scores and tile.sample.scale < 0:
             negate(q, G)
 
@@ -133,7 +134,7 @@ def consumer(
         if G.left_reach is not None:
             for n in range(gl.maximum(blocks.clear, blocks.masked), blocks.steps):
                 sums = later_step(sums, shared, tile, q, (n, step, position), True, G, SCORE, CONSUMER)
-        consumer_release(shared.q.pipeline, CONSUMER, True)
+        consumer_release(shared.q.pipeline, own.stage, True)
         step += blocks.steps
 
         last = state_after(step - 1, STAGES)

@@ -3,7 +3,7 @@
 import itertools
 
 from ....codegen.names import kernel_name
-from ....engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
+from ....engine.cost import LAUNCH_MICROSECONDS, memory_microseconds, overlapped
 from ....engine.notes import NumericalNote
 from ....engine.protocol import Candidate, Declined, Engine
 from ....hopper.budgets import LAUNCH_REGISTERS, WARPGROUP
@@ -23,7 +23,7 @@ _KNOBS = {"consumers": (2, 3), "block_n": (64, 128)}
 # Fitted on an H100. A score takes cycles for its softmax and for each column of k and v, by the number of consumers.
 _SOFTMAX_CYCLES = {2: 0.055, 3: 0.034}
 _COLUMN_CYCLES = {2: 1 / 3000, 3: 1 / 2400}
-_CHANGED_SCORE_CYCLES = 0.1
+_CHANGED_SCORE_CYCLES = 0.12
 _STEP_CYCLES = 380
 _TILE_CYCLES = 850
 
@@ -39,14 +39,14 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     require_supported(attention, device)
     fixed = LAUNCH_MICROSECONDS + Operands(group, "qkv", Scratch()).copy_microseconds(device)
     found, refusals = [], []
-    for config in map(Config._make, itertools.product(*_KNOBS.values())):
+    for config in itertools.starmap(Config, itertools.product(*_KNOBS.values())):
         try:
             G = plan_kernel(group, config, device).G
         except Declined as reason:
             refusals.append(str(reason))
             continue
         computing = Walk.of_queries(attention, G).microseconds(_TILE_CYCLES, _step_cycles(G), device)
-        microseconds = fixed + max(computing, memory_microseconds(group.traffic, device))
+        microseconds = fixed + overlapped(computing, memory_microseconds(group.traffic, device))
         found.append(Candidate(config, microseconds, frozenset({NumericalNote.TENSOR_CORE})))
     if not found:
         raise Declined(refusals[0])
@@ -57,10 +57,16 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     from .kernel import hopper_attention_kernel  # only a Triton that `candidates` knows is sure to import it
 
     attention, hooks, operands = Attention.of(group), Hooks(group), Operands(group, "qkv", scratch)
-    G, staged = plan_kernel(group, config, device)
+    G, own_stages, staged = plan_kernel(group, config, device)
     walk = Walk.of_queries(attention, G)
     tiles, schedule = len(walk.steps), walk.schedule(_TILE_CYCLES, _step_cycles(G), device)
-    constants = {"G": G, "SAMPLE": hooks.sample(), "SCORE": hooks.score(), **hooks.finishing_softmax()}
+    constants = {
+        "G": G,
+        "OWN_STAGES": own_stages,
+        "SAMPLE": hooks.sample(),
+        "SCORE": hooks.score(),
+        **hooks.finishing_softmax(),
+    }
     epilogue = hooks.epilogue((tiles * config.consumers, 1), device, scratch, [staged.tensor] if staged else [])
     maps = [operands.tensor_map("q", CONSUMER_ROWS), *(operands.tensor_map(port, G.block_n) for port in "kv")]
     outputs = result_maps(staged, attention.desc.max_seq_len_q)

@@ -9,9 +9,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ....codegen.language import pdl_wait
-from ....hopper.pipeline import PipelineState, make_order_barriers, state_after
+from ....hopper.pipeline import make_order_barriers, state_after
 from ....hopper.tile_queue import read_queue, tile_at
-from ..tiles import FIRST, ROWS, SECOND, THIRD, load_stage, make_ring, tile_of
+from ..tiles import FIRST, ROWS, SECOND, THIRD, load_stage, make_ring, own_state, tile_of
 from .consumer import STAGES, Shared, consumer
 
 
@@ -27,7 +27,7 @@ def tma_producer(maps: gl.tuple, shared: Shared, G: gl.constexpr, SAMPLE: gl.con
         keys, key, k_head, v_head = tile.other, tile.blocks.last, tile.head // G.k_group, tile.head // G.v_group
         load_stage(k, keys, k_head, key, shared.k, state_after(step, STAGES))
         for each in gl.static_range(G.block_m // ROWS):
-            own = PipelineState(gl.to_tensor(each), position & 1)
+            own = own_state(shared.q, position, each, G)
             load_stage(q, tile.own, tile.head, tile.row + each * ROWS, shared.q, own)
         for _ in range(1, tile.blocks.steps):
             load_stage(k, keys, k_head, key - G.block_n, shared.k, state_after(step + 1, STAGES))
@@ -48,6 +48,7 @@ def hopper_attention_kernel(
     tiles: gl.tensor,
     schedule: gl.tensor,
     G: gl.constexpr,
+    OWN_STAGES: gl.constexpr,
     SAMPLE: gl.constexpr,
     SCORE: gl.constexpr,
     LOAD_SINK: gl.constexpr,
@@ -57,7 +58,7 @@ def hopper_attention_kernel(
 ) -> None:
     CONSUMERS: gl.constexpr = G.block_m // ROWS
     queue = read_queue(schedule)
-    rings = make_ring(q, CONSUMERS, 1), make_ring(k, STAGES, CONSUMERS), make_ring(v, STAGES, CONSUMERS)
+    rings = make_ring(q, OWN_STAGES * CONSUMERS, 1), make_ring(k, STAGES, CONSUMERS), make_ring(v, STAGES, CONSUMERS)
     shared = Shared(args, outputs, tiles, queue, rings[0], rings[1], rings[2], make_order_barriers(1, CONSUMERS))
     pdl_wait(USE_PDL)
     # Each role but the first is given its warps and registers. No variable can hold the roles' constexprs.

@@ -28,6 +28,8 @@ class KernelPlan(NamedTuple):
     """One config of the kernel for one group."""
 
     G: Constants
+    own_stages: int
+    """Of each consumer's q. With two, the next tile's is loaded early."""
     staged: TmaView | None
     """The result that leaves by TMA, if one does. The epilogue stores the others itself."""
 
@@ -40,9 +42,11 @@ def plan_kernel(group: Group, config: Config, device: Device) -> KernelPlan:
     if block_v // 2 + G.block_n * (5 if G.changes_scores or G.has_dropout else 3) // 4 > _MOST_SUMS[config.consumers]:
         raise Declined(f"{config.consumers} consumers lack the registers for {G.block_n} keys and {block_v} columns")
 
-    spare = device.shared_bytes - RESERVED_SHARED_BYTES
-    spare -= (G.block_m * block_k + KEY_STAGES * G.block_n * (block_k + block_v)) * OPERAND_BYTES
+    own_bytes = G.block_m * block_k * OPERAND_BYTES
+    spare = device.shared_bytes - RESERVED_SHARED_BYTES - own_bytes
+    spare -= KEY_STAGES * G.block_n * (block_k + block_v) * OPERAND_BYTES
     if spare < 0:
         raise Declined(f"{KEY_STAGES} stages of {G.block_n} keys do not fit in shared memory")
-    has_room = spare >= G.block_m * staged_columns(attention.v) * OPERAND_BYTES
-    return KernelPlan(G, staged_result(x for x in epilogue_results(group) if x.shape == group.domain and has_room))
+    spare -= G.block_m * staged_columns(attention.v) * OPERAND_BYTES
+    staged = staged_result(x for x in epilogue_results(group) if x.shape == group.domain) if spare >= 0 else None
+    return KernelPlan(G, 2 if spare >= own_bytes else 1, staged)
