@@ -65,7 +65,9 @@ class TensorBuilder(Builder):
         return self._set(reorder_type=reorder_type)
 
     def set_ragged_offset(self, offsets: Tensor) -> Self:
-        raise NotSupportedError("ragged tensors are not supported; pad each batch entry to one length")
+        raise NotSupportedError(
+            "a descriptor cannot be ragged; give attention its set_ragged_offset_q_desc, or pad each batch entry"
+        )
 
     def clone_from(self, tensor: Tensor, uid: int | str) -> Self:
         """Take every field of `tensor` but its id, name and constant value. Later setters override them."""
