@@ -8,6 +8,7 @@ import functools
 from collections.abc import Sequence
 
 from ...layouts.errors import BadParamError
+from ...ops.attention.operations import SpelledOutAttention
 from ...ops.ir.pointwise import Pointwise
 from ...ops.ir.tensor import Tensor
 from ...ops.ir.view import Concat
@@ -25,12 +26,19 @@ class AliasRules:
         self._is_written = [tensor.id in self._graph.writers for tensor in tensors]
         self._sizes = [tensor.nbytes for tensor in tensors]
         self._outputs = [(index, tensors[index].nbytes) for index, is_it in enumerate(self._is_written) if is_it]
+        fused = (group for group in self._groups if isinstance(group.anchor, SpelledOutAttention))
+        self._read_late = {tensor.id for group in fused for tensor in group.inputs} - self._graph.writers.keys()
+        """The inputs that the graph's own operations would have read in an earlier launch."""
         self._hazard = functools.lru_cache(maxsize=256 + 2 * len(tensors))(self._find_hazard)
 
-    def check(self, addresses: Sequence[int]) -> None:
-        """Raise if an output overlaps another tensor unsafely. `addresses` follow the order of the tensors."""
+    def check(self, addresses: Sequence[int]) -> list[int]:
+        """Raise if an output overlaps another tensor unsafely. `addresses` follow the order of the tensors.
+
+        Gives the inputs that are overlapped and must be read from a copy.
+        """
+        copied: list[int] = []
         if len(self._outputs) <= _FEW_OUTPUTS and self._outputs_are_apart(addresses):
-            return
+            return copied
         sizes = self._sizes
         reach = 0  # the furthest end of any tensor so far
         earlier: list[int] = []
@@ -42,12 +50,13 @@ class AliasRules:
                 continue
             earlier = [other for other in earlier if start < addresses[other] + sizes[other]]
             for other in earlier:
-                if self._is_written[index]:
-                    self._check_pair(index, other, addresses)
-                elif self._is_written[other]:
-                    self._check_pair(other, index, addresses)
+                written, read = (index, other) if self._is_written[index] else (other, index)
+                if self._is_written[written]:
+                    self._check_pair(written, read, addresses)
+                    copied += [read] * (self._tensors[read].id in self._read_late)
             reach = max(reach, start + sizes[index])
             earlier.append(index)
+        return copied
 
     def _outputs_are_apart(self, addresses: Sequence[int]) -> bool:
         """Whether each overlaps only itself. For a few, this is faster than sorting."""
@@ -84,6 +93,8 @@ class AliasRules:
                 )
         if not self._groups:
             return "and the plan is from a bundle of another release, whose order of reads and writes is not known"
+        if other.id in self._read_late:
+            return None
         home = next(index for index, group in enumerate(self._groups) if _stores(group, output))
         for index, group in enumerate(self._groups[home:], start=home):
             reads = any(tensor.id == other.id for tensor in group.inputs)

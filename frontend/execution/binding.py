@@ -113,8 +113,8 @@ class Checked:
     buffers: tuple[torch.Tensor, ...]
     addresses: tuple[int, ...]
     scalars: Sequence[float]
-    unaligned: Sequence[int] = ()
-    """The positions of the buffers that promised no alignment, and have none."""
+    copied: Sequence[int] = ()
+    """The positions of the buffers that promised no alignment and have none, or that are overwritten too early."""
 
 
 class Binder:
@@ -152,8 +152,8 @@ class Binder:
             given = zip(pick_scalars(data), self._scalars, strict=True)
             scalars = [scalar(value, data_type, name) for value, (_, data_type, name) in given]
         addresses = tuple(map(torch.Tensor.data_ptr, tensors))
-        unaligned = () if addresses in self._seen else self._check_addresses(tensors, addresses)
-        return Checked(buffers, addresses[:-1] if has_workspace else addresses, scalars, unaligned)
+        copied = () if addresses in self._seen else self._check_addresses(tensors, addresses)
+        return Checked(buffers, addresses[:-1] if has_workspace else addresses, scalars, copied)
 
     def _new_pickers(self, uids: tuple[int, ...], data: Sequence[Data]) -> tuple[Any, Any]:
         """The functions that take the buffers, and the numbers, from data in this order."""
@@ -172,7 +172,7 @@ class Binder:
         return data
 
     def _check_addresses(self, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...]) -> Sequence[int]:
-        """Gives `Checked.unaligned`. Any workspace comes after the buffers."""
+        """Gives `Checked.copied`. Any workspace comes after the buffers."""
         bits, has_low_address = 0, False
         for address in addresses:
             bits |= address
@@ -181,15 +181,15 @@ class Binder:
         if has_low_address:
             for data, tensor in zip(tensors, self.buffers, strict=False):
                 address_of(data, tensor.name)
-        unaligned = self._unaligned(addresses) if bits % self._strictest else ()
-        self._aliases.check(addresses)
+        copied = self._unaligned(addresses) if bits % self._strictest else []
+        copied += self._aliases.check(addresses)
         if len(addresses) > len(self.buffers):
             self._check_workspace_address(tensors[-1], addresses)
-        if not unaligned:
+        if not copied:
             if len(self._seen) == _MOST_REMEMBERED:
                 self._seen.clear()
             self._seen.add(addresses)
-        return unaligned
+        return copied
 
     def _unaligned(self, addresses: Sequence[int]) -> list[int]:
         found = [position for position, alignment in enumerate(self._alignments) if addresses[position] % alignment]

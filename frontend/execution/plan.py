@@ -185,7 +185,7 @@ class ExecutionPlan:
         # Aliases, which stay where they are if the caller's tensors are given other memory.
         call = replace(call, buffers=tuple(map(torch.Tensor.detach, call.buffers)))
         memory = None if memory is None else memory.detach()
-        if call.unaligned:
+        if call.copied:
             return BoundPlan(functools.partial(self._run_through_copies, call, memory), results, self.handle.stream)
         return BoundPlan(self._executor.bound(call.buffers, call.scalars, memory), results, self.handle.stream)
 
@@ -258,18 +258,18 @@ class ExecutionPlan:
         call = self._binder.check(uids, data, workspace)
         # Counting the writes makes autograd refuse a gradient whose saved values are overwritten.
         increment_version(call.buffers[self._binder.first_output :])
-        if call.unaligned:
+        if call.copied:
             self._run_through_copies(call, workspace)
         else:
             self._executor.launch(call.buffers, call.addresses, call.scalars, workspace)
 
     def _run_through_copies(self, call: Checked, workspace: torch.Tensor | None) -> None:
-        """Kernels assume alignment unless a descriptor denies it, so a few buffers make the trip through copies."""
+        """For buffers that the kernels cannot use where they lie."""
         buffers, tensors = list(call.buffers), self._binder.buffers
-        for position in call.unaligned:
+        for position in call.copied:
             buffers[position] = snapshot(tensors[position], buffers[position])
         self._executor.launch(buffers, tuple(map(torch.Tensor.data_ptr, buffers)), call.scalars, workspace)
-        for position in call.unaligned:
+        for position in call.copied:
             if (tensor := tensors[position]).id in self.engine_config.graph.writers:
                 with torch.inference_mode():
                     tensor.layout.write(call.buffers[position].detach(), tensor.layout.read(buffers[position]))

@@ -1,5 +1,6 @@
 """`attention`, and the `torch.ops.tridnn` operators behind it, with their shape inference and gradients."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -93,15 +94,19 @@ def attention(
     for name, option in {"attn_mask": attn_mask, **options}.items():
         if option is not None:
             fields.instance(option, Tensor, name)
+    for name, offsets, longest in (("q", q_offsets, max_queries), ("kv", kv_offsets, max_keys)):
+        if offsets is not None and (offsets.ndim != 1 or len(offsets) < 2):
+            raise BadParamError(f"{name}_offsets has shape {list(offsets.shape)}, expected [batch + 1]")
+        if isinstance(longest, float):
+            raise BadParamError(f"the most rows of a sample are given as {longest}, expected an integer")
     if is_causal and right_bound not in (None, 0):
         raise BadParamError(f"is_causal is a right bound of 0, and right_bound is {right_bound}")
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = autocast_arguments(query.device.type, (query, key, value))
 
     rank = max(query.ndim, key.ndim, value.ndim)
-    k_is_dense, v_is_dense = (pages is None and kv_offsets is None for pages in (k_pages, v_pages))
-    dense = [x for x, is_dense in ((query, True), (key, k_is_dense), (value, v_is_dense)) if is_dense]
-    dense = dense if q_offsets is None else [query]
+    is_dense = [True, *(pages is None and kv_offsets is None and q_offsets is None for pages in (k_pages, v_pages))]
+    dense = list(itertools.compress((query, key, value), is_dense))
     try:
         batch = torch.broadcast_shapes(*(x.shape[:-3] for x in dense))
     except RuntimeError:
@@ -109,8 +114,8 @@ def attention(
         raise BadParamError(
             f"query, key and value have the shapes {shapes}, whose batch axes do not broadcast"
         ) from None
-    q = _with_four_axes(query, batch)
-    k, v = (_with_four_axes(x, batch if any(x is each for each in dense) else x.shape[:-3]) for x in (key, value))
+    pairs = zip((query, key, value), is_dense, strict=True)
+    q, k, v = (_with_four_axes(x, batch if has_batch else x.shape[:-3]) for x, has_batch in pairs)
     if not enable_gqa:
         heads = max(q.shape[1], k.shape[1], v.shape[1])
         if any(x.shape[1] not in (1, heads) for x in (q, k, v)):

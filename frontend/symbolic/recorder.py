@@ -60,7 +60,7 @@ class Recorder:
             if tensor.id <= first.id or writer is None or (tensor.id, barrier is None) in seen:
                 continue
             seen.add((tensor.id, barrier is None))
-            if barrier is None and isinstance(writer, Pointwise):
+            if barrier is None and isinstance(writer, Pointwise) and writer.y.shape == tensor.shape:
                 found[tensor.id] = writer
             else:
                 barrier = barrier or writer

@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from ...layouts import DataType
+from ...layouts import DataType, Layout
 from ...layouts.errors import Error, NotSupportedError
 from ..ir.formula import Formula
 from ..ir.graph import Graph
@@ -20,6 +20,7 @@ from ..ir.pointwise_modes import PointwiseMode
 from ..ir.tensor import Scratch, Tensor
 from ..ir.view import View
 from ..matmul.operation import MatMul
+from ..passes.stand_in import follows_batch
 from ..reduction.softmax import SoftmaxForward
 from ..shape.reshape import Reshape, ReshapeMode
 from ..shape.views import Expand
@@ -27,6 +28,7 @@ from .operations import SpelledOutAttention
 from .score_function import steps_of
 
 _LARGEST_HEAD = 512  # beyond it, the kernels make the scores again for so many parts of v that storing them is better
+_MOST_SCORE_BYTES = 32
 
 
 def recognize_attention(graph: Graph) -> Graph:
@@ -70,6 +72,8 @@ class _Finder:
     def around(self, softmax: SoftmaxForward) -> _Pattern | None:
         shape = softmax.x.shape
         if softmax.desc.log or len(shape) < 2 or softmax.desc.axis % len(shape) != len(shape) - 1:
+            return None
+        if any(map(follows_batch, shape[-2:])):  # attention takes the batch size at run time only along its first axis
             return None
         second, members = self._product_after(softmax), self._private_work_before(softmax)
         first = next((operation for operation in members if isinstance(operation, MatMul)), None)
@@ -162,7 +166,8 @@ class _Matrices(View):
                 layout = layout.split(axis, extent)
         except NotSupportedError:
             return None
-        return x.rearranged(layout.merge([[axis] for axis in range(len(layout.axes)) if axis != len(self.y.shape) - 2]))
+        *counting, _spent, rows, columns = layout.axes  # each split has left a rest, and the last has one position
+        return x.rearranged(Layout.of(*counting, rows, columns))
 
 
 class _Fusion:
@@ -181,6 +186,8 @@ class _Fusion:
         v = self._regrouped(second.b, second.c.shape[:-2], self.heads)
         scale, scores, changes = _without_scale(self.scores, self._changes(), self.formula.scratch)
         steps, inputs = steps_of(scores, changes)
+        if sum(tensor.data_type.size for tensor in inputs if not tensor.is_by_value) > _MOST_SCORE_BYTES:
+            raise NotSupportedError("the score function reads too much for a kernel to stage")
         o = second.c
         if o.shape[:-2] != self.heads:
             o = self.formula.scratch.tensor((*self.heads, *o.shape[-2:]), o.data_type)
@@ -226,12 +233,13 @@ class _Fusion:
 
     def _regrouped(self, x: Tensor, batch: tuple[int, ...], heads: tuple[int, int], transposed: bool = False) -> Tensor:
         rows, columns = x.shape[-2:]
-        if batch == heads and x.shape[0] == heads[0]:  # attention shares a single head by itself
-            if not transposed:
-                return x
-            batch = heads = x.shape[0], x.shape[1]
-        shape = (columns, rows) if transposed else (rows, columns)
-        view = _Matrices(x, self.formula.scratch.tensor((*heads, *shape), x.data_type), batch, transposed)
+        is_grouped = batch == heads and x.shape[0] == heads[0]  # attention shares a single head by itself
+        if is_grouped and not transposed:
+            return x
+        shape = (*(x.shape[:2] if is_grouped else heads), *((columns, rows) if transposed else (rows, columns)))
+        view = _Matrices(
+            x, self.formula.scratch.tensor(shape, x.data_type), shape[:2] if is_grouped else batch, transposed
+        )
         if view.of(self.formula.scratch.like(x)) is None:
             raise NotSupportedError(f"no view of {x.name} has the heads of the scores")
         self.formula.add(view)
@@ -251,8 +259,10 @@ def _without_scale(
         if not (is_exact and is_only_use):
             break
         if not step.is_copy:
-            if scale or len(others) != 1 or not (scale := _factor(step, others[0], scratch)):
+            factor = _factor(step, others[0], scratch) if len(others) == 1 else None
+            if scale or not factor:
                 break
+            scale = factor
         scores, changes = step.y, later
     return scale, scores, changes
 

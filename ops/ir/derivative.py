@@ -24,12 +24,10 @@ _PARTIALS: dict[M, tuple[_Partial, ...]] = {
     M.MIN: (lambda y, x, b: y.apply(M.CMP_EQ, x), lambda y, x, b: y.apply(M.CMP_NEQ, x)),
     M.MAX: (lambda y, x, b: y.apply(M.CMP_EQ, x), lambda y, x, b: y.apply(M.CMP_NEQ, x)),
     M.ADD_SQUARE: (lambda y, x, b: 1, lambda y, x, b: b * 2),
-    M.POW: (lambda y, x, b: b * x.apply(M.POW, b - 1), lambda y, x, b: y * x.apply(M.LOG)),
+    M.POW: (lambda y, x, b: _product(b, x.apply(M.POW, b - 1), True), lambda y, x, b: y * x.apply(M.LOG)),
     M.IDENTITY: (lambda y, x: 1,),
     M.ABS: (lambda y, x: x.apply(M.CMP_GT, 0) - x.apply(M.CMP_LT, 0),),
     M.NEG: (lambda y, x: -1,),
-    M.CEIL: (lambda y, x: 0,),
-    M.FLOOR: (lambda y, x: 0,),
     M.EXP: (lambda y, x: y,),
     M.LOG: (lambda y, x: x.apply(M.RECIPROCAL),),
     M.SQRT: (lambda y, x: y.like(0.5) / y,),
@@ -42,6 +40,8 @@ _PARTIALS: dict[M, tuple[_Partial, ...]] = {
     M.TANH_FWD: (lambda y, x: y.like(1) - y * y,),
 }
 """For each operand of a mode, the partial derivative in terms of the result and the operands."""
+_STEPS = (M.CEIL, M.FLOOR, M.GEN_INDEX)
+_UNBOUNDED = (M.DIV, M.POW, M.LOG, M.SQRT, M.RSQRT, M.RECIPROCAL)  # whose partial derivatives can be infinite
 
 
 def derivative(
@@ -52,10 +52,18 @@ def derivative(
     known = {variable.id: one}
     for operation in operations:
         tangents = [known.get(tensor.id) for tensor, _ in operation.scaled_operands.values()]
-        is_smooth = operation.result_type.is_float and operation.y.data_type.is_float and operation.operands_read
+        is_smooth = (
+            operation.result_type.is_float and operation.y.data_type.is_float and operation.desc.mode not in _STEPS
+        )
         if is_smooth and any(tangents):
             known[operation.y.id] = _chain_rule(operation, tangents, one)
     return known.get(result.id, one.like(0)).tensor
+
+
+def _product(tangent: Term, partial: Operand, is_unbounded: bool) -> Term:
+    """Where the tangent is 0, as below a ReLU's clip, nothing changes however steep the function is."""
+    product = tangent * partial
+    return product.apply(M.BINARY_SELECT, 0, tangent) if is_unbounded else product
 
 
 def _chain_rule(operation: Pointwise, tangents: list[Term | None], one: Term) -> Term:
@@ -71,7 +79,7 @@ def _chain_rule(operation: Pointwise, tangents: list[Term | None], one: Term) ->
         return x.apply(M.BINARY_SELECT, b, operation.t)
     if mode in _PARTIALS:
         y, pairs = replace(one, tensor=operation.y), zip(scaled, _PARTIALS[mode], strict=True)
-        terms = [tangent * partial(y, *operands) for tangent, partial in pairs if tangent]
+        terms = [_product(tangent, partial(y, *operands), mode in _UNBOUNDED) for tangent, partial in pairs if tangent]
         return functools.reduce(operator.add, terms)
     if mode.is_backward and scaled[0]:
         raise NotSupportedError(f"{mode.name} is a derivative already, and has none with respect to its x")

@@ -87,6 +87,23 @@ def test_a_ragged_batch_trains():
     assert_same(pytorch.attention(*inputs, is_causal=True, **options), F.pad(theirs, (0, 0, 0, 2)), inputs)
 
 
+@torch.no_grad()
+def test_compiled_it_still_clears_the_rows_that_no_sample_has(handle):
+    def function(q, offsets):
+        return pytorch.attention(q, q, q, q_offsets=offsets, kv_offsets=offsets, max_queries=7, max_keys=7) + 1
+
+    q, offsets = torch.randn(1, 2, 12, 8, device=handle.device), torch.tensor([0, 3, 10], device=handle.device)
+    assert operators(check(function, q, offsets).left) == ["attention_result"]
+
+
+@on_evaluator
+@torch.no_grad()
+def test_a_softmax_between_linear_layers_still_takes_any_batch(tmp_path):
+    model, x = nn.Sequential(nn.Linear(32, 10), nn.Softmax(-1), nn.Linear(10, 32)).eval(), torch.randn(3, 32)
+    pytorch.export(model, x, tmp_path / "router.bundle", batch=(2, 4))
+    torch.testing.assert_close(pytorch.load(tmp_path / "router.bundle")(x[:2]), model(x[:2]))
+
+
 @on_evaluator
 def test_it_follows_autocast():
     inputs = leaves(*[(1, 2, 5, 8)] * 3, dtype=torch.float32)
@@ -118,6 +135,8 @@ def test_it_is_compiled_for_inference_and_for_training():
         ([(8,), (5, 8), (5, 8)], {}, r"query has shape \[8\]"),
         ([(5, 8), (5, 8), (5, 8), (3, 5)], {}, r"expected each axis as in \[1, 1, 5, 5\] or 1"),
         ([(5, 8)] * 3, {"kv_lengths": [5]}, "kv_lengths is a list, expected a value of type Tensor"),
+        ([(5, 8)] * 3, {"q_offsets": torch.zeros(2, 2), "max_queries": 2}, r"expected \[batch \+ 1\]"),
+        ([(5, 8)] * 3, {"max_keys": 6.0}, "given as 6.0, expected an integer"),
         ([(5, 8), (0, 8), (5, 8)], {}, "expected at least one element"),
         ([(5, 8)] * 3, {"is_causal": True, "right_bound": 1}, "right_bound is 1"),
     ],

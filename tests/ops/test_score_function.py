@@ -64,6 +64,10 @@ def test_positions_and_captured_tensors(any_handle, monkeypatch):
     assert all(tensor.shape != (2, 2, 140, 140) for group in graph.groups for tensor in group.stored)
 
 
+def test_an_index_of_a_tensor_with_fewer_axes(any_handle):
+    check(any_handle, lambda s, c: s * (c.index(0) / 50), lambda s, c: s * (torch.arange(50) / 50), torch.zeros(50))
+
+
 def same(function):
     return function, function
 
@@ -82,6 +86,7 @@ FUNCTIONS = {
     "roots": same(lambda s: positive(s).sqrt() + positive(s).rsqrt() + positive(s).reciprocal() + positive(s).log()),
     "curves": same(lambda s: (s / 4).exp() + (s / 8).tan() + s.erf() + s.sigmoid()),
     "unchosen_nan": (lambda s: s.log().where(s > 1, s - 1), lambda s: s.clamp(min=1).log().where(s > 1, s - 1)),
+    "steep_at_a_clip": same(lambda s: s.relu().sqrt() + s.relu() ** 0 + s.floor().abs().sqrt()),
     "clips": (lambda s: s.clamp(-1, 1) + s.leaky_relu(0.25), lambda s: s.clamp(-1, 1) + F.leaky_relu(s, 0.25)),
     "activations": (
         lambda s: s.elu(2) + s.gelu() + s.gelu("tanh") + s.softplus(2) + s.silu(),

@@ -118,6 +118,22 @@ def test_one_attention_may_feed_another(any_handle):
     assert_near(found[0], twice(*tensors.double()), torch.float32)
 
 
+@pytest.mark.parametrize("overwritten", [0, 1])
+def test_the_result_may_replace_q_or_k_as_it_could_after_the_first_matmul(any_handle, overwritten):
+    tensors = torch.randn(3, 1, 2, 150, 16).half()
+    graph, data, y = short_graph(any_handle, lambda *symbols: plain(*symbols).output(), *tensors.clone())
+    buffer = list(data.values())[overwritten]
+    graph.plan()({**data, y: buffer})
+    assert_near(buffer.cpu(), plain(*tensors.double()), torch.float16)
+
+
+def test_scores_with_very_many_addends_are_stored():
+    g = fe.GraphBuilder(fe.Handle.for_target("l4"))
+    q, *addends = (g.input_like(torch.empty(2, 64, 64)) for _ in range(80))
+    (sum(addends, q @ q).softmax(-1) @ q).output()
+    assert configs_of(g.build())
+
+
 def test_a_plan_that_was_saved_with_two_matmuls_still_runs(any_handle):
     tensors = torch.randn(3, 2, 2, 9, 8).half()
     graph, data, y = short_graph(any_handle, lambda *symbols: plain(*symbols).output(), *tensors)

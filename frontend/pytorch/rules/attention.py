@@ -31,6 +31,8 @@ def _attention(
 def _own_attention(*arguments: Any) -> Value:
     count = len(Operands._fields)
     symbols = {name: value.symbol for name, value in Operands(*arguments[:count]).given.items()}
+    if "q_offsets" in symbols:
+        raise NotSupportedError("over a ragged batch, its own operator first clears the rows that no sample has")
     o = symbols.pop("q").attention(**symbols, **Settings(*arguments[count : count + len(Settings._fields)]).keywords)
     return Value.of(o, arguments[0].view.dtype)
 

@@ -85,6 +85,8 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
         configs = [config for shape in _SHAPES if (config := _fitted(group, *shape, tf32, device))]
         timed = [Candidate(*_with_best_splits(group, config, device), notes) for config in configs]
         found += sorted(timed, key=lambda candidate: candidate.microseconds)[:_KEPT]
+    if not found:
+        raise Declined("what its scores read does not fit in shared memory, even for the smallest tile")
     return found
 
 
