@@ -19,6 +19,7 @@ from .convolution.portable.exact_gemm import EXACT_GEMM
 from .convolution.portable.implicit_gemm import IMPLICIT_GEMM
 from .convolution.portable.wgrad import FILTER_GRADIENT
 from .convolution.rewrites.engines import REWRITING_ENGINES
+from .convolution.rewrites.transposed_matmul import TRANSPOSED_MATMUL
 from .engine.protocol import Candidate, Declined, Engine
 from .fusion.pointwise import POINTWISE
 from .fusion.rows import ROWS
@@ -79,5 +80,6 @@ ENGINES = (
     ATTENTION_GRADIENTS,
     HOPPER_ATTENTION,
     HOPPER_ATTENTION_GRADIENTS,
+    TRANSPOSED_MATMUL,
 )
 """A position here is the engine's global index, so new engines go at the end. Estimated cost does the ranking."""

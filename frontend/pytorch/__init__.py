@@ -6,7 +6,7 @@ from .bundles.loading import LoadedModel, load
 from .compiler import backend
 from .int8_operators import conv_int8, dequantize, quantize
 from .operators import conv, conv_transpose, softmax
-from .reports import Placement, Report, report
+from .reports import Placement, Report, report, training_report
 
 __all__ = [
     "LoadedModel",
@@ -23,4 +23,5 @@ __all__ = [
     "quantize",
     "report",
     "softmax",
+    "training_report",
 ]

@@ -1,11 +1,11 @@
-"""The `torch.compile` backend: its options, and the importer's policy for inference.
+"""The `torch.compile` backend: its options, and the importer's policies for inference and for training.
 
-Nothing is planned until the graph is called. Of its symbolic sizes, only the batch stays free after that.
+Nothing is planned until the graph is called. Of its symbolic sizes, only inference's batch stays free after that.
 """
 
+import abc
 import logging
 import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,17 +18,15 @@ from ...layouts.errors import BadParamError, NotSupportedError
 from ...ops.runtime.torch_private import static_input_positions
 from ..core.shape_cache import ShapeCache, checked_capacity
 from ..planning.batch_plans import NeedsOneBatchSize
-from . import reports
+from .concrete import size_at, size_places
 from .free_batch import batch_symbol
 from .importer import Imported, Policy
-from .nodes import is_operator
-from .reports import Placement
-from .rewrite import RUNNING_NORM
+from .joint import forward_and_backward
+from .rewrite import RUNNING_NORM, gather_copies
 from .tracing import traced
 
 _PLAIN_MODES = ("default", "reduce-overhead")  # an ordinary call has little overhead to reduce
 _TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")
-_NEEDS_GRADIENTS = "autograd is recording; tridnn's backend is for inference, so call the model under torch.no_grad()"
 logger = logging.getLogger("tridnn")
 
 
@@ -65,12 +63,20 @@ def backend(
     """What `backend="tridnn"` names. It can also be passed to `torch.compile` itself."""
     chosen = Options.of(mode, options)
     names = [_input_name(node) for node in module.graph.find_nodes(op="placeholder")]
+    forward_outputs: list[int] = []
+
+    def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
+        forward_outputs.append(settings["num_fwd_outputs"])
+        return forward_and_backward(joint, inputs, **settings)
+
     return traced(
         module,
         example_inputs,
         inference_compiler=lambda graph, _: _Inference(graph, chosen, names),
-        fw_compiler=lambda graph, _: _Training(graph),
-        bw_compiler=lambda graph, _: _Boxed(graph),
+        fw_compiler=lambda graph, _: _Forward(graph, chosen, names, forward_outputs[-1]),
+        bw_compiler=lambda graph, _: _Backward(graph, chosen),
+        partition_fn=partition,
+        keep_inference_input_mutations=True,
     )
 
 
@@ -80,70 +86,80 @@ def _input_name(node: Node) -> str:
     return re.sub(r"^[LG]_(self\.|fn\.)?", "", path) or node.name
 
 
-class _Boxed:
-    """Runs a graph in torch, with the calling convention of AOTAutograd."""
+class _Compiled(abc.ABC):
+    """One graph, with the calling convention of AOTAutograd. It is imported for each set of sizes."""
 
-    def __init__(self, module: GraphModule) -> None:
-        self.module, self._boxed_call = module, True
-
-    def __call__(self, inputs: list[Any]) -> Any:
-        return self.module.forward(*inputs)
-
-
-class _Training(_Boxed):
-    """A forward graph that autograd records. torch runs it, with a warning."""
-
-    def __init__(self, module: GraphModule) -> None:
-        super().__init__(module)
-        warnings.warn(f"tridnn leaves this graph to torch: {_NEEDS_GRADIENTS}", stacklevel=2)
-        self._placements = [Placement.of(node, _NEEDS_GRADIENTS) for node in filter(is_operator, module.graph.nodes)]
+    def __init__(self, module: GraphModule, options: Options, names: Sequence[str] = ()) -> None:
+        self.module, self._options, self._boxed_call = module, options, True
+        self._placeholders = module.graph.find_nodes(op="placeholder")
+        self._sizes = size_places(module)
+        self._imported: ShapeCache[Imported] = ShapeCache("a compiled model", options.max_shapes)
+        self._shared_policy = Policy(
+            names=dict(enumerate(names)) if len(names) == len(self._placeholders) else {},
+            tune=options.tune,
+            passes=[lambda graph, _: gather_copies(graph)],
+            max_shapes=options.max_shapes,
+        )
 
     def __call__(self, inputs: list[Any]) -> Any:
-        reports.note_placements(self._placements)
-        return super().__call__(inputs)
+        # torch guards all else about the inputs.
+        sizes = tuple(size_at(place, inputs) for place in self._sizes.values())
+        return self._imported.get(sizes, lambda: Imported(self.module, inputs, self._policy(inputs)))(inputs)
+
+    @abc.abstractmethod
+    def _policy(self, inputs: Sequence[Any]) -> Policy: ...
 
 
-class _Inference(_Boxed):
-    """A graph without gradients. It is imported for each set of sizes, apart from the batch if that can be free."""
+class _Inference(_Compiled):
+    """A graph without gradients. One import serves all its batch sizes, if the batch can be free."""
 
     def __init__(self, module: GraphModule, options: Options, names: Sequence[str]) -> None:
-        super().__init__(module)
-        self._options = options
-        self._placeholders = module.graph.find_nodes(op="placeholder")
-        self._names = dict(enumerate(names)) if len(names) == len(self._placeholders) else {}
+        super().__init__(module, options, names)
         self._static = frozenset(static_input_positions())
-        values = [node.meta.get("val") for node in self._placeholders]
-        self._sizes = [index for index, value in enumerate(values) if isinstance(value, torch.SymInt)]
-        symbol = batch_symbol(module.graph)
-        self._batch = next((index for index in self._sizes if values[index].node.expr == symbol), None)
-        self._imported: ShapeCache[Imported] = ShapeCache("a compiled model", options.max_shapes)
+        self._batch = self._sizes.get(batch_symbol(module.graph))
 
     def __call__(self, inputs: list[Any]) -> Any:
-        # torch guards all else about the inputs, and passes each size or stride that may vary as an input of its own.
-        position = self._batch
-        if position is not None and inputs[position] > 1:
-            others = tuple(None if index == position else inputs[index] for index in self._sizes)
+        if self._batch and (batch := size_at(self._batch, inputs)) > 1:
+            others = tuple(None if place == self._batch else size_at(place, inputs) for place in self._sizes.values())
             try:
-                found = self._imported.get(others, lambda: self._import(inputs, has_free_batch=True))
+                found = self._imported.get(others, lambda: Imported(self.module, inputs, self._policy(inputs), True))
             except NeedsOneBatchSize as reason:
                 logger.info("each batch size is planned by itself, since %s", reason)
                 self._batch = None
             else:
-                return found(inputs, inputs[position])
-        sizes = tuple(inputs[index] for index in self._sizes)
-        return self._imported.get(sizes, lambda: self._import(inputs, has_free_batch=False))(inputs)
-
-    def _import(self, inputs: Sequence[Any], has_free_batch: bool) -> Imported:
-        return Imported(self.module, inputs, self._policy(inputs), has_free_batch)
+                return found(inputs, batch)
+        return super().__call__(inputs)
 
     def _policy(self, inputs: Sequence[Any]) -> Policy:
         """`frozen` speaks of parameters and running statistics. Other buffers may well change on every call."""
-        weights = {index for index, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)}
-        weights |= {index for index in self._static if _is_statistic(self._placeholders[index])}
-        policy = Policy(names=self._names, tune=self._options.tune, max_shapes=self._options.max_shapes)
+        weights = _parameters(inputs) | {index for index in self._static if _is_statistic(self._placeholders[index])}
         if self._options.frozen:
-            return replace(policy, constants=weights)
-        return replace(policy, weights=weights | self._static)
+            return replace(self._shared_policy, constants=weights)
+        return replace(self._shared_policy, weights=weights | self._static)
+
+
+class _Forward(_Compiled):
+    """The forward pass of training. Its outputs after the first `visible` are saved, in any layout."""
+
+    def __init__(self, module: GraphModule, options: Options, names: Sequence[str], visible: int) -> None:
+        super().__init__(module, options, names)
+        self._static = frozenset(static_input_positions())
+        self._saved = frozenset(range(visible, len(module.graph.output_node().args[0])))
+
+    def _policy(self, inputs: Sequence[Any]) -> Policy:
+        return replace(self._shared_policy, weights=_parameters(inputs) | self._static, unpinned=self._saved)
+
+
+class _Backward(_Compiled):
+    """The backward pass of training."""
+
+    def _policy(self, inputs: Sequence[Any]) -> Policy:
+        weights = {index for index, node in enumerate(self._placeholders) if "is_weight" in node.meta}
+        return replace(self._shared_policy, weights=weights, has_any_strides=True)
+
+
+def _parameters(inputs: Sequence[Any]) -> set[int]:
+    return {index for index, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)}
 
 
 def _is_statistic(node: Node) -> bool:

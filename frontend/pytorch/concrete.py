@@ -6,11 +6,29 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+Place = tuple[int, int | None]
+"""An input's position, and an axis of it unless it is a number."""
+
 
 def sizes_of(module: GraphModule, inputs: Sequence[Any]) -> dict[Any, int]:
     """The values that a call gives the graph's symbolic sizes."""
-    traced = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
-    return {s.node.expr: size for s, size in zip(traced, inputs, strict=True) if isinstance(s, torch.SymInt)}
+    return {symbol: size_at(place, inputs) for symbol, place in size_places(module).items()}
+
+
+def size_places(module: GraphModule) -> dict[Any, Place]:
+    """Where a call has each symbolic size. Most are inputs of their own, but a backward pass may lack some of those."""
+    values = list(enumerate(node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")))
+    places: dict[Any, Place] = {s.node.expr: (index, None) for index, s in values if isinstance(s, torch.SymInt)}
+    for index, value in values:
+        for axis, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
+            if isinstance(size, torch.SymInt) and not size.node.expr.free_symbols <= places.keys():
+                places.setdefault(size.node.expr, (index, axis))
+    return places
+
+
+def size_at(place: Place, inputs: Sequence[Any]) -> int:
+    position, axis = place
+    return inputs[position] if axis is None else inputs[position].shape[axis]
 
 
 def concrete_graph(module: GraphModule, sizes: Mapping[Any, int]) -> Graph:
@@ -31,8 +49,9 @@ def _add_example(node: Node, traced: object, sizes: Mapping[Any, int]) -> None:
     is_several = isinstance(traced, tuple | list)
     tensors: list[Any] = list(traced) if isinstance(traced, tuple | list) else [traced]
     examples = [_example(tensor, sizes) for tensor in tensors]
-    if examples and not any(example is None for example in examples):
-        node.meta["device"] = tensors[0].device
+    given = [tensor for tensor in tensors if tensor is not None]  # a gradient that is not wanted is None
+    if given and sum(example is not None for example in examples) == len(given):
+        node.meta["device"] = given[0].device
         node.meta["example"] = tuple(examples) if is_several else examples[0]
 
 

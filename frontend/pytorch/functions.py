@@ -32,6 +32,12 @@ def _expm1(x: Symbol) -> Symbol:
     return x.elu().where(x <= 0, -x.exp() * (-x).elu())
 
 
+def _log1p(x: Symbol) -> Symbol:
+    """log(1 + x). Dividing by what was really added to 1 restores the digits of a small x."""
+    rounded = x + 1
+    return x.where(rounded.eq(1) | x.eq(math.inf), rounded.log() * (x / (rounded - 1)))
+
+
 def _elu(x: Symbol, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Symbol:
     return _times(x.elu(alpha) if input_scale == 1 else x.where(x > 0, _expm1(x * input_scale) * alpha), scale)
 
@@ -57,6 +63,8 @@ POINTWISE: Table = {
     **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), lambda x, y: x * y),
     **dict.fromkeys((aten.div.Tensor, aten.div.Scalar), lambda x, y: x / y),
     aten.expm1.default: _expm1,
+    aten.log1p.default: _log1p,
+    **dict.fromkeys((aten.sgn.default, aten.sign.default), lambda x: (x > 0) * 1.0 - (x < 0)),
     aten.pow.Tensor_Scalar: _power,
     # In torch a NaN operand wins, and tridnn's own minimum and maximum drop it.
     aten.maximum.default: lambda x, y: x.where((x > y) | x.ne(x), y),
@@ -76,8 +84,8 @@ POINTWISE: Table = {
 }
 
 
-def _windows(
-    x: Symbol,
+def windows(
+    x_shape: Sequence[int],
     kernel: Sequence[int],
     stride: Sequence[int],
     padding: int | Sequence[int],
@@ -85,10 +93,10 @@ def _windows(
     dilation: int | Sequence[int] = 1,
 ) -> tuple[list[int], list[int], list[tuple[int, int]]]:
     """The window, the stride and the padding pairs. Under `ceil_mode` the last window hangs over into more padding."""
-    window, steps, pads = (each_axis(value, len(x.shape) - 2) for value in (kernel, stride or kernel, padding))
+    window, steps, pads = (each_axis(value, len(x_shape) - 2) for value in (kernel, stride or kernel, padding))
     gaps = each_axis(dilation, len(window))
     pairs = []
-    for size, taps, step, pad, gap in zip(x.shape[2:], window, steps, pads, gaps, strict=True):
+    for size, taps, step, pad, gap in zip(x_shape[2:], window, steps, pads, gaps, strict=True):
         last_start = size + 2 * pad - ((taps - 1) * gap + 1)
         overhang = -last_start % step if ceil_mode else 0
         starts_inside = last_start + overhang < size + pad
@@ -104,7 +112,7 @@ def _max_pool(
     dilation: int | Sequence[int] = 1,
     ceil_mode: bool = False,
 ) -> Symbol:
-    window, steps, pairs = _windows(x, kernel, stride, padding, ceil_mode, dilation)
+    window, steps, pairs = windows(x.shape, kernel, stride, padding, ceil_mode, dilation)
     return x.max_pool(window, steps, pairs, each_axis(dilation, len(window)))
 
 
@@ -117,7 +125,7 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Symbol:
-    window, steps, pairs = _windows(x, kernel, stride, padding, ceil_mode)
+    window, steps, pairs = windows(x.shape, kernel, stride, padding, ceil_mode)
     if divisor_override is not None:
         return x.avg_pool(window, steps, pairs) * (math.prod(window) / divisor_override)
     counts_padding = count_include_pad and any(before for before, _ in pairs)

@@ -45,6 +45,8 @@ class Policy:
     """Inputs whose values never change. All that follows from them is computed once, and held."""
     unpinned: Set[int] = frozenset()
     """Outputs that need not have the strides that torch gives them."""
+    has_any_strides: bool = False
+    """Whether the inputs may have other strides than they were traced with, as a forward pass's unpinned outputs do."""
     names: Mapping[int, str] = field(default_factory=dict)
     """What messages call the inputs."""
     tune: bool = False
@@ -89,6 +91,8 @@ class Imported:
         placeholders = graph.find_nodes(op="placeholder")
         for index, name in policy.names.items():
             placeholders[index].meta["name"] = name
+        for node in placeholders if policy.has_any_strides else ():
+            node.meta["is_saved"] = True
         sized = set(filter(free_batch.takes_batch_size, graph.nodes)) if has_free_batch else set()
         constants = constants_of(graph, {placeholders[index] for index in policy.constants}, sized)
         weights = constants_of(graph, {placeholders[index] for index in (*policy.weights, *policy.constants)}, sized)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
@@ -29,7 +30,10 @@ def refusal(node: Node) -> str | None:
     nodes = (node, *node.all_input_nodes)
     if not all("example" in tensor.meta for tensor in nodes):
         return "it depends on a size or a number that only the data decides, or on a tensor that is not strided"
-    examples, devices = [e for each in nodes for e in _examples(each)], {each.meta["device"] for each in nodes}
+    examples, devices = (
+        [e for each in nodes for e in _examples(each) if e is not None],
+        {each.meta["device"] for each in nodes},
+    )
     if other := next((example.dtype for example in examples if example.dtype not in _TYPES), None):
         return f"it involves {other}, which tridnn does not take"
     if not all(example.numel() for example in examples):
@@ -67,11 +71,12 @@ def lowered(node: Node, builder: ViewBuilder, value_of: Callable[[Node], Result]
     builder.current_name = tensor_name(node)
     result = RULES[node.target](*arguments, **options)
     if isinstance(result, tuple):
-        return tuple(_like(value, example) for value, example in zip(result, _examples(node), strict=True))
+        pairs = zip(result, _examples(node), strict=True)
+        return tuple(None if value is None or example is None else _like(value, example) for value, example in pairs)
     return _like(result, node.meta["example"])
 
 
-def _examples(node: Node) -> tuple[torch.Tensor, ...]:
+def _examples(node: Node) -> tuple[Any, ...]:
     example = node.meta["example"]
     return example if isinstance(example, tuple) else (example,)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from ...ops.runtime.torch_private import argument_names
+from ...ops.runtime.torch_private import argument_names, mutates_arguments
 
 
 def is_operator(node: Node) -> bool:
@@ -24,6 +24,13 @@ def is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
 
 
+def writes_input(node: Node) -> bool:
+    """Whether it is one of the calls at the end of a functional graph that put new values into its inputs."""
+    written = node.args[0] if node.op == "call_function" and node.args else None
+    first = written[0] if isinstance(written, list) and written else written
+    return isinstance(first, Node) and first.op == "placeholder" and mutates_arguments(node.target)
+
+
 def operator_name(node: Node) -> str:
     packet = getattr(node.target, "overloadpacket", node.target)
     namespace = getattr(node.target, "namespace", "aten")
@@ -37,7 +44,8 @@ def named_arguments(node: Node) -> dict[str, Any]:
 
 def layer_name(node: Node) -> str:
     """The path of the module whose code made the call, such as `layer1.0.conv1`. It is empty for the model itself."""
-    path, _ = next(reversed((node.meta.get("nn_module_stack") or {"": ("", None)}).values()))
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {"": ("", None)}
+    path, _ = next(reversed(stack.values()))
     path = re.sub(r"^.*?[LG]\['\w+'\]|\._modules|\.?_orig_mod", "", path)
     return ".".join(re.findall(r"[\w-]+", path))
 

@@ -20,7 +20,7 @@ def conv(
     w: Tensor,
     bias: Tensor | None = None,
     stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] = 0,
+    padding: int | Sequence[int] | str = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
     *,
@@ -28,7 +28,23 @@ def conv(
     activation: str = "none",
 ) -> Tensor:
     """activation(convolution + bias + residual) in one plan, over one to three spatial axes."""
+    if isinstance(padding, str):
+        x, padding = _padded_by_name(x, w, Geometry.of(x.ndim - 2, stride, 0, dilation, groups), padding)
     return _conv(x, w, bias, residual, *Geometry.of(x.ndim - 2, stride, padding, dilation, groups), activation)
+
+
+def _padded_by_name(x: Tensor, w: Tensor, geometry: Geometry, name: str) -> tuple[Tensor, list[int]]:
+    """x and the padding on each side. As in torch, x gets the odd zero that an even filter needs, at its end."""
+    if name == "valid":
+        return x, [0]
+    if name != "same":
+        raise BadParamError(f"padding is {name!r}, expected numbers, 'same' or 'valid'")
+    if any(step != 1 for step in geometry.stride):
+        raise BadParamError(f"padding is 'same', which needs a stride of 1, and the stride is {list(geometry.stride)}")
+    totals = [(taps - 1) * gap for taps, gap in zip(w.shape[2:], geometry.dilation, strict=False)]
+    if any(total % 2 for total in totals):
+        x = torch.nn.functional.pad(x, [width for total in reversed(totals) for width in (0, total % 2)])
+    return x, [total // 2 for total in totals]
 
 
 def conv_transpose(
@@ -39,10 +55,19 @@ def conv_transpose(
     output_padding: int | Sequence[int] = 0,
     groups: int = 1,
     dilation: int | Sequence[int] = 1,
+    *,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.conv_transpose2d` and its siblings, without the bias."""
+    """As `torch.nn.functional.conv_transpose2d` and its siblings, except that the bias is given by keyword."""
+    if stride is None or (isinstance(stride, Tensor) and stride.is_floating_point()):
+        raise BadParamError("conv_transpose's third argument is the stride, where torch has the bias; pass bias=")
     geometry = Geometry.of(x.ndim - 2, stride, padding, dilation, groups)
-    return _data_gradient(x, w, geometry.transposed_shape(x.shape, w.shape, output_padding), *geometry)
+    y = _data_gradient(x, w, geometry.transposed_shape(x.shape, w.shape, output_padding), *geometry)
+    if bias is None:
+        return y
+    if bias.shape != y.shape[1:2]:
+        raise BadParamError(f"the bias has shape {list(bias.shape)}, expected {list(y.shape[1:2])}")
+    return y + bias.to(y.dtype).view(-1, *[1] * (y.ndim - 2))
 
 
 def softmax(x: Tensor, axis: int = -1, log: bool = False) -> Tensor:

@@ -18,13 +18,13 @@ from ...ops.passes.stand_in import STAND_IN, follows_batch
 from ...ops.runtime.torch_private import without_dispatch_modes
 from . import free_batch
 from .lowering import refusal
-from .nodes import ancestors, is_operator, is_repeatable, is_view, operator_name, with_strides
+from .nodes import ancestors, is_operator, is_repeatable, is_view, operator_name, with_strides, writes_input
 from .region import Region, Setting
 from .reports import Placement
 from .rules import FREE, MOVING, RESAMPLING
 
 aten = torch.ops.aten
-_STRIDE_BLIND = ("cat", "constant_pad_nd", "max_pool2d")
+_STRIDE_BLIND = ("cat", "constant_pad_nd", "max_pool2d", "copy_", "_foreach_copy_")
 _READS_MEMORY = "as_strided reads the memory behind it, which only torch is sure to lay out as in an eager call"
 
 
@@ -66,7 +66,8 @@ def cut(graph: Graph, setting: Setting, unpinned_outputs: Set[int]) -> Cut:
     program = _program(theirs, stages, regions, pinned - eager)
     if setting.has_free_batch:
         _scale_with_batch(program)
-    listed = (node for node in varying if is_operator(node) and (refusals[node] or node.target not in FREE))
+    computing = (node for node in varying if is_operator(node) and not (writes_input(node) or "is_seed" in node.meta))
+    listed = (node for node in computing if refusals[node] or node.target not in FREE)
     placements = [Placement.of(node, refusals[node]) for node in listed]
     in_order = [region for stage in sorted(regions) for region in regions[stage]]
     return Cut(GraphModule(setting.module, program), in_order, placements)
@@ -92,7 +93,8 @@ def _floating(taken: Sequence[Node], weights: Set[Node]) -> set[Node]:
     for node in reversed(taken):
         is_hidden = all(user in hidden or (user in is_ours and user not in floating) for user in node.users)
         is_our_copy = node.target is aten.clone.default and is_ours[node] and not is_hidden
-        if (node.target in FREE and not is_our_copy) or (is_hidden and node in weights):
+        is_our_result = node.target is operator.getitem and node.all_input_nodes[0].target not in FREE
+        if (node.target in FREE and not (is_our_copy or is_our_result)) or (is_hidden and node in weights):
             floating.add(node)
         if is_hidden:
             hidden.add(node)
@@ -112,7 +114,10 @@ def _stages(graph: Graph, ours: Set[Node], floating: Set[Node]) -> dict[Node, in
             if node.op == "output" or (node.op == "call_function" and not is_repeatable(node)):
                 stage = ordered = max(stage, ordered)  # random numbers, for one, are drawn in the model's order
         stages[node] = stage
-    stages[graph.output_node()] = max(stages.values()) + 1
+    last = max(stages.values()) + 1
+    for node in graph.nodes:
+        if node.op == "output" or writes_input(node):  # after all that read the old values
+            stages[node] = last
     return stages
 
 
@@ -175,7 +180,11 @@ def _program(
         example = node.meta.get("example")
         if node.target in (aten.view.default, aten._unsafe_view.default):
             copies[node].target = aten.reshape.default  # its input may not have the strides that it was traced with
-        elif node in pinned and node.op == "call_function" and isinstance(example, torch.Tensor):
+        elif (
+            node in pinned
+            and isinstance(example, torch.Tensor)
+            and (node.op == "call_function" or "is_saved" in node.meta)
+        ):
             copies[node] = program.call_function(with_strides, (copies[node], example.stride()))
     program.eliminate_dead_code()
     return program

@@ -1,6 +1,7 @@
 """Simplify a concrete graph."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +11,13 @@ from torch.fx import Graph, Node
 
 from ...layouts import Layout
 from .attention import SEEDS, Operands, Settings, attention_result
-from .nodes import named_arguments
+from .nodes import named_arguments, writes_input
 
 aten = torch.ops.aten
 RUNNING_NORM = aten._native_batch_norm_legit_no_training.default
 _BATCH_NORM = aten.batch_norm.default
 _FLASH = aten._scaled_dot_product_flash_attention.default
-_ATTENTION_KERNELS = (
+ATTENTION_KERNELS = (
     _FLASH,
     aten._scaled_dot_product_flash_attention_for_cpu.default,
     aten._scaled_dot_product_efficient_attention.default,
@@ -82,31 +83,48 @@ def drop_idle_restriding(graph: Graph) -> None:
                 node.target, node.args = aten.alias.default, (source,)
 
 
+def attention_arguments(node: Node, q: Tensor) -> tuple[Operands, Settings]:
+    """What a call of one of torch's fused kernels is to tridnn's operator, but for a seed. `q` is an example."""
+    given = named_arguments(node)
+    operands = Operands(given["query"], given["key"], given["value"], given.get("attn_mask", given.get("attn_bias")))
+    scale = int(q.shape[3]) ** -0.5 if given.get("scale") is None else given["scale"]
+    right_bound, bottom_right = 0 if given.get("is_causal") else None, node.target is _FLASH
+    return operands, Settings(scale, bottom_right, None, right_bound, False, given.get("dropout_p", 0.0))
+
+
 def join_attention(graph: Graph) -> None:
     """Replace each of torch's fused attention kernels by one call with one result, if only that is read.
 
     It is torch's public call where that can say the same, and otherwise tridnn's, with a seed that torch draws.
     """
     for node in list(graph.nodes):
-        if node.target in _ATTENTION_KERNELS and (first := _only_result(node)):
-            given = named_arguments(node)
-            q, k, v = given["query"], given["key"], given["value"]
-            examples = [x.meta.get("example") for x in (q, k, v)]
-            if any(example is None for example in examples):
+        if node.target in ATTENTION_KERNELS and (first := _only_result(node)):
+            if not all("example" in source.meta for source in node.all_input_nodes):
                 continue
-            (_, heads, queries, size), (_, k_heads, keys, _) = examples[0].shape, examples[1].shape
-            bias, scale = given.get("attn_mask", given.get("attn_bias")), given.get("scale")
-            is_causal, dropout = given.get("is_causal", False), given.get("dropout_p", 0.0)
-            bottom_right = is_causal and node.target is _FLASH and queries != keys
-            if dropout or bottom_right:
-                operands = Operands(q, k, v, bias, seed=_seed_before(node, q) if dropout else None)
-                scale, right_bound = size**-0.5 if scale is None else scale, 0 if is_causal else None
-                first.target = attention_result
-                first.args = (*operands, *Settings(scale, bottom_right, None, right_bound, False, dropout))
+            q, k = (named_arguments(node)[name].meta["example"] for name in ("query", "key"))
+            operands, settings = attention_arguments(node, q)
+            is_causal = settings.right_bound == 0
+            if settings.dropout or (is_causal and settings.bottom_right and q.shape[2] != k.shape[2]):
+                seed = _seed_before(node, operands.q) if settings.dropout else None
+                first.target, first.args = attention_result, (*operands._replace(seed=seed), *settings)
             else:
-                first.target, first.args = aten.scaled_dot_product_attention.default, (q, k, v, bias, 0.0, is_causal)
-                first.kwargs = {"scale": scale, "enable_gqa": heads != k_heads}
+                first.target, first.args = aten.scaled_dot_product_attention.default, (*operands[:4], 0.0, is_causal)
+                first.kwargs = {"scale": settings.scale, "enable_gqa": q.shape[1] != k.shape[1]}
             _drop_for(first, node)
+
+
+def gather_copies(graph: Graph) -> None:
+    """Put new values into the inputs, such as running statistics, with one call for each type and device."""
+    alike: dict[tuple[Any, ...], list[Node]] = defaultdict(list)
+    for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        if writes_input(node) and not node.users and "example" in node.meta:
+            alike[node.meta["example"].dtype, node.meta["device"]].append(node)
+    for *earlier, last in alike.values():
+        if earlier:
+            last.target, last.meta = aten._foreach_copy_.default, {}
+            last.args = tuple([node.args[position] for node in (*earlier, last)] for position in (0, 1))
+            for node in earlier:
+                graph.erase_node(node)
 
 
 def _seed_before(node: Node, like: Node) -> Node:

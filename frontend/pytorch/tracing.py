@@ -12,13 +12,20 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ...ops.runtime.torch_private import aot_autograd, traced_as
+from ...ops.runtime.torch_private import aot_autograd, shaped_by, traced_as
+from .fusion import empty_image
 
 aten = torch.ops.aten
 
 _NEAREST = [f"{name}{count}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for count in (1, 2, 3)]
 _SMOOTH = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"]
 _OTHERS = ["hardshrink", "softshrink", "multi_margin_loss", "multilabel_margin_loss_forward"]
+_LOSSES = ["mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"]
+_DECOMPOSED = [
+    *(getattr(aten, f"{name}{direction}") for name in _LOSSES for direction in ("", "_backward")),
+    *(aten._fused_rms_norm, aten._fused_rms_norm_backward, aten._prelu_kernel_backward),
+    *(aten.binary_cross_entropy_with_logits, aten.log_sigmoid_forward, aten.log_sigmoid_backward),
+]
 
 
 @torch.library.custom_op("tridnn::pad_circular", mutates_args=())
@@ -43,6 +50,11 @@ def _upsample_to_sizes(operator: Any, x: Tensor, sizes: Sequence[int] | None, *r
     if isinstance(x.shape[0], int) and x.shape[0] == 0:  # torch cannot trace every mode on an empty batch
         return x.reshape(*x.shape[:2], *sizes).clone()
     return operator(x, sizes, *align_corners, *(scales or ()))
+
+
+def _upsampling_gradient(dy: Tensor, _: object, x_shape: Sequence[int], *options: object) -> Tensor:
+    """An empty result. torch's own function for most modes cannot take symbolic sizes."""
+    return empty_image(x_shape, dy)
 
 
 def _substitutes() -> dict[Any, Callable[..., Any] | None]:
@@ -71,8 +83,9 @@ def _whole_circular_padding(module: GraphModule) -> None:
 def traced(module: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     """What AOTAutograd makes of Dynamo's graph, with these options, which name the compilers for the ATen graphs."""
     _whole_circular_padding(module)
-    with traced_as(_substitutes()):
-        return aot_autograd(decomposed=[aten._fused_rms_norm], **options)(module, example_inputs)
+    gradients = [getattr(aten, f"{name}_backward").default for name in (*_NEAREST, *_SMOOTH)]
+    with traced_as(_substitutes()), shaped_by(_upsampling_gradient, gradients):
+        return aot_autograd(decomposed=_DECOMPOSED, **options)(module, example_inputs)
 
 
 def inference_graph(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:

@@ -170,9 +170,14 @@ class Value:
         return replace(self, base=result)
 
 
-Result = Value | tuple[Value, ...]
+Result = Value | tuple[Value | None, ...]
 Rule = Callable[..., Any]
 Rules = dict[Any, Rule]
+
+
+def exact(symbol: Symbol) -> Value:
+    """A value that torch does not have, and that is never rounded."""
+    return Value.of(symbol, symbol.tensor.data_type.dtype)
 
 
 def on_symbol(function: Callable[..., Symbol]) -> Rule:

@@ -44,15 +44,15 @@ def decode_with_groups(
 ) -> tuple[tuple[Choice, ...], tuple[Group, ...]]:
     """The choices for a graph's `groups`, and those groups.
 
-    tridnn 0.1.0 did not recognise attention. Its choices for a graph that spells some out come with the groups it had.
+    tridnn 0.1.0 fused less, and did not recognise attention. Choices that it made come with the groups that it had.
     """
     try:
         return decode_choices(value, groups, device), groups
     except Error:
-        unfused = partition(graph)
-        if unfused == groups or len(unfused) != len(document.array(value, "choices")):
+        earlier = partition(graph, as_in_first_release=True)
+        if earlier == groups or len(earlier) != len(document.array(value, "choices")):
             raise
-        return decode_choices(value, unfused, device), unfused
+        return decode_choices(value, earlier, device), earlier
 
 
 def parse_tag(tag: str) -> list[dict[str, Any]]:

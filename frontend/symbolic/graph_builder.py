@@ -208,10 +208,12 @@ def _tidied(operations: Sequence[Operation]) -> list[Operation]:
 def _absorbs_copy(operation: Operation, port: str, reader: Operation) -> bool:
     """Whether `reader` only copies a late result at `port` to an output, which `operation` can write itself."""
     tensor = operation.ports[port]
-    if not isinstance(reader, Pointwise) or not reader.is_copy or reader.x != tensor or reader.y.is_virtual:
+    if not isinstance(reader, Pointwise) or not reader.is_copy or reader.x != tensor or not tensor.is_virtual:
+        return False
+    if isinstance(operation, Attention):
+        return port != operation.written[0]
+    if reader.y.is_virtual:
         return False
     if isinstance(operation, ResampleForward) and port == "idx":
         return reader.y.data_type is tensor.data_type
-    if isinstance(operation, Attention):
-        return port != operation.written[0]
     return isinstance(operation, Reduction | GenStats)

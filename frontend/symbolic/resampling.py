@@ -91,6 +91,10 @@ class ResampleMethods(SymbolCore):
     ) -> Self:
         return self._backward(self._pooling(_average(count_include_pad), x_shape, window, stride, padding), x_shape)
 
+    def adaptive_avg_pool_backward(self, x_shape: Sequence[int]) -> Self:
+        _spatial_count(fields.integers(x_shape, "x_shape", least=1))
+        return self._backward(self._described(ResampleMode.AVGPOOL_EXCLUDE_PADDING).set_adaptive().build(), x_shape)
+
     def interpolate_backward(
         self,
         x_shape: Sequence[int],

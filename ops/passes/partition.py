@@ -41,12 +41,13 @@ _LONGEST_PROLOGUE = 8  # operations; they are repeated for every tile and tap th
 _LONGEST_REPEAT = 16  # floating operations; the results of more are kept for later groups that need them
 FULL_GROUP = 128  # operations, after which a group takes no more and floating work goes to memory
 _AFFINE = (PointwiseMode.IDENTITY, PointwiseMode.MUL, PointwiseMode.ADD)
+_LONG_COLUMN = 4096  # terms of a sum over the pixels, which then takes a launch apart from what uses it
 _LOOK_BACK = 4  # groups, in the search for one that can take more work
 
 
-def partition(graph: Graph) -> tuple[Group, ...]:
-    """The fusion groups of a graph, in the order in which they run."""
-    return _Partitioner(primitives(graph)).groups()
+def partition(graph: Graph, as_in_first_release: bool = False) -> tuple[Group, ...]:
+    """The fusion groups of a graph, in the order in which they run. Plans that tridnn 0.1.0 saved name its groups."""
+    return _Partitioner(primitives(graph), math.inf if as_in_first_release else _LONG_COLUMN).groups()
 
 
 @dataclass
@@ -72,8 +73,8 @@ class _Partitioner:
     A tensor's stage is 2g while it is in the registers of group g, and 2g + 1 if g must finish first.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, long_column: float) -> None:
+        self.graph, self.long_column = graph, long_column
         self.drafts: list[_Draft] = []
         self.home: dict[int, int] = {}  # the group that stores a tensor, if it is stored
         self.stage: dict[int, int] = {}
@@ -81,6 +82,7 @@ class _Partitioner:
         self.depends_on: dict[int, set[int]] = {}  # for a floating tensor, at least the floating work behind it
         self.widest_use = _widest_uses(graph)
         self.read_by_pointwise_alone = _read_by_pointwise_alone(graph)
+        self.centres = _centres(graph)
         self.closed = 0  # the number of groups that take no more work
 
     def groups(self) -> tuple[Group, ...]:
@@ -190,6 +192,7 @@ class _Partitioner:
         """Whether an anchor's epilogue can take a reduction, and should.
 
         A result that is broadcast back over its source, as in a softmax, does better in one kernel with that work.
+        That does not hold for long sums over the pixels, as a batch norm's, unless they start a variance.
         """
         if not (draft.anchor and draft.anchor.bands and draft.domain == reduction.x.shape and draft.has_room):
             return False
@@ -197,7 +200,11 @@ class _Partitioner:
             is_reduced = [reduction.y.shape[axis] == 1 for axis in band if draft.domain[axis] > 1]
             if any(is_reduced) and not all(is_reduced):
                 return False
-        return self.widest_use.get(reduction.y.id, 0) < math.prod(draft.domain)
+        size = math.prod(draft.domain)
+        keeps_channels = any(reduction.y.shape[axis] > 1 for axis in draft.anchor.bands[-1])
+        if keeps_channels and size >= self.long_column * reduction.y.packed_element_count:
+            return reduction.y.id not in self.centres
+        return self.widest_use.get(reduction.y.id, 0) < size
 
     def is_another_view(self, tensor: Tensor) -> bool:
         """Whether a result is read in another arrangement than it was written, which takes a trip through memory."""
@@ -307,6 +314,17 @@ def _widest_uses(graph: Graph) -> dict[int, int]:
             for tensor in operation.inputs:
                 widest[tensor.id] = max(size, widest.get(tensor.id, 0))
     return widest
+
+
+def _centres(graph: Graph) -> set[int]:
+    """The ids of the reductions' results that are subtracted from their own terms."""
+    found = set()
+    for operation in graph.operations:
+        if isinstance(operation, Pointwise) and operation.desc.mode is PointwiseMode.SUB and operation.b:
+            centre = graph.writers.get(operation.b.id)
+            if isinstance(centre, Reduce) and centre.x.id == operation.x.id:
+                found.add(centre.y.id)
+    return found
 
 
 def _read_by_pointwise_alone(graph: Graph) -> set[int]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves as tree_leaves
 
 
 def _public_raw_stream(index: int) -> int:
@@ -45,6 +46,13 @@ def aot_autograd(decomposed: Sequence[Any], **options: Any) -> Callable[..., Any
     return aot_autograd(decompositions=get_decompositions(decomposed), **options)
 
 
+def min_cut_partition(joint: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
+    """The forward and the backward graph of a joint one, cut so that the first saves the fewest bytes."""
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    return min_cut_rematerialization_partition(joint, inputs, **options)
+
+
 @contextlib.contextmanager
 def traced_as(substitutes: Mapping[Any, Callable[..., Any] | None]) -> Iterator[None]:
     """Set aside the decompositions that torch's tracer has for these operators, for a function or for none."""
@@ -64,6 +72,21 @@ def traced_as(substitutes: Mapping[Any, Callable[..., Any] | None]) -> Iterator[
     finally:
         for operator, kernels in originals.items():
             install(operator, kernels)
+
+
+@contextlib.contextmanager
+def shaped_by(function: Callable[..., Any], operators: Iterable[Any]) -> Iterator[None]:
+    """Give torch's tracer this function for the results of those operators that have no such function in Python."""
+    meta = torch._C.DispatchKey.Meta
+    lacking = [operator for operator in operators if meta not in operator.py_kernels]
+    try:
+        for operator in lacking:
+            operator.py_impl(meta)(function)
+        yield
+    finally:
+        for operator in lacking:
+            operator.py_kernels.pop(meta, None)
+            operator._dispatch_cache.clear()
 
 
 def static_input_positions() -> Sequence[int]:
@@ -117,6 +140,10 @@ def is_fake(tensor: torch.Tensor) -> bool:
 def argument_names(operator: Any) -> list[str]:
     """Of one of `torch.ops`. Other functions have none."""
     return [argument.name for argument in operator._schema.arguments] if hasattr(operator, "_schema") else []
+
+
+def mutates_arguments(operator: Any) -> bool:
+    return hasattr(operator, "_schema") and operator._schema.is_mutable
 
 
 def is_dispatched(operator: Any) -> bool:

@@ -93,7 +93,8 @@ def test_compiled_it_still_clears_the_rows_that_no_sample_has(handle):
         return pytorch.attention(q, q, q, q_offsets=offsets, kv_offsets=offsets, max_queries=7, max_keys=7) + 1
 
     q, offsets = torch.randn(1, 2, 12, 8, device=handle.device), torch.tensor([0, 3, 10], device=handle.device)
-    assert operators(check(function, q, offsets).left) == ["attention_result"]
+    assert (compiled(function)(q, offsets)[:, :, 10:] == 1).all()
+    assert operators(pytorch.report(compiled(function), q, offsets).left) == ["attention_result"]
 
 
 @on_evaluator

@@ -7,11 +7,15 @@ declines by raising one of tridnn's errors, whose message becomes the reason in 
 from ..values import Rules
 from .attention import ATTENTION
 from .elementwise import ELEMENTWISE
+from .gradients import GRADIENTS
 from .integer import INTEGER
 from .layers import LAYERS
+from .losses import LOSSES
 from .movement import FREE, MOVING
+from .norm_gradients import NORM_GRADIENTS
 from .resampling import RESAMPLING
 
 RULES: Rules = {**FREE, **MOVING, **ELEMENTWISE, **RESAMPLING, **LAYERS, **ATTENTION, **INTEGER}
+RULES |= {**GRADIENTS, **NORM_GRADIENTS, **LOSSES}
 
 __all__ = ["ELEMENTWISE", "FREE", "MOVING", "RESAMPLING", "RULES"]

@@ -1,12 +1,13 @@
 """Rules for attention."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ....layouts.errors import NotSupportedError
 from ..attention import Operands, Settings, attention_result
-from ..values import Rules, Value
+from ..values import Rules, Value, exact
 
 
 def _attention(
@@ -28,16 +29,30 @@ def _attention(
     return Value.of(q.symbol.attention(k.symbol, v.symbol, **options), q.view.dtype)
 
 
-def _own_attention(*arguments: Any) -> Value:
-    count = len(Operands._fields)
-    symbols = {name: value.symbol for name, value in Operands(*arguments[:count]).given.items()}
-    if "q_offsets" in symbols:
+def _options(operands: Sequence[Value | None], settings: Sequence[Any]) -> dict[str, Any]:
+    """The arguments of tridnn's operators, as `Symbol.attention` takes them."""
+    symbols = {name: value.symbol for name, value in Operands(*operands).given.items()}
+    if symbols.keys() & {"q_offsets", "kv_offsets"}:
         raise NotSupportedError("over a ragged batch, its own operator first clears the rows that no sample has")
-    o = symbols.pop("q").attention(**symbols, **Settings(*arguments[count : count + len(Settings._fields)]).keywords)
-    return Value.of(o, arguments[0].view.dtype)
+    return symbols | Settings(*settings[: len(Settings._fields)]).keywords
+
+
+def _own_attention(*arguments: Any) -> tuple[Value, Value]:
+    options = _options(arguments[: len(Operands._fields)], arguments[len(Operands._fields) :])
+    o, stats = options.pop("q").attention(return_stats=True, **options)
+    return Value.of(o, arguments[0].view.dtype), exact(stats)
+
+
+def _own_gradients(
+    do: Value, o: Value, stats: Value, operands: Sequence[Any], wanted: Sequence[int], *settings: Any
+) -> tuple[Value, ...]:
+    gradients = do.symbol.attention_backward(o=o.symbol, stats=stats.symbol, **_options(operands, settings))
+    return tuple(Value.of(gradients[position], operands[position].view.dtype) for position in wanted)
 
 
 ATTENTION: Rules = {
     torch.ops.aten.scaled_dot_product_attention.default: _attention,
-    attention_result: _own_attention,
+    attention_result: lambda *arguments: _own_attention(*arguments)[0],
+    torch.ops.tridnn.attention.default: _own_attention,
+    torch.ops.tridnn.attention_backward.default: _own_gradients,
 }

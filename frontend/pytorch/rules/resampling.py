@@ -15,7 +15,7 @@ from ..values import Rule, Rules, Value, for_floats, on_symbol
 aten = torch.ops.aten
 
 
-def _batched(function: Callable[..., Symbol], spatial_axes: int) -> Rule:
+def batched_rule(function: Callable[..., Symbol], spatial_axes: int) -> Rule:
     """torch's pooling also takes a single image, without its batch axis."""
     rule = on_symbol(function)
 
@@ -27,15 +27,15 @@ def _batched(function: Callable[..., Symbol], spatial_axes: int) -> Rule:
     return batched
 
 
-def _source_steps(
-    x: Symbol, sizes: Sequence[int], scales: Sequence[float | None], short_cuts: Sequence[int] = (1,)
+def source_steps(
+    x_shape: Sequence[int], sizes: Sequence[int], scales: Sequence[float | None], short_cuts: Sequence[int] = (1,)
 ) -> list[float]:
     """The input pixels per output pixel along each axis, which follow a scale factor where there is one.
 
     Some of torch's kernels ignore the factor for an axis that grows exactly by one of `short_cuts`, and others do not.
     """
     steps = []
-    for old, new, scale in itertools.zip_longest(x.shape[2:], sizes, scales):
+    for old, new, scale in itertools.zip_longest(x_shape[2:], sizes, scales):
         if scale and scale != new / old and new / old in short_cuts:
             raise NotSupportedError(f"torch's kernels differ on a scale factor of {scale} that takes {old} to {new}")
         steps.append(1 / scale if scale else old / new)
@@ -44,7 +44,7 @@ def _source_steps(
 
 def _nearest(mode: str) -> Rule:
     def nearest(x: Symbol, sizes: Sequence[int], *scales: float | None) -> Symbol:
-        steps = _source_steps(x, sizes, scales, short_cuts=(1, 2) if mode == "nearest" else (1,))
+        steps = source_steps(x.shape, sizes, scales, short_cuts=(1, 2) if mode == "nearest" else (1,))
         return x.interpolate(sizes, mode, source_steps=steps)
 
     return on_symbol(nearest)
@@ -52,7 +52,7 @@ def _nearest(mode: str) -> Rule:
 
 def _smooth(mode: str) -> Rule:
     def smooth(x: Symbol, sizes: Sequence[int], align_corners: bool, *scales: float | None) -> Symbol:
-        steps = () if align_corners or not any(scales) else _source_steps(x, sizes, scales)
+        steps = () if align_corners or not any(scales) else source_steps(x.shape, sizes, scales)
         return x.interpolate(sizes, mode, align_corners=align_corners, source_steps=steps)
 
     return on_symbol(smooth)
@@ -64,8 +64,8 @@ _NEAREST: Rules = {
 }
 ANY_TYPE_RESAMPLING: Rules = {
     **_NEAREST,
-    **{op: _batched(function, int(op.overloadpacket.__name__[-2])) for op, function in WINDOWED.items()},
-    rewrite.adaptive_max_pool: lambda x, sizes: _batched(adaptive_max_pool, len(sizes))(x, sizes),
+    **{op: batched_rule(function, int(op.overloadpacket.__name__[-2])) for op, function in WINDOWED.items()},
+    rewrite.adaptive_max_pool: lambda x, sizes: batched_rule(adaptive_max_pool, len(sizes))(x, sizes),
     aten.upsample_linear1d.default: _smooth("linear"),
     aten.upsample_bilinear2d.default: _smooth("linear"),
     aten.upsample_trilinear3d.default: _smooth("linear"),
