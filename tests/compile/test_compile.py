@@ -554,3 +554,15 @@ def test_hopper_attention(compiler_process, engine, size, options):
     binaries = compiler_process.submit(compile_attention, operations, device.H100, engine).result()
     assert binaries
     assert all("wgmma.mma_async" in each.ptx and each.shared_bytes <= device.H100.shared_bytes for each in binaries)
+
+
+@needs_known_triton
+def test_no_tensor_map_starts_before_its_tensor():
+    """TMA touches a map's base address for a box that lies wholly outside, as one past a sample's length does."""
+    groups = partition(Graph.of(attention_passes(torch.half, 64, **LENGTHS)))
+    surveys = [selection.survey(group, device.H100) for group in groups]
+    choices = [min(survey.choices, key=lambda choice: choice.engine.portable) for survey in surveys]
+    launches = selection.program_for(groups, choices, device.H100).launches
+    maps = [leaf for launch in launches for leaf in launch.leaves if isinstance(leaf, TensorMap)]
+    assert any(len(each.shape) == 5 for each in maps)
+    assert all(each.tensor.offset >= 0 for each in maps)

@@ -102,7 +102,7 @@ def test_compiled_it_still_clears_the_rows_that_no_sample_has(handle):
 def test_a_softmax_between_linear_layers_still_takes_any_batch(tmp_path):
     model, x = nn.Sequential(nn.Linear(32, 10), nn.Softmax(-1), nn.Linear(10, 32)).eval(), torch.randn(3, 32)
     pytorch.export(model, x, tmp_path / "router.bundle", batch=(2, 4))
-    torch.testing.assert_close(pytorch.load(tmp_path / "router.bundle")(x[:2]), model(x[:2]))
+    torch.testing.assert_close(pytorch.load(tmp_path / "router.bundle", device="cpu")(x[:2]), model(x[:2]))
 
 
 @on_evaluator

@@ -11,6 +11,7 @@ from support.graphs import configured, operation, pointwise, tensor
 
 import tridnn.frontend as fe
 
+MOST_SCORES = 4_000_000  # the reference holds about a kilobyte for each
 HEAD_SIZES = (1, 8, 16, 24, 32, 40, 64, 64, 80, 128, 128, 256, 300, 512)
 
 
@@ -236,7 +237,7 @@ def _drawn(layer, may_page):
     k_size = layer.choice(sizes)
     v_size = layer.choice([k_size, k_size, layer.choice(sizes)])
     batch, heads = layer.choice([1, 2, 3, 7]), layer.choice([1, 2, 3, 6, 8])
-    longest = math.isqrt(4 * layer.size.elements // (batch * heads))
+    longest = math.isqrt(min(4 * layer.size.elements, MOST_SCORES) // (batch * heads))
     queries, keys = (layer.choice([1, *layer.choices(range(2, longest + 1), k=5)]) for _ in range(2))
     require(batch * heads * max(queries, keys) * max(k_size, v_size) <= 4 * layer.size.elements)
     k_heads, paged = divisor(layer, heads), layer.choice([None, None, "k", "v"]) if may_page else None

@@ -1,7 +1,6 @@
 """How the Hopper kernels' tensors move by TMA."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import triton
 
@@ -11,7 +10,7 @@ from ...gemm.copies import channels_last, repack_microseconds
 from ...gemm.hopper.lowering import copy_operands
 from ...hopper.support import require_hopper
 from ...hopper.tma import TmaView, tma_view
-from ...ir.tensor import Scratch, Tensor
+from ...ir.tensor import VECTOR_BYTES, Scratch, Tensor
 from ...passes.group import Group
 from ...program.device import Device
 from ...program.launch import Launch, TensorMap
@@ -20,6 +19,8 @@ from ..problem import Attention
 CONSUMER_ROWS = 64
 """The rows of one consumer, which is a warpgroup."""
 OPERAND_BYTES = 2
+FAR, ADDRESS_UNIT = 2**30, VECTOR_BYTES // OPERAND_BYTES
+"""Of `_with_lengths`: its rows, and the elements in a step of its second axis."""
 _LARGEST_HEAD = 256
 
 
@@ -31,6 +32,8 @@ def require_supported(attention: Attention, device: Device) -> None:
         raise Declined(f"it takes head sizes up to {_LARGEST_HEAD}, and not {size}")
     if attention.page_tables:
         raise Declined("it loads whole blocks of keys, so it takes no pages")
+    if attention.has_lengths and max(x.nbytes for x in attention.ports.values()) >= FAR * VECTOR_BYTES:
+        raise Declined("with lengths, it takes tensors of less than 16 GiB")
 
 
 def head_block(tensor: Tensor) -> int:
@@ -64,9 +67,9 @@ class Operands:
         """For blocks of this many rows. Those past a sample's length read as zeros."""
         attention, view = self._attention, self._views[port]
         if port in ("k", "v") and (attention.seq_len_kv or attention.ragged_offset_kv):
-            view = _with_lengths(view, attention.keys)
+            view = _with_lengths(view)
         if port in ("q", "do") and (attention.seq_len_q or attention.ragged_offset_q):
-            view = _with_lengths(view, attention.queries)
+            view = _with_lengths(view)
         return _tensor_map(view, rows, head_block(view.tensor))
 
     def _read(self, operand: Tensor) -> tuple[Tensor, TmaView]:
@@ -88,11 +91,11 @@ def staged_result(results: Iterable[Tensor]) -> TmaView | None:
     return next((view for view in views if view and not view.lanes), None)
 
 
-def result_maps(view: TmaView | None, ragged_most: int | None) -> tuple[TensorMap, ...]:
-    """The map of a staged result, if there is one. In a ragged batch it has at most `ragged_most` rows of a sample."""
+def result_maps(view: TmaView | None, is_ragged: bool) -> tuple[TensorMap, ...]:
+    """The map of a staged result, if there is one."""
     if view is None:
         return ()
-    view = _with_lengths(view, ragged_most) if ragged_most else view
+    view = _with_lengths(view) if is_ragged else view
     return (_tensor_map(view, CONSUMER_ROWS, staged_columns(view.tensor), written=True),)
 
 
@@ -101,14 +104,15 @@ def _tensor_map(view: TmaView, rows: int, columns: int, written: bool = False) -
     return view.tensor_map(box, rows, columns, written=written)
 
 
-def _with_lengths(view: TmaView, most: int) -> TmaView:
-    """A view whose bounds check stops at a row that the kernel chooses, by a new second coordinate.
+def _with_lengths(view: TmaView) -> TmaView:
+    """A view whose bounds check stops at a row that the kernel chooses.
 
-    The view starts `most` rows before the tensor. Of a sample that has `length` rows and ends before the tensor's row
-    `end`, row i then has the coordinates `end` and `most - length + i`.
+    It has FAR rows, and row i of a sample with `length` rows is its row `FAR - length + i`. The second coordinate
+    moves the address on to that sample's end. The first is always FAR, and takes back FAR rows by overflowing 64 bits.
+    The view cannot simply start that much earlier: TMA touches its base address when a box lies wholly outside.
+
+    The first axis's extent tells the kernel the distance between samples.
     """
-    (batch, heads, rows, size), (batch_stride, head_stride, row_stride, _) = view.shape, view.strides
-    earlier = replace(view.tensor, buffer=view.tensor.storage, offset=view.tensor.offset - most * row_stride)
-    return TmaView(
-        earlier, (batch, rows + 1, heads, most, size), (batch_stride, row_stride, head_stride, row_stride, 1)
-    )
+    (_, heads, _, size), (batch_stride, head_stride, row_stride, _) = view.shape, view.strides
+    shape = (FAR + 1 + batch_stride // ADDRESS_UNIT, 2 * FAR - 1, heads, FAR, size)
+    return TmaView(view.tensor, shape, (2**64 // FAR - row_stride, ADDRESS_UNIT, head_stride, row_stride, 1))

@@ -22,9 +22,10 @@ from ...hopper.pipeline import (
 )
 from ...hopper.wgmma import as_matrix
 from ..scores import Sample, Span, diagonal_shift, load_sample
-from .operands import CONSUMER_ROWS
+from .operands import ADDRESS_UNIT, CONSUMER_ROWS, FAR
 
 ROWS = gl.constexpr(CONSUMER_ROWS)
+_FAR, _UNIT = gl.constexpr(FAR), gl.constexpr(ADDRESS_UNIT)
 FIRST, SECOND, THIRD = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 """The consumers."""
 
@@ -98,7 +99,9 @@ def origin_of(
 ) -> gl.tuple:
     """The coordinates of a block of rows. A map with five axes leaves out those from `count` on (`operands.py`)."""
     if len(tensor_map.block_type.shape) == 5:
-        origin = [span.sample, span.first + count, head, span.most - count + row, COLUMN]
+        sample_units, row_units = tensor_map.shape[0] - (_FAR + 1), (tensor_map.strides[3] // _UNIT).to(gl.int32)
+        end = span.sample * sample_units + (span.first + count) * row_units
+        origin = [_FAR, end, head, _FAR - count + row, COLUMN]
     else:
         origin = [span.sample, head, row, COLUMN]
     return origin

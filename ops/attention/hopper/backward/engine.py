@@ -102,13 +102,13 @@ def _lower_kernel(
         constants["STORE_DV" if port == "dv" else "STORE_DS"] = store
 
     own, walked = (("k", "v"), ("q", "do")) if P.keys_down else (("q", "do"), ("k", "v"))
-    ragged_most = attention.desc.max_seq_len_kv if P.keys_down else attention.desc.max_seq_len_q
+    is_ragged = (attention.ragged_offset_kv if P.keys_down else attention.ragged_offset_q) is not None
     arguments = (
         hooks.arguments.collected(),
         tuple(operands.tensor_map(port, CONSUMER_ROWS) for port in own[: 1 + P.sums_ds]),
         tuple(operands.tensor_map(port, G.block_n) for port in walked),
-        result_maps(plan.staged.get("dq") or plan.staged.get("dk"), ragged_most),
-        result_maps(plan.staged.get("dv"), ragged_most),
+        result_maps(plan.staged.get("dq") or plan.staged.get("dk"), is_ragged),
+        result_maps(plan.staged.get("dv"), is_ragged),
         Immediate(tiles),
         schedule,
     )

@@ -69,7 +69,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     }
     epilogue = hooks.epilogue((tiles * config.consumers, 1), device, scratch, [staged.tensor] if staged else [])
     maps = [operands.tensor_map("q", CONSUMER_ROWS), *(operands.tensor_map(port, G.block_n) for port in "kv")]
-    outputs = result_maps(staged, attention.desc.max_seq_len_q)
+    outputs = result_maps(staged, attention.ragged_offset_q is not None)
     main = Launch(
         hopper_attention_kernel,
         schedule.programs,
