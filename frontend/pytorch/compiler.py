@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 
 from ...layouts import fields
 from ...layouts.errors import BadParamError, NotSupportedError
+from ...ops.ir.graph import Graph
 from ...ops.runtime.torch_private import static_input_positions
 from ..core.shape_cache import ShapeCache, checked_capacity
 from ..planning.batch_plans import NeedsOneBatchSize
@@ -22,7 +23,7 @@ from .concrete import size_at, size_places
 from .free_batch import batch_symbol
 from .importer import Imported, Policy
 from .joint import forward_and_backward
-from .rewrite import RUNNING_NORM, gather_copies
+from .rewrite import RUNNING_NORM, gather_copies, stack_in_place
 from .tracing import traced
 
 _PLAIN_MODES = ("default", "reduce-overhead")  # an ordinary call has little overhead to reduce
@@ -155,7 +156,13 @@ class _Backward(_Compiled):
 
     def _policy(self, inputs: Sequence[Any]) -> Policy:
         weights = {index for index, node in enumerate(self._placeholders) if "is_weight" in node.meta}
-        return replace(self._shared_policy, weights=weights, has_any_strides=True)
+        passes = [*self._shared_policy.passes, lambda graph, _: stack_in_place(graph)]
+        return replace(self._shared_policy, weights=weights, has_any_strides=True, passes=passes, arrange=_as_recorded)
+
+
+def _as_recorded(graph: Graph) -> Graph:
+    """In torch's order. A graph's own puts all that a checkpoint computes again first, and so in memory at once."""
+    return Graph(tuple(sorted(graph.operations, key=lambda operation: min(y.id for y in operation.outputs))))
 
 
 def _parameters(inputs: Sequence[Any]) -> set[int]:

@@ -53,7 +53,7 @@ class Policy:
     passes: Sequence[Callable[[Graph, GraphModule], None]] = ()
     """What to do to the graph after `PASSES`. Each may add constants to the module."""
     arrange: Callable[[OperationGraph], OperationGraph] | None = None
-    """It gives a region's temporaries other layouts."""
+    """It gives a region's temporaries other layouts, or its operations another order."""
     max_shapes: int | None = None
     """The most batch sizes that keep their executors."""
     target: Handle | None = None

@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ...layouts.errors import Error
-from ...ops.runtime.torch_private import min_cut_partition, static_input_positions
+from ...ops.runtime.torch_private import min_cut_partition
 from ..core.handle import Handle
 from .attention import SEEDS, Operands
 from .fusion import each_axis
@@ -56,7 +56,7 @@ def forward_and_backward(joint: GraphModule, inputs: Any, **options: Any) -> tup
         _drop_unread_statistics(graph)
         _normalize_again(graph)
         graph.eliminate_dead_code()
-        _repeat_what_is_free(graph)
+        _repeat_what_is_free(graph, options.get("static_lifetime_input_indices") or ())
         joint.recompile()
     return min_cut_partition(joint, inputs, **options)
 
@@ -235,9 +235,12 @@ def _normalize_again(graph: Graph) -> None:
                 statistic.meta["is_weight"] = True
 
 
-def _repeat_what_is_free(graph: Graph) -> None:
-    """Save no view, and no weight in another type. The backward pass converts all its weights in one launch."""
-    inputs, static = graph.find_nodes(op="placeholder"), static_input_positions()
+def _repeat_what_is_free(graph: Graph, static: Sequence[int]) -> None:
+    """Save no view, and no weight in another type. The backward pass converts all its weights in one launch.
+
+    `static` has the positions of the parameters and buffers.
+    """
+    inputs = graph.find_nodes(op="placeholder")
     written = {node.args[0] for node in graph.nodes if writes_input(node)}
     weights = {inputs[position] for position in static} - written
     for node in weights:

@@ -2,7 +2,7 @@
 
 Operators run in stages, which take turns between torch and tridnn. Each goes to the earliest stage of its side that has
 its inputs, so the regions are as few and as large as they can be. A floating operator has no stage of its own: it is a
-view, or work on weights alone, and is repeated wherever it is needed.
+view, work on weights alone, or a batch norm that the backward pass applies again. It is repeated where it is needed.
 """
 
 import operator
@@ -17,6 +17,7 @@ from torch.fx.node import map_aggregate
 from ...ops.passes.stand_in import STAND_IN, follows_batch
 from ...ops.runtime.torch_private import without_dispatch_modes
 from . import free_batch
+from .joint_operators import normalized
 from .lowering import refusal
 from .nodes import ancestors, is_operator, is_repeatable, is_view, operator_name, with_strides, writes_input
 from .region import Region, Setting
@@ -94,7 +95,8 @@ def _floating(taken: Sequence[Node], weights: Set[Node]) -> set[Node]:
         is_hidden = all(user in hidden or (user in is_ours and user not in floating) for user in node.users)
         is_our_copy = node.target is aten.clone.default and is_ours[node] and not is_hidden
         is_our_result = node.target is operator.getitem and node.all_input_nodes[0].target not in FREE
-        if (node.target in FREE and not (is_our_copy or is_our_result)) or (is_hidden and node in weights):
+        is_repeated = node.target in FREE or node.target is normalized
+        if (is_repeated and not (is_our_copy or is_our_result)) or (is_hidden and node in weights):
             floating.add(node)
         if is_hidden:
             hidden.add(node)

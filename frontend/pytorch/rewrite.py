@@ -127,6 +127,26 @@ def gather_copies(graph: Graph) -> None:
                 graph.erase_node(node)
 
 
+def stack_in_place(graph: Graph) -> None:
+    """Permute a stack's parts and not the stack, so that it is made in the order that its reader wants.
+
+    The gradients of q, k and v reach that of their packed tensor this way.
+    """
+    for stack in graph.find_nodes(op="call_function", target=aten.stack.default):
+        parts, axis = named_arguments(stack)["tensors"], named_arguments(stack).get("dim", 0)
+        permute = next(iter(stack.users), stack)
+        if len(stack.users) == 1 and permute.target is aten.permute.default and "example" in permute.meta:
+            rank = permute.meta["example"].ndim
+            order, axis = [each % rank for each in permute.args[1]], axis % rank
+            own_order = [each - (each > axis) for each in order if each != axis]
+            with graph.inserting_before(permute):
+                permuted = [graph.call_function(aten.permute.default, (part, own_order)) for part in parts]
+            for node, part in zip(permuted, parts, strict=True):
+                node.meta = part.meta | {"example": part.meta["example"].permute(own_order)}
+            permute.target, permute.args = aten.stack.default, (permuted, order.index(axis))
+            graph.erase_node(stack)
+
+
 def _seed_before(node: Node, like: Node) -> Node:
     """A new call that draws a seed on the device of `like`."""
     with node.graph.inserting_before(node):

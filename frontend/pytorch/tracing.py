@@ -77,12 +77,22 @@ def _whole_circular_padding(module: GraphModule) -> None:
             if given.get("mode") == "circular" and result is not None and not result.requires_grad:
                 if all(isinstance(width, int) and width >= 0 for width in given["pad"]):
                     node.target, node.args, node.kwargs = pad_circular, (given["input"], list(given["pad"])), {}
-    module.recompile()
+
+
+def _whole_global_pooling(module: GraphModule) -> None:
+    """Where it needs a gradient. torch would follow a mean with an `as_strided`, whose gradient no plan can take."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.adaptive_avg_pool2d):
+        result = node.meta.get("example_value")
+        if result is not None and result.requires_grad and node.args:
+            if all(isinstance(size, int) and size == 1 for size in result.shape[-2:]):
+                node.target, node.args, node.kwargs = aten._adaptive_avg_pool2d.default, (node.args[0], [1, 1]), {}
 
 
 def traced(module: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     """What AOTAutograd makes of Dynamo's graph, with these options, which name the compilers for the ATen graphs."""
     _whole_circular_padding(module)
+    _whole_global_pooling(module)
+    module.recompile()
     gradients = [getattr(aten, f"{name}_backward").default for name in (*_NEAREST, *_SMOOTH)]
     with traced_as(_substitutes()), shaped_by(_upsampling_gradient, gradients):
         return aot_autograd(decomposed=_DECOMPOSED, **options)(module, example_inputs)

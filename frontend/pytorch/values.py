@@ -34,6 +34,8 @@ class ViewBuilder(GraphBuilder):
         """For each result, the most operations on a path to it that start a fusion group."""
         self.biased: dict[int, tuple[Value, Value]] = {}
         """The product and the bias that make a layer's result, for a batch norm that follows."""
+        self.widened: dict[int, Symbol] = {}
+        """The narrower float that each of these results is a copy of."""
         self.requirements: dict[int, str] = {}
         """The outputs that `require` added, with their messages."""
         self.current_name = "input"
@@ -120,6 +122,13 @@ class Value:
     def symbol(self) -> Symbol:
         """With torch's shape and type."""
         return self.builder.viewed(self.rounded().base, self.view)
+
+    @property
+    def narrowest(self) -> Symbol:
+        """As `symbol`, but from before any widening, so that a later group loads the fewer bytes."""
+        narrow = self.builder.widened.get(self.base.id)
+        is_usable = narrow is not None and narrow.tensor.layout == self.base.tensor.layout
+        return self.builder.viewed(narrow, self.view) if narrow is not None and is_usable else self.symbol
 
     @property
     def _order(self) -> tuple[int, ...]:

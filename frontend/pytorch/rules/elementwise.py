@@ -56,7 +56,10 @@ def converted(x: Value, dtype: torch.dtype) -> Value:
             x = pointwise(lambda symbol: symbol.ceil().where(symbol < 0, symbol.floor()), x)
         elif torch.promote_types(own, dtype) != dtype:
             raise NotSupportedError(f"it wraps {own} around into {dtype}")
-    return pointwise(lambda symbol: symbol.to(dtype), x).typed(dtype)
+    y = pointwise(lambda symbol: symbol.to(dtype), x).typed(dtype)
+    if own.is_floating_point and dtype == torch.float32 and own.itemsize < dtype.itemsize:
+        y.builder.widened[y.base.id] = x.base
+    return y
 
 
 def _common_type(*operands: Any) -> torch.dtype:

@@ -135,7 +135,10 @@ def _avg_pool(dy: Symbol, x: Value, kernel: Sequence[int], *options: Any) -> Sym
 
 
 def _adaptive_avg_pool(dy: Symbol, x: Value) -> Symbol:
-    return dy.adaptive_avg_pool_backward(dy.shape[:2] + x.shape[2 - len(dy.shape) :])
+    shape = dy.shape[:2] + x.shape[2 - len(dy.shape) :]
+    if max(dy.shape[2:]) == 1:
+        return (dy * (1 / math.prod(shape[2:]))).expand(shape)
+    return dy.adaptive_avg_pool_backward(shape)
 
 
 def _nearest(mode: str) -> Rule:

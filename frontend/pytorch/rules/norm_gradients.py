@@ -41,12 +41,12 @@ def _batch_norm(
 def _layer_norm(
     dy: Value, x: Value, shape: Sequence[int], mean: Value, inv_std: Value, gain: Value | None, *_: object
 ) -> tuple[Value, ...]:
-    rank, gradient = len(x.shape), dy.symbol
+    rank, gradient, rows = len(x.shape), dy.narrowest, x.narrowest
     leading, trailing = range(rank - len(shape)), range(rank - len(shape), rank)
 
     def standardised() -> Symbol:
         """The sums along the rows and those across them are in different groups, and each makes its own."""
-        return (x.symbol - mean.symbol) * inv_std.symbol
+        return (rows - mean.symbol) * inv_std.symbol
 
     normal = standardised()
     scaled = gradient if gain is None else gradient * gain.through(lambda view: view[(None,) * len(leading)]).symbol

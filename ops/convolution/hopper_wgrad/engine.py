@@ -24,6 +24,7 @@ from ..split_k import MOST_SPLIT_K_BYTES, check_split_k, reduce_split_k, split_b
 from .plan import OPERAND_BYTES, Config, KernelPlan, plan_kernel
 
 _KEPT = 6
+_WAVES = (1, 2, 3)  # of programs. More than one pay only where whole splits would leave many SMs idle
 _LEAST_BOXES = 4  # per split
 _LOADED_BYTES_PER_CYCLE = 48  # from L2 into one SM
 _PROGRAM_CYCLES = 3000  # to start a program and to store its sums
@@ -72,10 +73,11 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
             refusals.append(str(reason))
             continue
         most = min(unsplit.boxes // _LEAST_BOXES, MOST_SPLIT_K_BYTES // split_bytes(group))
-        config = tile._replace(splits=max(1, min(most, device.multiprocessors // unsplit.tiles)))
-        plan = plan_kernel(group, config, device)
-        unfused = any(map(group.prologue_of, plan.sources))
-        found.append(Candidate(config, _microseconds(group, plan, device), _notes(plan), unfused))
+        unfused, timed = any(map(group.prologue_of, unsplit.sources)), []
+        for splits in {max(1, min(most, waves * device.multiprocessors // unsplit.tiles)) for waves in _WAVES}:
+            plan = plan_kernel(group, config := tile._replace(splits=splits), device)
+            timed.append(Candidate(config, _microseconds(group, plan, device), _notes(plan), unfused))
+        found.append(min(timed, key=lambda candidate: candidate.microseconds))
     if not found:
         raise Declined(refusals[0])
     return sorted(found, key=lambda candidate: candidate.microseconds)[:_KEPT]
