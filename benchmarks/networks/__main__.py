@@ -18,7 +18,7 @@ import tridnn.frontend as fe
 
 from .. import saving
 from .agreement import PRETRAINED, agreement, photographs_in
-from .catalog import NETWORKS, network
+from .catalog import NETWORKS, TRAINED, network
 from .report import tables
 from .sides import INT8_SIDES, OURS, PEER, Job
 from .workers import Worker, WorkerError, as_built, running, started, stop
@@ -45,9 +45,11 @@ class Results:
         saving.replace(self.path, {**self._document, "rows": list(self.rows.values())})
 
     def check(self, job: Job, facts: dict[str, Any]) -> None:
-        line = f"error {facts['error']:.2g} against float32, where its yardstick has {facts['yardstick_error']:.2g}"
-        if "convolutions" in facts:
+        line = f"error {facts['error']:.2g}, where its yardstick has {facts['yardstick_error']:.2g}"
+        if "left_to_torch" in facts:
             line += f"; {facts['plans']} plan(s), {len(facts['left_to_torch'])} operator(s) left to torch"
+        if "peak_mib" in facts:
+            line += f"; a peak of {facts['peak_mib']:,} MiB"
         if "dense_convolutions" in facts:
             line += f"; {facts['plans']} plan(s), {len(facts['left_in_float'])} layer(s) left in float"
             line += (
@@ -85,9 +87,9 @@ def photographs(folder: str) -> list[Path]:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.networks", description=__doc__)
     add, names = parser.add_argument, f"by default {', '.join(NETWORKS)}; other names are torchvision's"
-    everything = list(map(network_and_batches, NETWORKS))
-    add("--networks", nargs="+", type=network_and_batches, default=everything, metavar="NAME[:BATCH]", help=names)
+    add("--networks", nargs="+", type=network_and_batches, metavar="NAME[:BATCH]", help=names)
     add("--sides", nargs="+", choices=SIDES, default=[OURS, PEER], help="int8 is a side for each layout")
+    add("--train", action="store_true", help=f"both passes under bf16 autocast, by default of {', '.join(TRAINED)}")
     add("--profile", action="store_true", help="save tridnn's kernels and their times, in fp16 and in int8")
     add("--size", type=int, help="the images' height and width, in the place of each network's own")
     add("--tune", action="store_true", help="after the untuned plans, tune and time again")
@@ -100,6 +102,9 @@ def parse_options() -> argparse.Namespace:
     add("--device", default="cuda", help="on cpu, tridnn runs its evaluator, whose times mean nothing")
     saving.add_output(parser)
     options = parser.parse_args()
+    options.networks = options.networks or list(map(network_and_batches, TRAINED if options.train else NETWORKS))
+    if options.train and (options.tune or "int8" in options.sides):
+        parser.error("--train goes with neither --tune nor the int8 sides")
     if options.agreement:
         if not (options.weights and options.weights.is_file()):
             parser.error("the agreement needs --weights, naming a file")
@@ -115,7 +120,7 @@ def jobs_for(options: argparse.Namespace) -> Iterator[Job]:
     cases = dict.fromkeys(itertools.chain.from_iterable(options.networks))
     sides = [side for name in SIDES if name in options.sides for side in SIDES[name]]
     for (model, batch), side in itertools.product(cases, sides):
-        yield Job(model, batch, side, options.size, options.device, options.tune, options.peer_mode)
+        yield Job(model, batch, side, options.size, options.device, options.tune, options.peer_mode, options.train)
 
 
 def build(workers: Sequence[Worker], seconds: float, results: Results) -> None:
@@ -217,7 +222,7 @@ def main() -> None:
     output = saving.new_file(options.output, "networks-")
     print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
 
-    results = Results(output, machine | {"size": options.size}, jobs)
+    results = Results(output, machine | {"size": options.size, "train": options.train}, jobs)
     if options.agreement:
         found = agreement(options.agreement, options.weights, options.calibration, options.photographs, options.device)
         results.add("agreement", f"{found['agreeing']} of {found['crops']} crops keep their top class", **found)

@@ -79,10 +79,13 @@ NETWORKS = {
     "efficientnet_b0": Network("EfficientNet-B0", lambda: _torchvision("efficientnet_b0")),
     "densenet121": Network("DenseNet-121", lambda: _torchvision("densenet121")),
     "convnext_tiny": Network("ConvNeXt-Tiny", lambda: _torchvision("convnext_tiny")),
+    "mobilenet_v2": Network("MobileNetV2", lambda: _torchvision("mobilenet_v2")),
     "mobilenet_v3_large": Network("MobileNetV3-Large", lambda: _torchvision("mobilenet_v3_large")),
     "regnet_y_1_6gf": Network("RegNetY-1.6GF", lambda: _torchvision("regnet_y_1_6gf")),
     "googlenet": Network("GoogLeNet", lambda: _torchvision("googlenet", aux_logits=False, init_weights=False)),
 }
+TRAINED = ("resnet50:128", "unet", "mobilenet_v2", "convnext_tiny", "vit_base_patch16_224")
+"""Those that `--train` runs by default."""
 
 
 def network(name: str) -> Network:

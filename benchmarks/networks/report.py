@@ -40,7 +40,7 @@ def _cases(rows: Sequence[Row], sides: Collection[str]) -> dict[tuple[str, int],
 
 
 def table(rows: Sequence[Row]) -> str:
-    """The fp16 sides, in microseconds."""
+    """The float sides, in microseconds."""
     cases = _cases(rows, (OURS, PEER))
     figures = [title for way in _TIMES for title in (f"tridnn {way}", f"Inductor {way}", f"Ratio {way}")]
     lines = [table_line(["Network", "Batch", "Plans", "Left to torch", *figures])]
@@ -60,6 +60,19 @@ def table(rows: Sequence[Row]) -> str:
             count = f" ({len(found)} of {len(cases)})" if len(found) < len(cases) else ""
             cells += ["", "", f"{summarize(found):.2f}{count}" if found else ""]
         lines.append(table_line(cells))
+    return "\n".join(lines)
+
+
+def memory_table(rows: Sequence[Row]) -> str:
+    """Of training: each side's peak, and the error of tridnn's worst gradient over eager's."""
+    titles = ["Network", "tridnn, MiB", "Inductor, MiB", "Ratio", "Worst gradient", "Repeats its bits"]
+    lines = [table_line(titles), "|---|--:|--:|--:|--:|---|"]
+    for (model, _), sides in _cases(rows, (OURS, PEER)).items():
+        ours, peer = sides.get(OURS, {}), sides.get(PEER, {})
+        if "peak_mib" in ours and "peak_mib" in peer:
+            peaks = [f"{ours['peak_mib']:,}", f"{peer['peak_mib']:,}", f"{ours['peak_mib'] / peer['peak_mib']:.2f}"]
+            error = f"{ours['error'] / ours['yardstick_error']:.2f}"
+            lines.append(table_line([network(model).title, *peaks, error, "yes" if ours["repeats"] else "no"]))
     return "\n".join(lines)
 
 
@@ -90,9 +103,12 @@ def int8_table(rows: Sequence[Row]) -> str:
 
 
 def tables(rows: Sequence[Row]) -> str:
-    """Those of the two that have rows."""
+    """Those that have rows."""
     kinds = ((table, (OURS, PEER)), (int8_table, tuple(INT8_SIDES)))
-    return "\n\n".join(make(rows) for make, sides in kinds if _cases(rows, sides))
+    found = [make(rows) for make, sides in kinds if _cases(rows, sides)]
+    if any("peak_mib" in row for row in rows):
+        found.append(memory_table(rows))
+    return "\n\n".join(found)
 
 
 def main() -> None:

@@ -1,33 +1,22 @@
-"""One way to run one network at one batch size: built, checked against eager torch, and timed."""
+"""One way to run one network at one batch size, and how it is timed."""
 
+import abc
 import contextlib
-import copy
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
-from torch._dynamo.utils import counters
+from torch import Tensor
 
-import tridnn.frontend as fe
-from tridnn.frontend import int8, pytorch
 from tridnn.frontend.search.timing import microseconds
-from tridnn.frontend.search.tuning import shortlist
-from tridnn.ops.runtime.compiler import precompile
-from tridnn.ops.selection import program_for, survey
-
-from .catalog import network
 
 OURS, PEER = "tridnn", "inductor"
 INT8_SIDES = {"int8 x32": "x32", "int8 nhwc": "nhwc"}
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d)
 _SAMPLES = 5
 _WARM_CALLS, _FEWEST_CALLS, _CALLED_MICROSECONDS = 3, 20, 100_000
-_CALIBRATION_IMAGES, _EVALUATED_IMAGES = 16, 2
 
 
 @dataclass(frozen=True)
@@ -39,6 +28,7 @@ class Job:
     device: str
     tune: bool
     peer_mode: str
+    train: bool
 
     def __str__(self) -> str:
         return f"{self.model}, batch {self.batch}, {self.side}"
@@ -52,47 +42,26 @@ class _AboutToRunError(Exception):
     """Inductor has compiled a graph, and would now run it."""
 
 
-class Side:
+class Side(abc.ABC):
     """Making one compiles, and may run beside others. Its methods need the machine to themselves."""
 
-    def __init__(self, job: Job) -> None:
-        torch.manual_seed(0)
-        self._job, chosen = job, network(job.model)
-        inputs = chosen.inputs(_CALIBRATION_IMAGES + job.batch, job.size, job.device)
-        self._samples, self._x = inputs[:_CALIBRATION_IMAGES], inputs[_CALIBRATION_IMAGES:].clone()
-        self._model = chosen.with_random_weights(self._samples.float()).half()
-        # torch keeps cuDNN's choices per thread. Those made here, by heuristics, must not become the peer's.
-        with ThreadPoolExecutor(1) as thread:
-            self._exact, self._yardstick = thread.submit(torch.no_grad()(self._eager_results)).result()
-        self.release()
-        self._run = self._built(tune=False)
-        if isinstance(self._run, int8.Int8Model):
-            self.release()
-            self._yardstick = copy.deepcopy(self._run).cpu()(self._x[:_EVALUATED_IMAGES].cpu()).to(job.device)
-        if job.side == PEER:
-            _compile_without_running(self._run, self._x)
-        else:
-            self._facts = self._checked()
-            if job.tune:
-                _compile_candidates(self._plans())
-        self.release()
+    _job: Job
+    _x: Tensor
 
+    @abc.abstractmethod
     def check(self) -> dict[str, Any]:
         """This is the peer's first run, in which cudnn.benchmark and Inductor's autotuner time their candidates."""
-        if self._job.side == PEER:
-            self._facts = self._checked()
-        return self._facts
 
-    def tune(self) -> dict[str, Any]:
-        self._run = self._built(tune=True)
-        return self._checked()
+    @abc.abstractmethod
+    def _step(self) -> object:
+        """What is timed."""
 
     def time(self) -> dict[str, float]:
         """Microseconds per call: of ordinary calls, and replayed from a CUDA graph."""
         self._called(_WARM_CALLS)
         calls = max(_FEWEST_CALLS, int(_CALLED_MICROSECONDS / self._called(_WARM_CALLS))) if self._x.is_cuda else 1
         called = self._called(calls)
-        (replayed,) = microseconds([lambda _: self._run(self._x)], self._x.device, _SAMPLES)
+        (replayed,) = microseconds([lambda _: self._step()], self._x.device, _SAMPLES)
         return {"called_us": called, "us": replayed}
 
     def profile(self) -> str:
@@ -118,7 +87,7 @@ class Side:
         self._synchronize()
         start = time.perf_counter()
         for _ in range(calls):
-            self._run(self._x)
+            self._step()
         self._synchronize()
         return (time.perf_counter() - start) * 1e6 / calls
 
@@ -126,68 +95,8 @@ class Side:
         if self._x.is_cuda:
             torch.cuda.synchronize(self._x.device)
 
-    def _eager_results(self) -> tuple[Tensor, Tensor]:
-        """In float32 and in fp16, a quarter of the batch at a time to save memory."""
-        parts, exact_model = self._x.chunk(4), copy.deepcopy(self._model).float()
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            exact = torch.cat([exact_model(part.float()) for part in parts])
-        return exact, torch.cat([self._model(part) for part in parts])
 
-    def _built(self, tune: bool) -> Callable[[Tensor], Tensor]:
-        if self._job.side in INT8_SIDES:
-            return int8.quantize(self._model, self._samples, layout=INT8_SIDES[self._job.side], tune=tune)
-        if self._job.side == OURS:
-            return torch.compile(self._model, backend=pytorch.backend, options={"tune": True} if tune else None)
-        from torch._inductor import config
-
-        config.freezing = torch.backends.cudnn.benchmark = True
-        return torch.compile(self._model, mode=self._job.peer_mode)
-
-    def _plans(self) -> list[fe.ExecutionPlan]:
-        if isinstance(self._run, int8.Int8Model):
-            return self._run.plans(self._x)
-        return pytorch.report(self._run, self._x).plans
-
-    def _checked(self) -> dict[str, Any]:
-        """A side is right if it is about as close to float32 as its yardstick is.
-
-        For fp16 that is eager torch in fp16. For int8 it is the same packed model on the CPU's evaluator.
-        """
-        facts: dict[str, Any] = {}
-        found, yardstick = self._run(self._x), self._yardstick
-        error, allowed = relative_error(found, self._exact), relative_error(yardstick, self._exact[: len(yardstick)])
-        slack = 3 if self._job.side == PEER else 1.5
-        facts |= {"is_right": error <= slack * allowed, "error": error, "yardstick_error": allowed}
-        facts["difference_from_yardstick"] = relative_error(found[: len(yardstick)], yardstick)
-        facts["graph_breaks"] = sum(counters["graph_break"].values())
-        if self._job.side != PEER:
-            plans = self._plans()
-            facts |= {"plans": len(plans), "launches": sum(len(plan.launches) for plan in plans)}
-        if self._job.side == OURS:
-            report = pytorch.report(self._run, self._x)
-            facts["convolutions"] = sum(isinstance(module, _CONVOLUTIONS) for module in self._model.modules())
-            facts["convolutions_on_tridnn"] = sum(placement.operator == "convolution" for placement in report.taken)
-            facts["left_to_torch"] = [f"{placement.operator} in {placement.layer}" for placement in report.left]
-        if isinstance(self._run, int8.Int8Model):
-            facts |= int8_facts(self._model, self._run)
-        return facts
-
-
-def int8_facts(model: nn.Module, packed: int8.Int8Model) -> dict[str, Any]:
-    """Dense convolutions have one group. They are counted in the float model, so that the report cannot omit one."""
-    report = packed.report()
-    dense = [name for name, module in model.named_modules() if isinstance(module, _CONVOLUTIONS) and module.groups == 1]
-    in_int8 = {layer.name for layer in report.layers if layer.type == "int8"}
-    in_float = [layer for layer in report.layers if layer.type != "int8"]
-    return {
-        "dense_convolutions": len(dense),
-        "dense_convolutions_in_int8": len(in_int8.intersection(dense)),
-        "left_in_float": [f"{layer.operator} in {layer.name}: {layer.reason}" for layer in in_float],
-        "report_error": report.error,
-    }
-
-
-def _compile_without_running(compiled: Callable[[Tensor], Tensor], x: Tensor) -> None:
+def compile_without_running(step: Callable[[], object]) -> None:
     """Inductor's kernels choose their configs when they first run, which has to wait for a quiet GPU."""
     from torch._inductor.output_code import CompiledFxGraph
 
@@ -195,13 +104,5 @@ def _compile_without_running(compiled: Callable[[Tensor], Tensor], x: Tensor) ->
         raise _AboutToRunError
 
     with mock.patch.object(CompiledFxGraph, "__call__", refuse), contextlib.suppress(_AboutToRunError):
-        compiled(x)
+        step()
         raise RuntimeError("the peer ran while the other sides were building")
-
-
-def _compile_candidates(plans: list[fe.ExecutionPlan]) -> None:
-    """Do the part of tuning that needs no GPU."""
-    for plan in plans:
-        device, groups = plan.handle.description, plan.engine_config.groups
-        programs = (program_for([g], [c], device) for g in groups for c in shortlist(survey(g, device).choices))
-        precompile((launch for program in programs for launch in program.launches), device)

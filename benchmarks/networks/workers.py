@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from .sides import Job, Side
+from .inference import InferenceSide
+from .sides import Job
+from .training import TrainingSide
 
 _PEER_COMPILE_THREADS = "4"  # each process would otherwise start one for every core
 _ANSWER_SECONDS = 120  # so that a kernel that hangs costs one row
@@ -27,7 +29,7 @@ def _serve(job: Job, threads: int, pipe: Connection) -> None:
     try:
         with torch.no_grad():
             start = time.monotonic()
-            side = Side(job)
+            side = TrainingSide(job) if job.train else InferenceSide(job)
             pipe.send({"build_seconds": round(time.monotonic() - start)})
             while method := pipe.recv():
                 pipe.send(getattr(side, method)())

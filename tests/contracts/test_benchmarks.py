@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from benchmarks.networks.__main__ import jobs_for, parse_options
+from benchmarks.networks.inference import int8_facts
 from benchmarks.networks.report import int8_table, tables
-from benchmarks.networks.sides import int8_facts
 from tridnn.frontend import int8
 
 
