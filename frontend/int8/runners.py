@@ -31,7 +31,7 @@ class Planned(NamedTuple):
 
     def __call__(self, call: Call, tensors: Mapping[str, Tensor]) -> Any:
         inputs = self.trace.inputs(call, tensors)
-        return self.trace.ending.finish(self.imported(inputs, self.batch), inputs)
+        return self.trace.ending.finish(self.imported(list(inputs), self.batch), inputs)
 
 
 class Empty(NamedTuple):

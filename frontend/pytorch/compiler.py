@@ -157,7 +157,8 @@ class _Backward(_Compiled):
     def _policy(self, inputs: Sequence[Any]) -> Policy:
         weights = {index for index, node in enumerate(self._placeholders) if "is_weight" in node.meta}
         passes = [*self._shared_policy.passes, lambda graph, _: stack_in_place(graph)]
-        return replace(self._shared_policy, weights=weights, has_any_strides=True, passes=passes, arrange=_as_recorded)
+        saved = replace(self._shared_policy, has_any_strides=True, frees_inputs=True)
+        return replace(saved, weights=weights, passes=passes, arrange=_as_recorded)
 
 
 def _as_recorded(graph: Graph) -> Graph:

@@ -25,6 +25,7 @@ from .lowering import traced_spec
 from .nodes import constants_of
 from .partition import cut
 from .region import Setting
+from .releases import release_points
 from .weights import WeightSets
 
 PASSES: tuple[Callable[[Graph], None], ...] = (
@@ -32,6 +33,7 @@ PASSES: tuple[Callable[[Graph], None], ...] = (
     rewrite.join_attention,
     rewrite.detach_fillings,
     rewrite.drop_idle_restriding,
+    rewrite.narrow_before_joining,
 )
 
 
@@ -54,6 +56,8 @@ class Policy:
     """What to do to the graph after `PASSES`. Each may add constants to the module."""
     arrange: Callable[[OperationGraph], OperationGraph] | None = None
     """It gives a region's temporaries other layouts, or its operations another order."""
+    frees_inputs: bool = False
+    """Whether nothing else holds the inputs, so that ending a region frees those that it was the last to read."""
     max_shapes: int | None = None
     """The most batch sizes that keep their executors."""
     target: Handle | None = None
@@ -97,8 +101,9 @@ class Imported:
         constants = constants_of(graph, {placeholders[index] for index in policy.constants}, sized)
         weights = constants_of(graph, {placeholders[index] for index in (*policy.weights, *policy.constants)}, sized)
         options = policy.tune, policy.arrange, has_free_batch, policy.target
+        breaks = release_points(graph, weights) if policy.frees_inputs else set()
         self.program, self.regions, self._placements = cut(
-            graph, Setting(module, constants, weights, *options), policy.unpinned
+            graph, Setting(module, constants, weights, *options), policy.unpinned, breaks
         )
         held = {node for region in self.regions for node in region.held}
         self._held = [index for index, node in enumerate(placeholders) if node in held]
@@ -119,7 +124,9 @@ class Imported:
         if faults:
             raise NeedsOneBatchSize("; ".join(faults))
 
-    def __call__(self, inputs: Sequence[Any], batch: int | None = None) -> Any:
+    def __call__(self, inputs: list[Any], batch: int | None = None) -> Any:
+        """It empties the list, so that an input that nothing else holds is freed after its last use."""
         reports.note_placements(self._placements)
         scope = self._weight_sets.of([inputs[index] for index in self._held]).scope(batch)
-        return self.program.forward(scope, batch, *inputs)
+        inputs[:0] = scope, batch
+        return self.program.forward(inputs)

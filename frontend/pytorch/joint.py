@@ -21,7 +21,7 @@ from ..core.handle import Handle
 from .attention import SEEDS, Operands
 from .fusion import each_axis
 from .joint_operators import dropout_mask, max_pool_backward, max_pool_with_positions, normalized, position_type
-from .nodes import is_view, named_arguments, writes_input
+from .nodes import conversion_growth, is_view, named_arguments, writes_input
 from .rewrite import ATTENTION_KERNELS, attention_arguments
 
 aten = torch.ops.aten
@@ -30,15 +30,24 @@ _POOLINGS = {
     aten.max_pool2d_with_indices.default: aten.max_pool2d_with_indices_backward.default,
     aten.max_pool3d_with_indices.default: aten.max_pool3d_with_indices_backward.default,
 }
+_ADAPTIVE_POOLINGS = {
+    aten.adaptive_max_pool2d.default: aten.max_pool2d_with_indices.default,
+    aten.adaptive_max_pool3d.default: aten.max_pool3d_with_indices.default,
+}
 _ALIASES = (aten.detach.default, aten.alias.default, aten.clone.default)
 _WHOLE_VIEWS = (
     *(aten.detach.default, aten.alias.default, aten.view.default, aten._unsafe_view.default, aten.expand.default),
     *(aten.permute.default, aten.t.default, aten.transpose.int, aten.unsqueeze.default, aten.squeeze.dim),
 )
+_ACTIVATIONS = [
+    getattr(aten, name).default
+    for name in ("relu", "hardtanh", "hardswish", "hardsigmoid", "leaky_relu", "silu", "gelu", "mish")
+]
 _SLOPES = [
     getattr(aten, f"{name}_backward").default
     for name in ("threshold", "hardtanh", "hardswish", "hardsigmoid", "leaky_relu", "silu", "gelu", "mish")
 ]
+_REPEATED = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "is_repeated": True}
 _INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "recompute", "ac_graph_id", "partitioner_tag", "seq_nr")
 
 
@@ -52,10 +61,12 @@ def forward_and_backward(joint: GraphModule, inputs: Any, **options: Any) -> tup
         seeds = _Seeds(graph)
         _own_dropout(graph, seeds)
         _own_attention(graph, seeds)
+        _fix_adaptive_windows(graph)
         _own_max_pooling(graph)
         _drop_unread_statistics(graph)
         _normalize_again(graph)
         graph.eliminate_dead_code()
+        _activate_again(graph)
         _repeat_what_is_free(graph, options.get("static_lifetime_input_indices") or ())
         joint.recompile()
     return min_cut_partition(joint, inputs, **options)
@@ -193,6 +204,22 @@ def _own_attention_gradients(
     _erase(backward)
 
 
+def _fix_adaptive_windows(graph: Graph) -> None:
+    """An adaptive max pooling whose windows are all alike is a plain one."""
+    for forward in [node for node in graph.nodes if node.target in _ADAPTIVE_POOLINGS]:
+        x, count = forward.all_input_nodes[0], len(forward.args[1])
+        pairs = list(zip(x.meta["val"].shape[-count:], forward.args[1], strict=True))
+        if all(isinstance(old, int) and isinstance(new, int) and old >= new > 0 == old % new for old, new in pairs):
+            window = [old // new for old, new in pairs]
+            geometry = window, window, [0] * count, [1] * count, False
+            gradient = getattr(aten, f"adaptive_max_pool{count}d_backward").default
+            forward.target, forward.args = _ADAPTIVE_POOLINGS[forward.target], (x, *geometry)
+            for backward in graph.find_nodes(op="call_function", target=gradient):
+                dy, _, indices = backward.args
+                if forward in _behind_aliases(indices).all_input_nodes:
+                    backward.target, backward.args = _POOLINGS[forward.target], (dy, x, *geometry, indices)
+
+
 def _own_max_pooling(graph: Graph) -> None:
     """Save a byte for each maximum, in the place of its 64-bit index and of x."""
     for forward in [node for node in graph.nodes if node.target in _POOLINGS]:
@@ -221,24 +248,49 @@ def _drop_unread_statistics(graph: Graph) -> None:
 def _normalize_again(graph: Graph) -> None:
     """An activation's gradient works a batch norm's result out from x, which the norm's own gradient loads anyway."""
     for node in [node for node in graph.nodes if node.target in _SLOPES]:
-        saved = node.args[1]
-        source = _behind_aliases(saved)
+        source = _behind_aliases(node.args[1])
         if node.target is aten.threshold_backward.default and source.target is aten.relu.default:
-            source = _behind_aliases(source.all_input_nodes[0])
-        norm = source.all_input_nodes[0] if source.target is operator.getitem else source
-        if norm.target in _TRAINING_NORMS and source.args[1] == 0 and _results(norm).keys() >= {1, 2}:
-            statistics = [_results(norm)[position] for position in (1, 2)]
-            again = _inserted(node, normalized, (*norm.args[:3], *statistics), source.meta["val"])
-            again.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+            source = source.all_input_nodes[0]
+        if again := _normalized_before(node, source):
             node.update_arg(1, again)
-            for statistic in statistics:
-                statistic.meta["is_weight"] = True
+
+
+def _activate_again(graph: Graph) -> None:
+    import os
+
+    for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
+        x = node.args[1]
+        if x.target not in _ACTIVATIONS or len(x.all_input_nodes) > 1:
+            continue
+        if sum(reader.target is not aten.convolution_backward.default for reader in _readers(x) if reader.users) > 1:
+            continue
+        mode, w = os.environ.get("AGAIN", ""), node.args[2].meta["val"]
+        if ("d" if node.args[9] > 1 else "1" if w.shape[2] == 1 else "3") not in mode:
+            continue
+        if again := _normalized_before(node, x.all_input_nodes[0]):
+            activated = _inserted(node, x.target, (again, *x.args[1:]), x.meta["val"])
+            activated.kwargs, activated.meta = x.kwargs, activated.meta | _REPEATED
+            node.update_arg(1, activated)
+
+
+def _normalized_before(reader: Node, result: Node) -> Node | None:
+    """If `result` is a batch norm's, a call in the backward pass that works it out again."""
+    result = _behind_aliases(result)
+    norm = result.all_input_nodes[0] if result.target is operator.getitem else result
+    if norm.target not in _TRAINING_NORMS or result.args[1] != 0 or not _results(norm).keys() >= {1, 2}:
+        return None
+    statistics = [_results(norm)[position] for position in (1, 2)]
+    for statistic in statistics:
+        statistic.meta["is_weight"] = True
+    again = _inserted(reader, normalized, (*norm.args[:3], *statistics), result.meta["val"])
+    again.meta |= _REPEATED
+    return again
 
 
 def _repeat_what_is_free(graph: Graph, static: Sequence[int]) -> None:
-    """Save no view, and no weight in another type. The backward pass converts all its weights in one launch.
+    """Save no view, no widened copy and no weight in another type.
 
-    `static` has the positions of the parameters and buffers.
+    The backward pass converts all its weights in one launch. `static` has the positions of the parameters and buffers.
     """
     inputs = graph.find_nodes(op="placeholder")
     written = {node.args[0] for node in graph.nodes if writes_input(node)}
@@ -251,5 +303,6 @@ def _repeat_what_is_free(graph: Graph, static: Sequence[int]) -> None:
             continue
         if source in weights and (is_view(node) or node.target is aten._to_copy.default):
             weights.add(node)
-        if node.target is not operator.getitem and (node in weights or node.target in _WHOLE_VIEWS):
+        is_free = node in weights or node.target in _WHOLE_VIEWS or conversion_growth(node) > 0
+        if is_free and node.target is not operator.getitem:
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE

@@ -24,6 +24,16 @@ def is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
 
 
+def conversion_growth(node: Node) -> int:
+    """The bytes that each element gains, if a call only converts between floats, and otherwise 0."""
+    if node.target is not torch.ops.aten._to_copy.default:
+        return 0
+    before, after = node.all_input_nodes[0].meta.get("val"), node.meta.get("val")
+    if before is None or after is None or before.device != after.device:
+        return 0
+    return after.itemsize - before.itemsize if before.is_floating_point() and after.is_floating_point() else 0
+
+
 def writes_input(node: Node) -> bool:
     """Whether it is one of the calls at the end of a functional graph that put new values into its inputs."""
     written = node.args[0] if node.op == "call_function" and node.args else None

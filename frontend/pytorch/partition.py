@@ -11,13 +11,12 @@ from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import CodeGen, Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from ...ops.passes.stand_in import STAND_IN, follows_batch
 from ...ops.runtime.torch_private import without_dispatch_modes
 from . import free_batch
-from .joint_operators import normalized
 from .lowering import refusal
 from .nodes import ancestors, is_operator, is_repeatable, is_view, operator_name, with_strides, writes_input
 from .region import Region, Setting
@@ -33,13 +32,22 @@ class Cut(NamedTuple):
     """A graph after it has been cut."""
 
     program: GraphModule
-    """It takes a `Scope`, the batch size if that is free, and then the graph's inputs."""
+    """It takes a list, and empties it: a `Scope`, the batch size if that is free, and then the graph's inputs."""
     regions: list[Region]
     """In the order in which they run."""
     placements: list[Placement]
 
 
-def cut(graph: Graph, setting: Setting, unpinned_outputs: Set[int]) -> Cut:
+class _FromOneList(CodeGen):
+    """The first lines of a program. A call with separate arguments would keep them all alive until it returned."""
+
+    def gen_fn_def(self, free_vars: list[str], *_: Any, **__: Any) -> str:
+        names = ", ".join(name.partition(":")[0].strip() for name in free_vars)
+        return f"def forward(self, arguments):\n    {names} = arguments\n    arguments.clear()"
+
+
+def cut(graph: Graph, setting: Setting, unpinned_outputs: Set[int], breaks: Set[Node]) -> Cut:
+    """No region has operators from both before and after one of the `breaks`."""
     varying = [node for node in graph.nodes if node.op == "call_function" and node not in setting.constants]
     with without_dispatch_modes():
         refusals = {node: None if node.target is operator.getitem else refusal(node) for node in varying}
@@ -53,7 +61,7 @@ def cut(graph: Graph, setting: Setting, unpinned_outputs: Set[int]) -> Cut:
     taken = [node for node in varying if not refusals[node]]
     floating = _floating(taken, setting.weights)
     ours = set(taken) - floating
-    stages, pinned = _stages(graph, ours, floating), _pinned(graph, set(taken), eager, unpinned_outputs)
+    stages, pinned = _stages(graph, ours, floating, breaks), _pinned(graph, set(taken), eager, unpinned_outputs)
 
     members: dict[tuple[int, torch.device], set[Node]] = defaultdict(set)
     for node in filter(ours.__contains__, varying):
@@ -95,7 +103,7 @@ def _floating(taken: Sequence[Node], weights: Set[Node]) -> set[Node]:
         is_hidden = all(user in hidden or (user in is_ours and user not in floating) for user in node.users)
         is_our_copy = node.target is aten.clone.default and is_ours[node] and not is_hidden
         is_our_result = node.target is operator.getitem and node.all_input_nodes[0].target not in FREE
-        is_repeated = node.target in FREE or node.target is normalized
+        is_repeated = node.target in FREE or "is_repeated" in node.meta
         if (is_repeated and not (is_our_copy or is_our_result)) or (is_hidden and node in weights):
             floating.add(node)
         if is_hidden:
@@ -103,14 +111,16 @@ def _floating(taken: Sequence[Node], weights: Set[Node]) -> set[Node]:
     return floating
 
 
-def _stages(graph: Graph, ours: Set[Node], floating: Set[Node]) -> dict[Node, int]:
+def _stages(graph: Graph, ours: Set[Node], floating: Set[Node], breaks: Set[Node]) -> dict[Node, int]:
     """Even for torch, and odd for tridnn. Floating nodes have their input's, and torch runs them after its regions."""
     stages: dict[Node, int] = {}
-    ordered = 0
+    ordered = earliest = 0
     for node in graph.nodes:
+        if node in breaks:
+            earliest = max(stages.values()) + 1
         stage = max((stages[source] for source in node.all_input_nodes), default=0)
         if node in ours:
-            stage |= 1
+            stage = max(stage, earliest) | 1
         elif node not in floating:
             stage += stage % 2
             if node.op == "output" or (node.op == "call_function" and not is_repeatable(node)):
@@ -168,6 +178,7 @@ def _program(
 ) -> Graph:
     """torch's nodes, with each stage's regions called before the first node that may need them."""
     program, waiting = Graph(), sorted(regions)
+    program.set_codegen(_FromOneList())
     copies: dict[Node, Node] = {}
     scope, _ = program.placeholder("scope"), program.placeholder("batch_size")
     for node in nodes:

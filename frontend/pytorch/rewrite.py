@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from ...layouts import Layout
 from .attention import SEEDS, Operands, Settings, attention_result
-from .nodes import named_arguments, writes_input
+from .nodes import conversion_growth, named_arguments, writes_input
 
 aten = torch.ops.aten
 RUNNING_NORM = aten._native_batch_norm_legit_no_training.default
@@ -81,6 +81,23 @@ def drop_idle_restriding(graph: Graph) -> None:
         if not (before is None or after is None or offset):
             if Layout.strided(before.shape, before.stride()) == Layout.strided(after.shape, after.stride()):
                 node.target, node.args = aten.alias.default, (source,)
+
+
+def narrow_before_joining(graph: Graph) -> None:
+    """Round a concatenation's parts and not the whole, which autocast makes in float32 if one part is."""
+    for cat in graph.find_nodes(op="call_function", target=aten.cat.default):
+        narrowed = next(iter(cat.users), cat)
+        parts = named_arguments(cat)["tensors"]
+        are_floats = all("example" in part.meta and part.meta["example"].is_floating_point() for part in parts)
+        if len(cat.users) == 1 and conversion_growth(narrowed) < 0 and are_floats:
+            dtype, copies = narrowed.meta["example"].dtype, []
+            for part in parts:
+                with graph.inserting_before(cat):
+                    copies.append(graph.call_function(aten._to_copy.default, (part,), {"dtype": dtype}))
+                copies[-1].meta = narrowed.meta | {"example": part.meta["example"].to(dtype)}
+            cat.args, cat.meta = (copies, *cat.args[1:]), narrowed.meta
+            narrowed.replace_all_uses_with(cat)
+            graph.erase_node(narrowed)
 
 
 def attention_arguments(node: Node, q: Tensor) -> tuple[Operands, Settings]:

@@ -124,11 +124,12 @@ class Value:
         return self.builder.viewed(self.rounded().base, self.view)
 
     @property
-    def narrowest(self) -> Symbol:
-        """As `symbol`, but from before any widening, so that a later group loads the fewer bytes."""
+    def narrowest(self) -> "Value":
+        """The same numbers from before any widening, so that a later group loads the fewer bytes."""
         narrow = self.builder.widened.get(self.base.id)
-        is_usable = narrow is not None and narrow.tensor.layout == self.base.tensor.layout
-        return self.builder.viewed(narrow, self.view) if narrow is not None and is_usable else self.symbol
+        if narrow is None or narrow.tensor.layout != self.base.tensor.layout:
+            return self
+        return replace(self, base=narrow).typed(narrow.tensor.data_type.dtype)
 
     @property
     def _order(self) -> tuple[int, ...]:
@@ -168,9 +169,25 @@ class Value:
 
     def base_axes(self, axes: Sequence[int]) -> list[int] | None:
         """The base's axes that make up these, if whole ones do."""
-        kept = [1 if axis in axes else size for axis, size in enumerate(self.shape)]
-        found = self.in_base_coordinates(torch.empty_permuted(kept, self._order, device="meta"))
+        found = self.in_base_coordinates(self._without(axes))
         return None if found is None else [axis for axis, size in enumerate(found.shape) if size == 1]
+
+    def reduced(self, reduce: Callable[[Symbol, Sequence[int]], Symbol], axes: Sequence[int]) -> "Value":
+        """With extent 1 along these axes. It reduces the base where it can, as the epilogue that makes that may."""
+        x = self.narrowest.rounded()
+        own_axes = x.base_axes(axes) if x.is_computed else None
+        if not own_axes:
+            return Value.of(reduce(x.symbol, axes), self.view.dtype)
+        y = reduce(x.base, own_axes)
+        packed = Tensor.scratch(0, y.shape, y.tensor.data_type, x.base.tensor.layout.order)
+        if y.tensor.layout != packed.layout:
+            y = copied(y, packed, packed.data_type)
+        return Value(y, self._without(axes))
+
+    def _without(self, axes: Sequence[int]) -> torch.Tensor:
+        """A dense view in the same order, with extent 1 along these axes."""
+        kept = [1 if axis in axes else size for axis, size in enumerate(self.shape)]
+        return torch.empty_permuted(kept, self._order, dtype=self.view.dtype, device="meta")
 
     def with_base(self, result: Symbol) -> "Value":
         """The same view of a result that has the base's shape."""
@@ -192,6 +209,11 @@ def exact(symbol: Symbol) -> Value:
 def on_symbol(function: Callable[..., Symbol]) -> Rule:
     """The rule that applies a function to its first operand, in torch's shape and type."""
     return lambda x, *arguments, **options: Value.of(function(x.symbol, *arguments, **options), x.view.dtype)
+
+
+def on_narrowest(function: Callable[..., Symbol]) -> Rule:
+    """As `on_symbol`, for a function whose result is the same if its operand has not been widened."""
+    return lambda x, *arguments: Value.of(function(x.narrowest.symbol, *arguments), x.view.dtype)
 
 
 def for_floats(rule: Rule) -> Rule:

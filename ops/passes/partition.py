@@ -47,7 +47,7 @@ _LOOK_BACK = 4  # groups, in the search for one that can take more work
 
 def partition(graph: Graph, as_in_first_release: bool = False) -> tuple[Group, ...]:
     """The fusion groups of a graph, in the order in which they run. Plans that tridnn 0.1.0 saved name its groups."""
-    return _Partitioner(primitives(graph), math.inf if as_in_first_release else _LONG_COLUMN).groups()
+    return _Partitioner(primitives(graph), as_in_first_release).groups()
 
 
 @dataclass
@@ -73,8 +73,8 @@ class _Partitioner:
     A tensor's stage is 2g while it is in the registers of group g, and 2g + 1 if g must finish first.
     """
 
-    def __init__(self, graph: Graph, long_column: float) -> None:
-        self.graph, self.long_column = graph, long_column
+    def __init__(self, graph: Graph, as_in_first_release: bool) -> None:
+        self.graph, self.as_in_first_release = graph, as_in_first_release
         self.drafts: list[_Draft] = []
         self.home: dict[int, int] = {}  # the group that stores a tensor, if it is stored
         self.stage: dict[int, int] = {}
@@ -130,6 +130,8 @@ class _Partitioner:
         """Open a group for an anchor. Each of its operands gets a prologue, or goes to memory."""
         draft = _Draft(anchor, anchor.output_tensor.shape)
         for port, tensor in anchor.ports.items():
+            if port in anchor.prologue_ports and not self.as_in_first_release:
+                self.store_statistics_of(tensor)
             if port not in anchor.output_ports:
                 prologue = self.prologue_for(tensor)
                 reads_view = bool(anchor.prologue_ports) and _is_view(prologue)
@@ -143,6 +145,20 @@ class _Partitioner:
             self.stage[tensor.id] = 2 * self.home[tensor.id]
             if position > 0:  # only the first output reaches the epilogue in registers
                 self.stage[tensor.id] += 1
+
+    def store_statistics_of(self, operand: Tensor) -> None:
+        """Store the small results behind an operand, if they alone make its prologue too long.
+
+        They are a norm's scale and shift, which follow from its sums. What is left loads one full-size tensor.
+        """
+        found = self.floating_sources([operand], len(self.drafts), {})
+        large = {uid: op for uid, op in found.items() if op.y.shape == operand.shape}
+        read = {tensor.id: tensor for op in large.values() for tensor in op.inputs if tensor.id not in large}
+        loaded = [tensor for tensor in read.values() if tensor.shape == operand.shape]
+        is_virtual = all(op.y.is_virtual for op in large.values())
+        if len(large) <= _LONGEST_PROLOGUE < len(found) and len(loaded) == 1 and is_virtual:
+            for tensor in read.values():
+                self.materialize(tensor)
 
     def prologue_for(self, tensor: Tensor) -> dict[int, Pointwise]:
         """The operations that compute an operand, if they are few and none has to store its result."""
@@ -202,7 +218,8 @@ class _Partitioner:
                 return False
         size = math.prod(draft.domain)
         keeps_channels = any(reduction.y.shape[axis] > 1 for axis in draft.anchor.bands[-1])
-        if keeps_channels and size >= self.long_column * reduction.y.packed_element_count:
+        is_long = size >= _LONG_COLUMN * reduction.y.packed_element_count
+        if keeps_channels and is_long and not self.as_in_first_release:
             return reduction.y.id not in self.centres
         return self.widest_use.get(reduction.y.id, 0) < size
 

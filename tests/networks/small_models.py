@@ -29,7 +29,8 @@ def settled(model):
 
 def relative_error(found, exact):
     assert found.shape == exact.shape
-    return float((found.double().cpu() - exact.double().cpu()).norm() / exact.double().norm().cpu())
+    found, exact = (x.detach().double().cpu() for x in (found, exact))
+    return float((found - exact).norm() / exact.norm())
 
 
 def unit(channels, filters, size=1, stride=1, groups=1, activation=nn.ReLU):

@@ -195,36 +195,6 @@ def test_an_interpolation_that_is_left_is_one_operator():
     assert operators(report.left) == ["_upsample_bilinear2d_aa", "upsample_bilinear2d"]
 
 
-@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
-def test_an_interpolation_that_needs_gradients_is_one_operator(mode):
-    def function(x):
-        return F.interpolate(x, scale_factor=1.7, mode=mode)
-
-    x, token = image().requires_grad_(), pytorch.reports._current.set(report := pytorch.reports.Report())
-    try:
-        with torch.enable_grad(), pytest.warns(UserWarning, match="autograd is recording"):
-            results = [(y, torch.autograd.grad(y.square().sum(), x)) for y in (compiled(function)(x), function(x))]
-    finally:
-        pytorch.reports._current.reset(token)
-    torch.testing.assert_close(*results)
-    assert ["upsample" in name for name in operators(report.left)] == [True]
-
-
-@pytest.mark.filterwarnings("ignore:tridnn leaves this graph")
-def test_gradients_of_overhanging_windows_chunks_and_strided_convolutions():
-    def function(line, rows, modulation, x, w):
-        a, b, c, d = modulation.chunk(4)
-        normed = F.layer_norm(F.layer_norm(rows, (3,)) * a + b, (3,)) * c + d
-        pooled = F.avg_pool1d(line, 3, 2, ceil_mode=True)
-        return pooled.sum() + normed.square().sum() + F.conv2d(x, w, stride=2, padding=2).square().sum()
-
-    inputs = [image(*shape).requires_grad_() for shape in [(1, 1, 6), (2, 3), (12,), (1, 3, 4, 4), (3, 3, 3, 3)]]
-    with torch.enable_grad():
-        found, expected = (torch.autograd.grad(run(*inputs), inputs) for run in (compiled(function), function))
-    torch.testing.assert_close(found, expected, check_stride=True)
-    assert found[0][0, 0, -1] == 1 / 2
-
-
 @on_evaluator
 def test_adaptive_dilated_and_overhanging_pooling():
     def function(x):

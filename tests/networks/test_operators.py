@@ -1,9 +1,5 @@
 """The `torch.library` operators."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -177,24 +173,6 @@ X, W, Q = torch.zeros(1, 4, 5, 5), torch.zeros(6, 4, 3, 3), torch.zeros(3, 1, 3,
 def test_refusals(function, message):
     with pytest.raises(fe.BadParamError, match=message):
         function()
-
-
-def test_two_processes_average_their_gradients(tmp_path, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    command = [sys.executable, Path(__file__).with_name("data_parallel.py"), tmp_path]
-    processes = [subprocess.Popen([*command, str(rank)], stderr=subprocess.PIPE, text=True) for rank in range(2)]
-    try:
-        for process in processes:
-            _, errors = process.communicate(timeout=600)
-            assert process.returncode == 0, errors
-    finally:
-        for process in processes:
-            process.kill()
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    x, (w, bias) = torch.cat([first["x"], second["x"]]), (t.requires_grad_() for t in first["weights"])
-    expected = torch.autograd.grad(F.conv2d(x, w, bias).relu().log_softmax(1).mean(), (w, bias))
-    torch.testing.assert_close((first["gradients"], second["gradients"]), (list(expected), list(expected)))
 
 
 @pytest.mark.gpu

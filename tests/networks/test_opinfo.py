@@ -1,4 +1,4 @@
-"""torch's own samples of each operator that the backend takes, against eager torch.
+"""torch's own samples of each operator that the backend takes, and their gradients, against eager torch.
 
 A few samples of each run by default. With TRIDNN_TEST_ALL_SAMPLES=1 they all do.
 """
@@ -14,7 +14,7 @@ import torch
 from small_models import on_evaluator
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from tridnn.frontend.pytorch import region, reports, tracing
+from tridnn.frontend.pytorch import backend, region, reports, tracing
 from tridnn.frontend.pytorch.importer import Imported, Policy
 from tridnn.frontend.pytorch.rules import RULES
 
@@ -58,7 +58,7 @@ OF_NUMBERS = {
     **namesakes("add sub rsub mul", "Tensor"),
 }
 OF_FLOATS = {
-    **namesakes("ceil floor silu gelu leaky_relu hardtanh hardsigmoid hardswish elu celu softplus mish"),
+    **namesakes("ceil floor sign log1p silu gelu leaky_relu hardtanh hardsigmoid hardswish elu celu softplus mish"),
     **namesakes("mm addmm bmm amax amin embedding layer_norm group_norm batch_norm"),
     **namesakes("avg_pool2d avg_pool3d max_pool2d max_pool3d"),
     **dict.fromkeys(["selu", "relu6", "linear", "avg_pool1d", "max_pool1d", "interpolate.area"], ""),
@@ -83,9 +83,46 @@ OF_TRUTH_VALUES = {**namesakes("bitwise_and bitwise_or bitwise_xor", "Tensor"), 
 TABLES = [(OF_ALL_TYPES, ALL_TYPES), (OF_NUMBERS, NUMBERS), (OF_FLOATS, FLOATS), (OF_TRUTH_VALUES, (torch.bool,))]
 LISTED = {name: (rules.split(), types) for table, types in TABLES for name, rules in table.items()}
 
+SLOPES = "hardtanh silu gelu mish sigmoid tanh leaky_relu softplus hardsigmoid hardswish elu"
+WITHOUT_GRADIENT = namesakes("logical_and logical_or logical_xor logical_not isnan isinf eq ne lt le gt ge bool long")
+GRADIENTS = {
+    **{name: "" for name, (_, types) in LISTED.items() if torch.float32 in types and name not in WITHOUT_GRADIENT},
+    "abs": "sgn.default",
+    "pad.reflect": "reflection_pad1d_backward.default reflection_pad2d_backward.default",
+    "pad.replicate": "replication_pad1d_backward.default replication_pad2d_backward.default",
+    **{name: f"{name}_backward.default" for name in [*SLOPES.split(), "slice", "select", "avg_pool2d", "avg_pool3d"]},
+    **{f"conv{kind}{count}d": "convolution_backward.default" for kind in ("", "_transpose") for count in (1, 2, 3)},
+    **{f"adaptive_avg_pool{count}d": f"_adaptive_avg_pool{count}d_backward.default" for count in (2, 3)},
+    **{f"max_pool{count}d": "max_pool_with_positions max_pool_backward" for count in (2, 3)},
+    **{name: f"native_{name}.default native_{name}_backward.default" for name in ("layer_norm", "group_norm")},
+    **{name: f"_{name}_backward_data.default" for name in ("softmax", "log_softmax")},
+    **{name: rules.replace("d.", "d_backward.") for name, rules in OF_FLOATS.items() if "interpolate." in name},
+    **dict.fromkeys(["mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "cross_entropy", "logsigmoid"], ""),
+    **dict.fromkeys(["binary_cross_entropy", "binary_cross_entropy_with_logits", "instance_norm", "rms_norm"], ""),
+    "relu": "threshold_backward.default",
+    "batch_norm": """
+        _native_batch_norm_legit_functional.default _native_batch_norm_legit.no_stats
+        native_batch_norm_backward.default""",
+    "nll_loss": """
+        nll_loss_forward.default nll_loss_backward.default nll_loss2d_forward.default nll_loss2d_backward.default""",
+}
+"""The rules that each OpInfo's samples must reach in training."""
+GRADIENTS_LEFT_TO_TORCH = {
+    **dict.fromkeys(["embedding", "index_select", "__getitem__"], "they add at indices that may repeat"),
+    **dict.fromkeys([f"adaptive_max_pool{count}d" for count in (1, 2, 3)], "the samples' windows differ in size"),
+    "binary_cross_entropy": "the samples' targets need gradients too",
+}
+
 WITHOUT_OPINFO = {
-    "tridnn's own": "tridnn.conv.default tridnn.softmax.default tridnn.pad_circular.default attention_result",
-    "its samples draw dropout, so test_torch_attention.py has its own": "scaled_dot_product_attention.default",
+    "tridnn's own": """
+        tridnn.conv.default tridnn.softmax.default tridnn.pad_circular.default attention_result
+        tridnn.attention.default tridnn.attention_backward.default tridnn.conv_backward_data.default
+        tridnn.conv_backward_filter.default tridnn.conv_backward_bias.default tridnn.activation_backward.default
+        tridnn.softmax_backward.default""",
+    "test_training.py has its own, since they are random or need two operators": """
+        dropout_mask native_dropout_backward.default normalized""",
+    "its samples draw dropout, so test_torch_attention.py has its own": """
+        scaled_dot_product_attention.default _safe_softmax.default""",
     "only the int8 passes make them": """
         affine int8__adaptive_avg_pool2d int8__adaptive_avg_pool3d int8__upsample_nearest_exact1d
         int8__upsample_nearest_exact2d int8__upsample_nearest_exact3d int8_adaptive_avg_pool1d
@@ -100,7 +137,9 @@ WITHOUT_OPINFO = {
         relu6.default max_pool1d.default avg_pool1d.default adaptive_avg_pool1d.default adaptive_avg_pool2d.default
         adaptive_avg_pool3d.default""",
     "only tracing makes them": "alias.default detach.default _unsafe_view.default copy.default",
-    "no sample has such operands": "reflection_pad3d.default replication_pad3d.default index.Tensor",
+    "no sample has such operands": """
+        reflection_pad3d.default replication_pad3d.default index.Tensor reflection_pad3d_backward.default
+        replication_pad3d_backward.default""",
 }
 
 
@@ -214,8 +253,54 @@ def test_samples(name, reached):
     assert reached.issuperset(rules)
 
 
+def compare_gradients(function, tensors):
+    """In float64, for every input that OpInfo gives a gradient. Returns the report, if a result has one."""
+
+    def step(run):
+        inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in tensors]
+        results = [y for y in run(*inputs) if y.requires_grad]
+        slopes = [torch.arange(y.numel()).view(y.shape).sin().to(y.dtype) for y in results]
+        leaves = [x for x in inputs if x.requires_grad]
+        return results and [results, inputs, torch.autograd.grad(results, leaves, slopes, materialize_grads=True)]
+
+    if not (expected := step(function)):
+        return None
+    graph = torch.fx.Graph()
+    graph.output(graph.call_function(function, tuple(graph.placeholder(f"x{i}") for i in range(len(tensors)))))
+    with reports._recording() as report:
+        found = step(backend(torch.fx.GraphModule({}, graph), tensors))
+    torch.testing.assert_close(found, expected, equal_nan=True)
+    return report
+
+
+@on_evaluator
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_gradients(name, reached):
+    info, rules, lead = opinfos()[name], GRADIENTS[name].split(), 0
+    samples = info.sample_inputs("cpu", torch.float64, requires_grad=True, set_seed=False)
+    samples = list(itertools.islice(samples, None if RUNS_ALL else 200))
+    random.Random(name).shuffle(samples)
+    for sample in samples:
+        function, tensors = as_function(name, sample)
+        if name == "__getitem__" and any(index.dtype == torch.bool for index in tensors[1:]):
+            continue
+        try:
+            report = compare_gradients(function, tensors)
+        except Exception as error:
+            error.add_note(f"for {sample.summary()}")
+            raise
+        if report and report.placements and all(x.numel() for x in (*tensors, *function(*tensors))):
+            lead += 1 if report.plans and not report.left else -1
+        if abs(lead) > 2 and reached.issuperset(rules) and not RUNS_ALL:
+            break
+    assert (lead > 0) == (name not in GRADIENTS_LEFT_TO_TORCH)
+    assert reached.issuperset(rules)
+
+
 def test_every_rule_has_samples_or_is_named_as_having_none():
     sampled = {rule for rules, _ in LISTED.values() for rule in rules}
+    sampled |= {rule for rules in GRADIENTS.values() for rule in rules.split()}
     excused = {rule for rules in WITHOUT_OPINFO.values() for rule in rules.split()}
     assert not sampled & excused
     assert sampled | excused == set(map(rule_name, RULES))

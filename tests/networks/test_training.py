@@ -1,7 +1,11 @@
 """Training through `torch.compile`, against eager torch."""
 
 import copy
+import subprocess
+import sys
+from pathlib import Path
 
+import data_parallel
 import pytest
 import small_models
 import torch
@@ -9,10 +13,12 @@ import torch.nn.functional as F
 from backend_checks import compiled, groups_of, operators
 from small_models import Function, on_evaluator, relative_error, unit
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import tridnn.frontend as fe
 from tridnn.frontend import pytorch
+from tridnn.frontend.pytorch import releases, runner
 
 MODELS = ["resnet", "mobilenet", "convnext", "unet", "detector", "densenet", "transformer"]
 
@@ -68,6 +74,100 @@ def test_under_autocast_the_kernels_are_as_exact_as_eager_and_repeat_their_bits(
     ours, theirs = (torch.tensor(list(map(relative_error, results, exact))).norm() for results in (found, eager))
     assert ours <= 2 * theirs
     assert all(map(torch.equal, found, step(run, model, x, dtype)))
+
+
+@pytest.fixture
+def memory_of_nans():
+    """torch fills each new tensor with NaN, or with the largest integer."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("memory_of_nans")
+def test_overhanging_windows_chunks_and_strided_convolutions(any_handle):
+    def function(line, rows, modulation, x, w):
+        a, b, c, d = modulation.chunk(4)
+        normed = F.layer_norm(F.layer_norm(rows, (3,)) * a + b, (3,)) * c + d
+        pooled = F.avg_pool1d(line, 3, 2, ceil_mode=True)
+        return pooled.sum() + normed.square().sum() + F.conv2d(x, w, stride=2, padding=2).square().sum()
+
+    shapes = [(1, 1, 6), (2, 3), (12,), (1, 3, 4, 4), (3, 3, 3, 3)]
+    inputs = [torch.randn(shape, device=any_handle.device).double().requires_grad_() for shape in shapes]
+    found, expected = (torch.autograd.grad(run(*inputs), inputs) for run in (compiled(function), function))
+    torch.testing.assert_close(found, expected, check_stride=True)
+    assert found[0][0, 0, -1] == 1 / 2
+    assert not pytorch.training_report(compiled(function), *inputs).left
+
+
+@on_evaluator
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+def test_an_interpolation_is_one_operator_in_each_pass(mode):
+    report = check(Function(lambda m, x: F.interpolate(x, scale_factor=1.7, mode=mode)), torch.randn(2, 3, 5, 4))
+    assert ["upsample" in name for name in operators(report.taken)] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: F.adaptive_max_pool2d(x, 1) + F.adaptive_max_pool2d(x, (2, 3)), (2, 3, 4, 6)),
+        (lambda x: F.adaptive_max_pool3d(x, (1, 2, 1)), (2, 3, 2, 4, 3)),
+        (lambda x: F.pad(x, (2, -1, 0, 1, 1, 1), "reflect"), (2, 1, 2, 3, 4)),
+        (lambda x: F.pad(x, (3, 0, -1, 2, 1, 1), "replicate"), (2, 1, 1, 3, 4)),
+        (lambda x: (x.floor() + x * 0).amax(1), (3, 9)),
+    ],
+    ids=["adaptive", "adaptive 3-D", "reflect", "replicate", "ties"],
+)
+def test_gradients_that_no_opinfo_sample_reaches(any_handle, function, shape):
+    assert not check(Function(lambda m, x: function(x)), torch.randn(shape, device=any_handle.device)).left
+
+
+@on_evaluator
+def test_a_symbolic_size_is_rounded_as_in_eager():
+    model = Function(lambda m, x: F.interpolate(x, scale_factor=0.12, mode="linear"))
+    check(model, torch.randn(2, 2, 100), torch.randn(2, 2, 200))
+
+
+@on_evaluator
+def test_a_backward_pass_frees_activations_on_the_way(monkeypatch):
+    monkeypatch.setattr(releases, "_FEWEST_BYTES", 0)
+    for name in ("resnet", "mobilenet", "unet", "transformer"):
+        assert len(check(training(name), torch.randn(3, 3, 8, 8)).backward.plans) > 1
+
+    def keep(x):
+        saved.append(StorageWeakRef(x.untyped_storage()))
+        return x.detach()
+
+    def counting(ready, *arguments):
+        freed.append(sum(memory.expired() for memory in saved))
+        return run(ready, *arguments)
+
+    saved, freed, run = [], [], runner._Ready.run
+    model = nn.Sequential(*(unit(4, 4, 3) for _ in range(8)))
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        loss = compiled(lambda x: model(x).sum())(torch.randn(2, 4, 6, 6))
+    monkeypatch.setattr(runner._Ready, "run", counting)
+    loss.backward()
+    assert len(freed) > 2
+    assert freed == sorted(set(freed))
+
+
+@on_evaluator
+def test_nothing_is_stored_in_float32_only_because_autocast_widens_it():
+    def forward(m, x):
+        y = m.first(x)
+        y = torch.cat([F.interpolate(F.max_pool2d(y, 2).float(), scale_factor=2.0, mode="bilinear"), y], 1)
+        return F.layer_norm(m.second(y).permute(0, 2, 3, 1).float(), (8,)).bfloat16()
+
+    model = Function(forward, first=nn.Conv2d(8, 8, 1), second=nn.Conv2d(16, 8, 1))
+    x = torch.randn(4, 8, 16, 16).bfloat16().contiguous(memory_format=torch.channels_last)
+    ours = compiled(model)
+    pairs = zip(step(ours, model, x, torch.bfloat16), step(model, model, x, torch.bfloat16), strict=True)
+    assert all(relative_error(*pair) < 2**-6 for pair in pairs)
+    with torch.autocast("cpu", torch.bfloat16):
+        report = pytorch.training_report(ours, x.requires_grad_())
+    images = [y for group in groups_of(report) for y in group.stored if y.packed_element_count >= x.numel() // 4]
+    assert {y.data_type for y in images} == {fe.DataType.BFLOAT16, fe.DataType.INT8}
 
 
 @on_evaluator
@@ -245,6 +345,27 @@ def test_the_report_leaves_the_gradients_alone_and_needs_some():
     assert model[0].weight.grad is None
     with pytest.raises(fe.BadParamError, match="no result of the call needs a gradient"):
         pytorch.training_report(compiled(model.requires_grad_(False)), x)
+
+
+def test_two_processes_train_as_one_does_on_both_batches(tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    command = [sys.executable, Path(__file__).with_name("data_parallel.py"), tmp_path]
+    processes = [subprocess.Popen([*command, str(rank)], stderr=subprocess.PIPE, text=True) for rank in range(2)]
+    try:
+        for process in processes:
+            _, errors = process.communicate(timeout=600)
+            assert process.returncode == 0, errors
+    finally:
+        for process in processes:
+            process.kill()
+    model = data_parallel.new_model()
+    model[-1].forward = lambda x: F.conv2d(x, model[-1].weight, model[-1].bias).relu().log_softmax(1)
+    expected = data_parallel.train(model, data_parallel.batches().flatten(1, 2))
+    for rank in range(2):
+        for name, (weights, taken, left) in torch.load(tmp_path / f"{rank}.pt").items():
+            torch.testing.assert_close(weights, expected)
+            assert (taken.count("convolution_backward"), left) == (0 if name == "eager" else 4, 0), name
 
 
 @pytest.mark.gpu

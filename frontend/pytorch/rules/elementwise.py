@@ -50,16 +50,22 @@ def converted(x: Value, dtype: torch.dtype) -> Value:
     own = x.view.dtype
     if own == dtype:
         return x
+    if x.narrowest.view.dtype == dtype:
+        return x.narrowest
     x = x.rounded()
     if not (dtype.is_floating_point or dtype == torch.bool):
         if own.is_floating_point and dtype in _WIDE_INTEGERS:
             x = pointwise(lambda symbol: symbol.ceil().where(symbol < 0, symbol.floor()), x)
         elif torch.promote_types(own, dtype) != dtype:
             raise NotSupportedError(f"it wraps {own} around into {dtype}")
-    y = pointwise(lambda symbol: symbol.to(dtype), x).typed(dtype)
-    if own.is_floating_point and dtype == torch.float32 and own.itemsize < dtype.itemsize:
-        y.builder.widened[y.base.id] = x.base
-    return y
+
+    def convert(symbol: Symbol) -> Symbol:
+        y = symbol.to(dtype)
+        if own.is_floating_point and dtype == torch.float32 and own.itemsize < dtype.itemsize:
+            x.builder.widened[y.id] = symbol
+        return y
+
+    return pointwise(convert, x).typed(dtype)
 
 
 def _common_type(*operands: Any) -> torch.dtype:

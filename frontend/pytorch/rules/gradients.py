@@ -13,8 +13,7 @@ from ...symbolic.symbol import Symbol
 from ..functions import windows
 from ..fusion import Geometry, activation_named, each_axis
 from ..joint_operators import dropout_mask, max_pool_backward, max_pool_with_positions
-from ..values import Rule, Rules, Value, exact, for_floats, on_symbol, pointwise
-from .norms import in_shape
+from ..values import Rule, Rules, Value, exact, for_floats, on_narrowest, pointwise
 from .resampling import batched_rule, source_steps
 
 aten = torch.ops.aten
@@ -50,7 +49,7 @@ def _geometry(dy: Value, *geometry: Any) -> dict[str, Any]:
 
 
 def _bias(dy: Value) -> Value:
-    return in_shape(dy.symbol.sum([0, *range(2, len(dy.shape))]), -1)
+    return dy.reduced(Symbol.sum, [0, *range(2, len(dy.shape))]).through(lambda view: view.view(-1))
 
 
 def _own_data_gradient(dy: Value, w: Value, x_shape: Sequence[int], *geometry: Any) -> Value:
@@ -146,7 +145,7 @@ def _nearest(mode: str) -> Rule:
         steps = source_steps(x_shape, sizes, scales, short_cuts=(1, 2) if mode == "nearest" else (1,))
         return dy.interpolate_backward(x_shape, mode, source_steps=steps)
 
-    return on_symbol(gradient)
+    return on_narrowest(gradient)
 
 
 def _smooth(mode: str) -> Rule:
@@ -154,7 +153,7 @@ def _smooth(mode: str) -> Rule:
         steps = () if align_corners or not any(scales) else source_steps(x_shape, sizes, scales)
         return dy.interpolate_backward(x_shape, mode, align_corners=align_corners, source_steps=steps)
 
-    return on_symbol(gradient)
+    return on_narrowest(gradient)
 
 
 def _slice(dy: Value, x_shape: Sequence[int], axis: int, start: int, end: int, step: int) -> Value:
@@ -174,6 +173,26 @@ def _select(dy: Value, x_shape: Sequence[int], axis: int, index: int) -> Value:
     axis %= len(x_shape)
     position = index % x_shape[axis]
     return _slice(dy.through(lambda view: view.unsqueeze(axis)), x_shape, axis, position, position + 1, 1)
+
+
+def _padding(dy: Value, x: Value, widths: Sequence[int], *, reflects: bool) -> Value:
+    """Axis by axis, each margin of dy is added onto the positions that it was copied from."""
+    dx = dy.symbol.pad([max(0, -width) for width in widths])
+    for inner in range(len(widths) // 2):
+        axis = len(x.shape) - 1 - inner
+        before, after, size = max(0, widths[2 * inner]), max(0, widths[2 * inner + 1]), x.shape[axis]
+        outer, padded = (slice(None),) * axis, dx
+        dx = padded[(*outer, slice(before, before + size))]
+        for start, width in ((0, before), (before + size, after)):
+            if width:
+                margin = padded[(*outer, slice(start, start + width))]
+                margin = margin.flip([axis]) if reflects else margin.sum(axis)
+                zeros = int(reflects), size - int(reflects) - margin.shape[axis]
+                dx = dx + margin.pad([*[0, 0] * inner, *(zeros[::-1] if start else zeros)])
+    return exact(dx)
+
+
+_reflection, _replication = functools.partial(_padding, reflects=True), functools.partial(_padding, reflects=False)
 
 
 def _dropout_mask(shape: Sequence[int], seed: Value, offset: int, probability: float) -> Value:
@@ -196,6 +215,8 @@ _FOR_FLOATS: Rules = {
     aten.upsample_bilinear2d_backward.default: _smooth("linear"),
     aten.upsample_trilinear3d_backward.default: _smooth("linear"),
     aten.upsample_bicubic2d_backward.default: _smooth("bicubic"),
+    **{getattr(aten, f"reflection_pad{n}d_backward").default: _reflection for n in (1, 2, 3)},
+    **{getattr(aten, f"replication_pad{n}d_backward").default: _replication for n in (1, 2, 3)},
     aten.slice_backward.default: _slice,
     aten.select_backward.default: _select,
     torch.ops.tridnn.conv_backward_data.default: _own_data_gradient,

@@ -15,9 +15,11 @@ from .. import operators  # noqa: F401 (it registers torch.ops.tridnn)
 from ..functions import POINTWISE
 from ..fusion import Geometry, activation_named, each_axis
 from ..values import Rule, Rules, Value, for_floats, pointwise
+from .elementwise import converted
 from .norms import ANY_TYPE_NORMS, affine, per_channel
 
 aten = torch.ops.aten
+_SUMS = (aten.sum.dim_IntList, aten.sum.default)
 
 
 def _biased(product: Value, bias: Value | None) -> Value:
@@ -74,13 +76,22 @@ def _addmm(bias: Value, x: Value, w: Value, beta: float = 1, alpha: float = 1) -
 
 
 def _reduction(reduce: Callable[[Symbol, Any], Symbol]) -> Rule:
-    def rule(x: Value, axes: Sequence[int] | None = (), keepdim: bool = False, dtype: object = None) -> Value:
+    def rule(x: Value, axes: Sequence[int] | None = (), keepdim: bool = False, dtype: Any = None) -> Value:
+        if dtype and dtype.is_floating_point:
+            x = converted(x, dtype)
         _require_own_type(x, dtype)
-        reduced = tuple(axes or range(len(x.shape)))
-        y = Value.of(reduce(x.symbol, reduced), x.view.dtype)
+        reduced = tuple(axis % len(x.shape) for axis in axes or range(len(x.shape)) if x.shape)
+        y = x.reduced(reduce, reduced)
         return y if keepdim else y.through(lambda view: view.squeeze(reduced))
 
     return rule
+
+
+def _sum(x: Value, *arguments: Any, **options: Any) -> Value:
+    """It also counts truth values, as the gradient of a maximum does for its ties."""
+    if x.view.dtype == torch.bool:
+        return _reduction(Symbol.sum)(converted(x, torch.int64), *arguments, **options)
+    return for_floats(_reduction(Symbol.sum))(x, *arguments, **options)
 
 
 def _softmax(x: Value, axis: int, half_to_float: bool = False, *, log: bool) -> Value:
@@ -105,7 +116,7 @@ ANY_TYPE_LAYERS: Rules = {
     **ANY_TYPE_NORMS,
     aten.bmm.default: lambda a, b: Value.of(a.symbol @ b.symbol, a.view.dtype),
     **dict.fromkeys((aten.mean.dim, aten.mean.default), _reduction(Symbol.mean)),
-    **dict.fromkeys((aten.sum.dim_IntList, aten.sum.default), _reduction(Symbol.sum)),
+    **dict.fromkeys(_SUMS, _reduction(Symbol.sum)),
     aten.amax.default: _reduction(Symbol.max),
     aten.amin.default: _reduction(Symbol.min),
     aten._softmax.default: functools.partial(_softmax, log=False),
@@ -115,3 +126,4 @@ ANY_TYPE_LAYERS: Rules = {
     torch.ops.tridnn.softmax.default: lambda x, axis, log: _softmax(x, axis, log=log),
 }
 LAYERS: Rules = {operator: for_floats(rule) for operator, rule in ANY_TYPE_LAYERS.items()}
+LAYERS |= dict.fromkeys(_SUMS, _sum)

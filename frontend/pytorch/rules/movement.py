@@ -12,7 +12,7 @@ import torch
 from ....layouts.errors import NotSupportedError
 from ...symbolic.symbol import Symbol
 from ..tracing import pad_circular
-from ..values import Rule, Rules, Value, on_symbol, pointwise
+from ..values import Rule, Rules, Value, exact, on_symbol, pointwise
 from .elementwise import converted
 
 aten = torch.ops.aten
@@ -35,7 +35,12 @@ def _slice(x: Value, axis: int = 0, start: int | None = None, end: int | None = 
     if len(picked) == x.shape[axis]:
         return x
     index = (*[slice(None)] * axis, slice(picked.start, picked[-1] + 1, step))
-    return Value.of(x.symbol[index], x.view.dtype)
+    return _part_of(x, x.narrowest.symbol[index])
+
+
+def _part_of(x: Value, part: Symbol) -> Value:
+    """A part of `x.narrowest`, in x's type."""
+    return converted(exact(part), x.view.dtype)
 
 
 def _select(x: Value, axis: int, index: int) -> Value:
@@ -44,7 +49,7 @@ def _select(x: Value, axis: int, index: int) -> Value:
 
 
 def _split(x: Value, sizes: int | Sequence[int], axis: int = 0) -> tuple[Value, ...]:
-    return tuple(Value.of(part, x.view.dtype) for part in x.symbol.split(sizes, axis))
+    return tuple(_part_of(x, part) for part in x.narrowest.symbol.split(sizes, axis))
 
 
 def _unbind(x: Value, axis: int = 0) -> tuple[Value, ...]:

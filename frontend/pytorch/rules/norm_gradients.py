@@ -41,7 +41,7 @@ def _batch_norm(
 def _layer_norm(
     dy: Value, x: Value, shape: Sequence[int], mean: Value, inv_std: Value, gain: Value | None, *_: object
 ) -> tuple[Value, ...]:
-    rank, gradient, rows = len(x.shape), dy.narrowest, x.narrowest
+    rank, gradient, rows = len(x.shape), dy.narrowest.symbol, x.narrowest.symbol
     leading, trailing = range(rank - len(shape)), range(rank - len(shape), rank)
 
     def standardised() -> Symbol:

@@ -161,7 +161,7 @@ def _tracked_batch_norm(
 def _training_layer_norm(
     x: Value, shape: Sequence[int], scale: Value | None, bias: Value | None, eps: float
 ) -> tuple[Value, ...]:
-    rows, axes = x.narrowest, range(len(x.shape))[-len(shape) :]
+    rows, axes = x.narrowest.symbol, range(len(x.shape))[-len(shape) :]
     mean = rows.mean(axes)
     centred = rows - mean
     inv_std = ((centred * centred).mean(axes) + eps).rsqrt()

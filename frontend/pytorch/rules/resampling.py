@@ -10,7 +10,7 @@ from ....layouts.errors import NotSupportedError
 from ...symbolic.symbol import Symbol
 from .. import rewrite
 from ..functions import WINDOWED, adaptive_max_pool
-from ..values import Rule, Rules, Value, for_floats, on_symbol
+from ..values import Rule, Rules, Value, for_floats, on_narrowest, on_symbol
 
 aten = torch.ops.aten
 
@@ -47,7 +47,7 @@ def _nearest(mode: str) -> Rule:
         steps = source_steps(x.shape, sizes, scales, short_cuts=(1, 2) if mode == "nearest" else (1,))
         return x.interpolate(sizes, mode, source_steps=steps)
 
-    return on_symbol(nearest)
+    return on_narrowest(nearest)
 
 
 def _smooth(mode: str) -> Rule:
@@ -55,7 +55,7 @@ def _smooth(mode: str) -> Rule:
         steps = () if align_corners or not any(scales) else source_steps(x.shape, sizes, scales)
         return x.interpolate(sizes, mode, align_corners=align_corners, source_steps=steps)
 
-    return on_symbol(smooth)
+    return on_narrowest(smooth)
 
 
 _NEAREST: Rules = {
