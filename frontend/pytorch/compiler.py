@@ -145,7 +145,7 @@ class _Forward(_Compiled):
     def __init__(self, module: GraphModule, options: Options, names: Sequence[str], visible: int) -> None:
         super().__init__(module, options, names)
         self._static = frozenset(static_input_positions())
-        self._saved = frozenset(range(visible, len(module.graph.output_node().args[0])))
+        self._saved = frozenset(range(visible, len(module.graph.output_node().args[0])))  # type: ignore[arg-type]
 
     def _policy(self, inputs: Sequence[Any]) -> Policy:
         return replace(self._shared_policy, weights=_parameters(inputs) | self._static, unpinned=self._saved)

@@ -39,15 +39,10 @@ _WHOLE_VIEWS = (
     *(aten.detach.default, aten.alias.default, aten.view.default, aten._unsafe_view.default, aten.expand.default),
     *(aten.permute.default, aten.t.default, aten.transpose.int, aten.unsqueeze.default, aten.squeeze.dim),
 )
-_ACTIVATIONS = [
-    getattr(aten, name).default
-    for name in ("relu", "hardtanh", "hardswish", "hardsigmoid", "leaky_relu", "silu", "gelu", "mish")
-]
 _SLOPES = [
     getattr(aten, f"{name}_backward").default
     for name in ("threshold", "hardtanh", "hardswish", "hardsigmoid", "leaky_relu", "silu", "gelu", "mish")
 ]
-_REPEATED = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "is_repeated": True}
 _INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "recompute", "ac_graph_id", "partitioner_tag", "seq_nr")
 
 
@@ -66,7 +61,6 @@ def forward_and_backward(joint: GraphModule, inputs: Any, **options: Any) -> tup
         _drop_unread_statistics(graph)
         _normalize_again(graph)
         graph.eliminate_dead_code()
-        _activate_again(graph)
         _repeat_what_is_free(graph, options.get("static_lifetime_input_indices") or ())
         joint.recompile()
     return min_cut_partition(joint, inputs, **options)
@@ -232,7 +226,7 @@ def _own_max_pooling(graph: Graph) -> None:
             continue
         (backward,) = readers
         dy, _, *geometry, _ = backward.args
-        positions = indices.meta["val"].to(position_type(each_axis(geometry[0], count)))
+        positions = indices.meta["val"].to(position_type(each_axis(named_arguments(forward)["kernel_size"], count)))
         forward.target, forward.args, forward.kwargs = max_pool_with_positions, (x, *geometry), {}
         forward.meta["val"], indices.meta["val"] = (forward.meta["val"][0], positions), positions
         backward.target, backward.args = max_pool_backward, (dy, indices, _shape(x, forward), *geometry)
@@ -248,43 +242,18 @@ def _drop_unread_statistics(graph: Graph) -> None:
 def _normalize_again(graph: Graph) -> None:
     """An activation's gradient works a batch norm's result out from x, which the norm's own gradient loads anyway."""
     for node in [node for node in graph.nodes if node.target in _SLOPES]:
-        source = _behind_aliases(node.args[1])
+        saved = node.args[1]
+        source = _behind_aliases(saved)
         if node.target is aten.threshold_backward.default and source.target is aten.relu.default:
-            source = source.all_input_nodes[0]
-        if again := _normalized_before(node, source):
+            source = _behind_aliases(source.all_input_nodes[0])
+        norm = source.all_input_nodes[0] if source.target is operator.getitem else source
+        if norm.target in _TRAINING_NORMS and source.args[1] == 0 and _results(norm).keys() >= {1, 2}:
+            statistics = [_results(norm)[position] for position in (1, 2)]
+            again = _inserted(node, normalized, (*norm.args[:3], *statistics), source.meta["val"])
+            again.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
             node.update_arg(1, again)
-
-
-def _activate_again(graph: Graph) -> None:
-    import os
-
-    for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
-        x = node.args[1]
-        if x.target not in _ACTIVATIONS or len(x.all_input_nodes) > 1:
-            continue
-        if sum(reader.target is not aten.convolution_backward.default for reader in _readers(x) if reader.users) > 1:
-            continue
-        mode, w = os.environ.get("AGAIN", ""), node.args[2].meta["val"]
-        if ("d" if node.args[9] > 1 else "1" if w.shape[2] == 1 else "3") not in mode:
-            continue
-        if again := _normalized_before(node, x.all_input_nodes[0]):
-            activated = _inserted(node, x.target, (again, *x.args[1:]), x.meta["val"])
-            activated.kwargs, activated.meta = x.kwargs, activated.meta | _REPEATED
-            node.update_arg(1, activated)
-
-
-def _normalized_before(reader: Node, result: Node) -> Node | None:
-    """If `result` is a batch norm's, a call in the backward pass that works it out again."""
-    result = _behind_aliases(result)
-    norm = result.all_input_nodes[0] if result.target is operator.getitem else result
-    if norm.target not in _TRAINING_NORMS or result.args[1] != 0 or not _results(norm).keys() >= {1, 2}:
-        return None
-    statistics = [_results(norm)[position] for position in (1, 2)]
-    for statistic in statistics:
-        statistic.meta["is_weight"] = True
-    again = _inserted(reader, normalized, (*norm.args[:3], *statistics), result.meta["val"])
-    again.meta |= _REPEATED
-    return again
+            for statistic in statistics:
+                statistic.meta["is_weight"] = True
 
 
 def _repeat_what_is_free(graph: Graph, static: Sequence[int]) -> None:

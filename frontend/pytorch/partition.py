@@ -11,15 +11,18 @@ from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import CodeGen, Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.graph import CodeGen
 from torch.fx.node import map_aggregate
 
 from ...ops.passes.stand_in import STAND_IN, follows_batch
 from ...ops.runtime.torch_private import without_dispatch_modes
 from . import free_batch
+from .joint_operators import normalized
 from .lowering import refusal
 from .nodes import ancestors, is_operator, is_repeatable, is_view, operator_name, with_strides, writes_input
 from .region import Region, Setting
+from .releases import PRODUCTS
 from .reports import Placement
 from .rules import FREE, MOVING, RESAMPLING
 
@@ -47,7 +50,7 @@ class _FromOneList(CodeGen):
 
 
 def cut(graph: Graph, setting: Setting, unpinned_outputs: Set[int], breaks: Set[Node]) -> Cut:
-    """No region has operators from both before and after one of the `breaks`."""
+    """No region has products from both before and after one of the `breaks`."""
     varying = [node for node in graph.nodes if node.op == "call_function" and node not in setting.constants]
     with without_dispatch_modes():
         refusals = {node: None if node.target is operator.getitem else refusal(node) for node in varying}
@@ -103,7 +106,7 @@ def _floating(taken: Sequence[Node], weights: Set[Node]) -> set[Node]:
         is_hidden = all(user in hidden or (user in is_ours and user not in floating) for user in node.users)
         is_our_copy = node.target is aten.clone.default and is_ours[node] and not is_hidden
         is_our_result = node.target is operator.getitem and node.all_input_nodes[0].target not in FREE
-        is_repeated = node.target in FREE or "is_repeated" in node.meta
+        is_repeated = node.target in FREE or node.target is normalized
         if (is_repeated and not (is_our_copy or is_our_result)) or (is_hidden and node in weights):
             floating.add(node)
         if is_hidden:
@@ -120,7 +123,8 @@ def _stages(graph: Graph, ours: Set[Node], floating: Set[Node], breaks: Set[Node
             earliest = max(stages.values()) + 1
         stage = max((stages[source] for source in node.all_input_nodes), default=0)
         if node in ours:
-            stage = max(stage, earliest) | 1
+            is_held_back = stage == 0 or node.target in PRODUCTS  # the rest may fuse with what it follows
+            stage = max(stage, earliest if is_held_back else 0) | 1
         elif node not in floating:
             stage += stage % 2
             if node.op == "output" or (node.op == "call_function" and not is_repeatable(node)):

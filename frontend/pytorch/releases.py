@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from .nodes import is_view
 
 aten = torch.ops.aten
-_PRODUCTS = (aten.convolution_backward.default, aten.mm.default, aten.bmm.default)
+PRODUCTS = (aten.convolution_backward.default, aten.mm.default, aten.bmm.default)
 _SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2)  # of the activations' bytes, which are done with at each break
 _FEWEST_BYTES = 128 << 20  # of activations, below which further regions cost more time than their memory is worth
 
@@ -25,7 +25,7 @@ def release_points(graph: Graph, weights: Set[Node]) -> set[Node]:
     total = sum(size for _, size in sizes)
     if total < _FEWEST_BYTES:
         return set()
-    starts = [node for node in graph.nodes if node.target in _PRODUCTS and weights & set(node.all_input_nodes)]
+    starts = [node for node in graph.nodes if node.target in PRODUCTS and weights & set(node.all_input_nodes)]
     freed = {start: sum(size for reader, size in sizes if reader < start) for start in starts}
     points = (next((start for start in starts if freed[start] >= share * total), None) for share in _SHARES)
     return set(filter(None, points))

@@ -43,8 +43,9 @@ class ViewBuilder(GraphBuilder):
 
     def add_operation(self, operation: Operation) -> None:
         depth = max((self.depths.get(tensor.id, 0) for tensor in operation.inputs), default=0)
-        if isinstance(operation, Expand):  # whatever it meets should set the layout
-            depth = -1
+        spread = [self.depths.get(tensor.id, 0) < 0 for tensor in operation.inputs if tensor.packed_element_count > 1]
+        if isinstance(operation, Expand) or (isinstance(operation, Pointwise) and spread and all(spread)):
+            depth = -1  # whatever it meets should set the layout
         elif not isinstance(operation, Pointwise | View):
             depth += 1
         for tensor in operation.outputs:
@@ -157,6 +158,12 @@ class Value:
             value = Value.of(copied(symbol, packed, packed.data_type), self.view.dtype)
             return replace(value, view=view_of(value.view))
 
+    def in_order_of(self, other: "Value") -> "Value":
+        """A copy whose axes lie in memory as those of another value of the same shape do."""
+        symbol = self.symbol
+        like = Tensor.scratch(0, symbol.shape, symbol.tensor.data_type, other._order)
+        return Value.of(copied(symbol, like, like.data_type), self.view.dtype)
+
     def in_base_coordinates(self, other: torch.Tensor) -> torch.Tensor | None:
         """A view that broadcasts to this value, as one that broadcasts to the base. None if strides cannot say that."""
         order = self.base.tensor.layout.order
@@ -243,7 +250,12 @@ def pointwise(function: Callable[..., Symbol], *operands: Any, **options: Any) -
         symbols = {index: value.builder.viewed(value.base, views[index]) for index, value in values.items()}
         return function(*(symbols.get(index, operand) for index, operand in enumerate(operands)), **options)
 
-    for lead in (values[index] for index in computed if values[index].shape == shape):
+    whole = [index for index, value in values.items() if value.shape == shape]
+    model = next((values[index] for index in whole if index not in depths and all(values[index].view.stride())), None)
+    for index in whole:
+        if model and shape and depths.get(index, 0) < 0:
+            values[index] = values[index].in_order_of(model)
+    for lead in (values[index] for index in computed if index in whole):
         views = {index: lead.in_base_coordinates(value.view) for index, value in values.items()}
         if all(view is not None for view in views.values()):
             return lead.with_base(applied(views))

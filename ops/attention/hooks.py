@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from ...layouts import DataType
 from ..codegen.hooks import Arguments, HookWriter, Space, Value, constant_code, load_hook, store_hook, tuple_code
-from ..fusion.epilogue import Band, Epilogue, lower_epilogue
+from ..fusion.epilogue import Epilogue, lower_epilogue
+from ..fusion.partials import Band
 from ..ir.tensor import Scratch, Tensor
 from ..passes.group import Group
 from ..program.device import Device

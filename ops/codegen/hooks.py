@@ -10,7 +10,7 @@ Only numbers and names made here enter the source. The batch size and float cons
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 from ...layouts import DataType, Layout
@@ -38,6 +38,15 @@ class Space:
     """The coordinates whose strides are passed in `args`, so that the same source serves other extents."""
     unit: int = 1
     """The source still says that such a stride is a multiple of this, if it is, for the sake of vector loads."""
+    whole_along: str | None = None
+    """A tensor that varies with this coordinate is loaded as a whole tile, even if it varies with no other."""
+
+    def tiled_along(self, coordinate: str, block: int, warps: int) -> "Space":
+        """For a tile whose memory runs along this coordinate, of which it has `block` values.
+
+        Triton gives a vector with an element for every thread a layout of its own, and rearranges the tile to match.
+        """
+        return replace(self, whole_along=coordinate) if block >= 32 * warps else self
 
     def view(self, layout: Layout) -> Layout:
         """A tensor's layout, broadcast to the shape and merged to one axis per coordinate."""
@@ -190,19 +199,20 @@ class HookWriter:
 
         A broadcast tensor is loaded only along the coordinates it varies with, unless `whole_tile` is set.
         """
-        offsets = self.offsets(tensor.layout, whole_tile)
+        offsets = self.offsets(tensor.layout, whole_tile or self.space.whole_along in self.offsets(tensor.layout))
         masked = f", mask={self.mask(offsets)}, other={'0.0' if tensor.data_type.is_float else 0}" if offsets else ""
         address = _address(self.arguments.slot(tensor), offsets)
         return self.assign(f"tl.load({address}{masked})", tensor.data_type)
 
-    def store(self, tensor: Tensor) -> None:
+    def store(self, tensor: Tensor, whole_tile: bool = True) -> None:
         """Emit a masked store of a tensor's value.
 
-        A tensor smaller than the space is stored from the first position along the axes it lacks.
+        A tensor smaller than the space is stored from the first position along the axes it lacks. Without `whole_tile`
+        it lacks whole coordinates, and so does its value.
         """
-        offsets = self.offsets(tensor.layout, whole_tile=True)
+        offsets = self.offsets(tensor.layout, whole_tile)
         conditions = [self.mask(offsets)]
-        if tensor.shape != self.space.shape:
+        if tensor.shape != self.space.shape and whole_tile:
             lacking = Layout.strided(self.space.shape, [int(extent == 1) for extent in tensor.shape])
             conditions.append(f"({' + '.join(self.offsets(lacking).values())} == 0)")
         address = _address(self.arguments.slot(tensor, written=True), offsets)

@@ -49,3 +49,14 @@ def reduce_along(x: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr) -> tl.ten
     else:
         result = tl.reduce(x, AXIS, _least if KIND == MINIMUM else _greatest)
     return result
+
+
+@triton.jit
+def _add_both(a: tl.tensor, b: tl.tensor, next_a: tl.tensor, next_b: tl.tensor) -> tl.tuple:
+    return a + next_a, b + next_b
+
+
+@triton.jit
+def sum_both(a: tl.tensor, b: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
+    """The sums of two tiles along one axis. Taken together, they share their barriers and free their terms early."""
+    return (tl.sum(a, AXIS), tl.sum(b, AXIS)) if INTERPRETED else tl.reduce((a, b), AXIS, _add_both)

@@ -19,6 +19,7 @@ from .protocol import Candidate, Declined, powers_of_two
 _SHARE_OF_TENSOR_CORES = 1800 / 2048  # of their peak rate, which these kernels reach on an H100
 _CACHE_BYTES_PER_CYCLE = 44  # from L2 into one SM, with gathering loads
 _STEP_LATENCY = 250  # cycles, which only other programs on the SM can hide
+_REDUCTION_CYCLES, _EXPOSED_LOAD_CYCLES = 0.21, 0.17
 _SHAPES = ((128, 128), (256, 64), (128, 64), (64, 128), (64, 64), (128, 32), (64, 32), (32, 32), (64, 16), (16, 16))
 _KEPT = 5
 
@@ -84,6 +85,17 @@ def prologue_bytes(group: Group, operand: Tensor) -> int:
     return sum(t.data_type.size for t in inputs if sum(extent > 1 for extent in t.shape) > 1)
 
 
+def reduction_cycles(group: Group) -> float:
+    """The cycles that an epilogue with reductions adds for each element of a tile.
+
+    It takes so many registers that an SM holds one program, whose loads and barriers then overlap nothing.
+    """
+    if not group.reductions:
+        return 0
+    loaded = sum(tensor.shape == group.domain for tensor in group.epilogue_inputs)
+    return _REDUCTION_CYCLES * len(group.reductions) + _EXPOSED_LOAD_CYCLES * loaded
+
+
 def tile_candidates(
     shape: tuple[int, int, int],
     batch: int,
@@ -93,11 +105,12 @@ def tile_candidates(
     run: int = 0,
     repeats: int = 1,
     loaded: tuple[int, int] = (0, 0),
+    reducing: float = 0,
 ) -> list[Candidate]:
     """The best few tiles for `batch` products of this (M, N, K). FLOAT gets both exact and TF32 ones.
 
     `run` is a length that block_k should divide if it can. A tile sums over K `repeats` times. `loaded` has the
-    `prologue_bytes` of the left operand and of the right one.
+    `prologue_bytes` of the left operand and of the right one, and `reducing` the group's `reduction_cycles`.
     """
     largest = largest_batch_of(*shape, batch)
     sizes = [[estimate_at(size, each) for size in (*shape, batch, traffic)] for each in typical_batches(largest)]
@@ -110,7 +123,7 @@ def tile_candidates(
         if fitting:  # otherwise the compiler decides, since `_shared_bytes` is only an upper bound
             options = fitting
         estimates = [
-            [_microseconds(tiles, mnk, count, operands, moved, device, repeats) for *mnk, count, moved in sizes]
+            [_microseconds(tiles, mnk, n, operands, moved, device, repeats, reducing) for *mnk, n, moved in sizes]
             for tiles in options
         ]
         costs = sorted(zip(over_bucket(estimates), options, strict=True))
@@ -175,6 +188,7 @@ def _microseconds(
     traffic: int,
     device: Device,
     repeats: int,
+    reducing: float,
 ) -> float:
     """The estimated time of a portable GEMM kernel with these tiles."""
     M, N, K = shape
@@ -186,7 +200,7 @@ def _microseconds(
     programs = batch * cdiv(M, tiles.block_m) * cdiv(N, tiles.block_n)
     waves = cdiv(programs, device.multiprocessors)
     step = max(multiplying, loading) + min(multiplying, loading) / 4 + _STEP_LATENCY / min(waves, 3)
-    tile = repeats * cdiv(K, tiles.block_k) * step + tiles.block_m * tiles.block_n / 32
+    tile = repeats * cdiv(K, tiles.block_k) * step + tiles.block_m * tiles.block_n * (1 / 32 + reducing)
     busy = waves * tile / device.cycles_per_microsecond
     moving = memory_microseconds(traffic, device)
     exposed = 0.7 if operands.size == 1 else 0.25  # with bytes, the epilogue has much more work for what it moves

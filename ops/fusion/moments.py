@@ -24,6 +24,7 @@ from ..passes.group import Group, sources
 from ..program.device import Device
 from ..program.launch import Launch
 from . import rows
+from .partials import partials_of
 
 _TILE, _WARPS = 2048, 4
 _RESIDENT = 4  # programs per SM
@@ -129,7 +130,7 @@ def lower(group: Group, moments: Moments, block_rows: int, device: Device, scrat
     before = [op for op in sources(group.epilogue, [mean.x]) if isinstance(op, Pointwise)]
     load = load_hook("load", arguments, space, mean.x, mean.working_type, before)
 
-    partials = [rows.partials_of(mean, space, shares, scratch)[0] for _ in range(4)]
+    partials = [partials_of(mean, space, shares, scratch)[0] for _ in range(4)]
     writer = HookWriter(arguments, Space(partials[0].shape, space.coordinates))
     writer.take(partials)
     for partial in partials:

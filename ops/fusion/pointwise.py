@@ -25,7 +25,8 @@ from ..ir.tensor import VECTOR_BYTES, Scratch, Tensor
 from ..passes.group import Group
 from ..program.device import Device
 from ..program.launch import Launch
-from .epilogue import Band, lower_epilogue
+from .epilogue import lower_epilogue
+from .partials import Band
 
 
 class Config(NamedTuple):

@@ -3,12 +3,14 @@
 The kept axes are the rows and the reduced axes the columns. A program owns some rows, and passes over their columns
 once per phase: the reductions of one phase may use the results of earlier ones. A last pass stores the outputs. If the
 columns fit one tile, the compiler merges the passes, and each element is loaded once.
+
+Such short rows can also be reduced the other way in the same launch, as the gradients of a layer norm's gain and bias
+are. Each program then visits many tiles, and keeps running totals of the columns.
 """
 
 import math
 import types
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import triton
@@ -19,8 +21,6 @@ from ..codegen.hooks import (
     Arguments,
     HookWriter,
     Space,
-    Value,
-    constant_code,
     size_code,
     tuple_code,
     type_code,
@@ -39,13 +39,15 @@ from ..ir.tensor import Scratch, Tensor
 from ..passes.group import Group, sources
 from ..program.device import Device
 from ..program.launch import Hook, Launch
+from .partials import Band, added_to_totals, running_totals, terms_of
 
 _LARGEST_TILE = 16384  # values of 4 bytes, which 16 warps hold in registers
 _LOOPING_TILE = 4096
 _PIPELINED_BYTES = 16384  # of one tile's loads
 _WARP_ROWS = 256
-_FEW_RESULTS = 1024
+_RESIDENT_WARPS = 16  # of an SM, where programs visit many tiles
 _PASS_MICROSECONDS = 0.4  # the latency of one tile's loads
+_STORING_MICROSECONDS = 1.5  # more for a tile of adjacent rows in the last pass, which does not load ahead
 
 
 class Config(NamedTuple):
@@ -72,7 +74,9 @@ class Constants(NamedTuple):
     wide: bool
     """Whether coordinates need 64 bits."""
     stages: int
-    """The depth of the pipeline that loads a row's chunks."""
+    """The depth of the pipeline that loads a row's chunks, or a share's tiles."""
+    shares: int
+    """The programs among which the tiles are dealt, or 0 if each tile has its own."""
 
 
 @triton.jit
@@ -114,26 +118,54 @@ def run_phase(
 
 
 @triton.jit
-def rows_kernel(
-    args: tl.tuple, G: tl.constexpr, TERMS: tl.constexpr, RESULTS: tl.constexpr, USE_PDL: tl.constexpr
-) -> None:
-    """Reduce one tile of rows phase by phase, and then store the outputs."""
-    tile = tl.program_id(0).to(tl.int64 if G.wide else tl.int32)
-    row = (tile * G.block_rows + tl.arange(0, G.block_rows))[:, None]
-    pdl_wait(USE_PDL)
+def run_tile(
+    args: tl.tuple, tile: tl.tensor, totals: tl.tuple, G: tl.constexpr, TERMS: tl.constexpr, RESULTS: tl.constexpr
+) -> tl.tuple:
+    """Reduce one tile of rows phase by phase, and then store the outputs and add to the columns' totals."""
+    row = (tl.cast(tile, tl.int64 if G.wide else tl.int32) * G.block_rows + tl.arange(0, G.block_rows))[:, None]
     known = run_phase(args, (), row, 0, G, TERMS)
     for phase in tl.static_range(1, len(G.kinds)):
         known = run_phase(args, known, row, phase, G, TERMS)
     for chunk in range(chunk_count(args, G) if G.stores_chunks else 1):
         coords, masks = chunk_of(args, row, chunk, G)
-        RESULTS(args, known, coords, masks)
+        totals = RESULTS(args, known, coords, masks, totals)
+    return totals
+
+
+@triton.jit
+def rows_kernel(
+    args: tl.tuple,
+    G: tl.constexpr,
+    TERMS: tl.constexpr,
+    START: tl.constexpr,
+    RESULTS: tl.constexpr,
+    END: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Run one tile of rows, or one share of the tiles."""
+    program = tl.program_id(0).to(tl.int64 if G.wide else tl.int32)
+    totals = START((G.block_rows, G.block_columns))
+    pdl_wait(USE_PDL)
+    if G.shares:
+        tiles = tl.cdiv(size_of(G.rows, args, G.wide), G.block_rows)
+        for tile in tl.range(program, tiles, G.shares, num_stages=G.stages):
+            totals = run_tile(args, tile, totals, G, TERMS, RESULTS)
+        coords, masks = chunk_of(args, tl.zeros((G.block_rows, 1), program.dtype), 0, G)
+        END(args, totals, coords, masks, (program, 0))
+    else:
+        run_tile(args, program, totals, G, TERMS, RESULTS)
+
+
+def column_reductions(group: Group) -> list[Reduce]:
+    """Those that keep the axes that the group's first one reduces. Nothing in the group reads their results."""
+    return [reduction for reduction in group.reductions if reduction.y.shape != group.reductions[0].y.shape]
 
 
 def phases_of(group: Group) -> list[list[Reduce]]:
-    """The reductions, each in the earliest phase at which its terms can be computed."""
+    """The reductions of the rows, each in the earliest phase at which its terms can be computed."""
     ready: dict[int, int] = {}
     phases: list[list[Reduce]] = []
-    for operation in group.epilogue:
+    for operation in (operation for operation in group.epilogue if operation not in column_reductions(group)):
         phase = max(ready.get(tensor.id, 0) for tensor in operation.inputs)
         if isinstance(operation, Reduce):
             while len(phases) <= phase:
@@ -159,36 +191,15 @@ def rows_are_adjacent(group: Group) -> bool:
     return group.reductions[0].y.shape[group.full_layouts[0].order[-1]] > 1
 
 
-def terms_of(writer: HookWriter, reduction: Reduce) -> Value:
-    """A tile of a reduction's terms in its working type, with its identity wherever a mask is false."""
-    terms = writer.convert(writer.value(reduction.x), reduction.working_type)
-    if reduction.term_scale != 1 and not reduction.is_partial:
-        terms = writer.assign(f"{terms.code} * {reduction.term_scale}", terms.data_type)
-    return writer.masked(terms, constant_code(reduction.identity, terms.data_type))
-
-
-def partials_of(reduction: Reduce, space: Space, slots: int, scratch: Scratch) -> tuple[Tensor, int]:
-    """A temporary for a reduction's partials, and the stride between its slots in elements.
-
-    It has y's shape, with the slots along one of the reduced axes. Where there are few results, each has its slots
-    adjacent, so that it can have a program to itself.
-    """
-    shape = list(reduction.y.shape)
-    along = next(axis for axis, extent in enumerate(shape) if extent < space.shape[axis])
-    others = [axis for axis in reduction.y.layout.order if axis != along]
-    are_few = math.prod(shape) <= min(slots, _FEW_RESULTS)
-    shape[along] = int(slots)  # so that the strides leave room for the largest batch's
-    partials = scratch.tensor(shape, reduction.working_type, [*others, along] if are_few else [along, *others])
-    shape[along] = slots
-    return replace(partials, dim=tuple(shape)), partials.stride[along]
-
-
 def candidates(group: Group, device: Device) -> list[Candidate]:
     require_triton(group, device)
     rows, columns = space_of(group).extents
     phases = phases_of(group)
     live = max(sum(reduction.working_type.size // 4 for reduction in phase) for phase in phases)
     found = {}
+    if column_reductions(group):
+        config = _fit(rows, columns, 1, 1, device)
+        return [Candidate(config, 2 * LAUNCH_MICROSECONDS + memory_microseconds(group.traffic, device))]
     for line_bytes in (32, 128) if rows_are_adjacent(group) else (0,):
         least_rows = min(triton.next_power_of_2(rows), max(1, line_bytes // group.narrowest_element))
         config = _fit(rows, columns, least_rows, live, device)
@@ -197,6 +208,12 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
         config = Config(_WARP_ROWS, 4 if columns <= 64 else 8, warps=1)
         found = {config: Candidate(config, LAUNCH_MICROSECONDS + memory_microseconds(group.traffic, device))} | found
     return sorted(found.values(), key=lambda candidate: candidate.microseconds)
+
+
+def check(group: Group, config: Config, device: Device) -> None:
+    check_block(group, config, device)
+    if column_reductions(group) and config.block_columns < space_of(group).extents[1]:
+        raise Declined("it reduces the columns too, so a tile must hold whole rows")
 
 
 def _suits_single_warps(group: Group, phases: int) -> bool:
@@ -220,10 +237,13 @@ def _fit(rows: int, columns: int, least_rows: int, live: int, device: Device) ->
 
 
 def _stages(group: Group, config: Config) -> int:
-    """A tile of adjacent rows has few columns, so a long loop of them waits for memory unless it loads ahead."""
+    """A tile of adjacent rows has few columns, so a long loop of them waits for memory unless it loads ahead.
+
+    So does a loop over tiles.
+    """
     element_bytes = sum(tensor.data_type.size for tensor in group.inputs if tensor.shape == group.domain)
     fits = config.block_rows * config.block_columns * element_bytes <= _PIPELINED_BYTES
-    return 3 if fits and rows_are_adjacent(group) else 1
+    return 3 if fits and (rows_are_adjacent(group) or column_reductions(group)) else 1
 
 
 def _microseconds(group: Group, config: Config, phases: int, device: Device) -> float:
@@ -237,12 +257,17 @@ def _microseconds(group: Group, config: Config, phases: int, device: Device) -> 
         passes = phases
     idling = max(1, device.multiprocessors / programs / 2)  # half the SMs are enough to saturate memory
     moving = memory_microseconds(group.traffic * (1 + passes) // 2, device) * idling
-    waiting = passes * chunks * _PASS_MICROSECONDS * math.ceil(programs / (4 * device.multiprocessors))
+    latency = passes * _PASS_MICROSECONDS
+    if passes > phases and rows_are_adjacent(group):
+        latency += _STORING_MICROSECONDS
+    waiting = chunks * latency * math.ceil(programs / (4 * device.multiprocessors))
     return LAUNCH_MICROSECONDS + max(moving, waiting)
 
 
 def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> list[Launch]:
     space = space_of(group)
+    if config.block_rows > 1 and not rows_are_adjacent(group):
+        space = space.tiled_along("column", config.block_columns, config.warps)
     arguments = Arguments()
     phases = phases_of(group)
     reductions = [reduction for phase in phases for reduction in phase]
@@ -261,32 +286,57 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         writer = computing([reduction.x for reduction in phase])
         writer.emit(f"terms = {tuple_code([terms_of(writer, reduction).code for reduction in phase])}")
         branches += [f"if PHASE == {number}:", *(f"    {line}" for line in writer.lines)]
-    results = computing(group.stored)
-    for tensor in group.stored:
-        results.store(tensor)
 
     rows, columns = space.extents
     has_chunks = columns > config.block_columns
     stores_chunks = has_chunks and _stores_along_columns(group)
+    across = [reduction for reduction in column_reductions(group) if reduction.y in group.stored]
+    outputs = [tensor for tensor in group.stored if all(tensor != reduction.y for reduction in across)]
+    results = computing([*outputs, *(reduction.x for reduction in across)])
+    added = added_to_totals(results, across)
+    for tensor in outputs:
+        is_one_per_row = tensor.shape == reductions[0].y.shape and rows > 1
+        results.store(tensor, whole_tile=stores_chunks or not is_one_per_row)
+
+    tiles = cdiv(rows, config.block_rows)
+    shares = int(min(tiles, _RESIDENT_WARPS // config.warps * device.multiprocessors)) if across else 0
+    totals = running_totals(across, arguments, space, [Band(["row"], 0, shares), Band(["column"], 1, 1)], scratch)
     kinds = tuple(tuple(int(reduction.kind) for reduction in phase) for phase in phases)
-    wide = max(rows + config.block_rows, columns + config.block_columns) >= INT32_LIMIT
+    wide = max(rows + (4 * shares + 1) * config.block_rows, columns + config.block_columns) >= INT32_LIMIT
     tile, stages = (config.block_rows, config.block_columns), _stages(group, config)
+    G = Constants(formula_of(rows), formula_of(columns), *tile, has_chunks, stores_chunks, kinds, wide, stages, shares)
     constants = {
-        "G": Constants(formula_of(rows), formula_of(columns), *tile, has_chunks, stores_chunks, kinds, wide, stages),
+        "G": G,
         "TERMS": Hook("terms", "args, known, coords, masks, PHASE: tl.constexpr", (*branches, "return terms")),
-        "RESULTS": results.finish("results", "args, known, coords, masks"),
+        "START": totals.start,
+        "RESULTS": results.finish("results", "args, known, coords, masks, totals", added),
+        "END": totals.end,
         "USE_PDL": device.has_pdl,
     }
-    programs = cdiv(rows, config.block_rows)
     name = kernel_name("rows", group, tile)
-    return [Launch(rows_kernel, programs, (arguments.collected(),), constants, config.warps, name=name)]
+    main = Launch(rows_kernel, shares or tiles, (arguments.collected(),), constants, config.warps, name=name)
+    return [main, *finish_each(totals.unfinished, device, scratch)]
 
 
 def finish(operations: Sequence[Pointwise | Reduce], device: Device, scratch: Scratch) -> list[Launch]:
-    """The launch that combines partials, and stores the result of each reduction among these operations."""
+    """The launch that combines partials, and stores the result of each reduction among these operations.
+
+    With dependent launch, its programs crowd onto the first SMs that fall idle. With more warps each, fewer fit there.
+    """
     reductions = [operation for operation in operations if isinstance(operation, Reduce)]
     group = Group(None, tuple(operations), tuple(reduction.y for reduction in reductions), reductions[0].x.shape)
-    return lower(group, candidates(group, device)[0].config, device, scratch)
+    config = candidates(group, device)[0].config
+    if cdiv(space_of(group).extents[0], config.block_rows) <= 4 * device.multiprocessors:
+        config = config._replace(warps=max(config.warps, min(16, config.block_rows * config.block_columns // 128)))
+    return lower(group, config, device, scratch)
+
+
+def finish_each(unfinished: Sequence[Reduce], device: Device, scratch: Scratch) -> list[Launch]:
+    """The launches that combine these reductions' partials. Those with results of one shape share a launch."""
+    alike: dict[tuple[int, ...], list[Reduce]] = {}
+    for reduction in unfinished:
+        alike.setdefault(reduction.y.shape, []).append(reduction)
+    return [launch for reductions in alike.values() for launch in finish(reductions, device, scratch)]
 
 
 def _stores_along_columns(group: Group) -> bool:
@@ -305,4 +355,4 @@ def _complete(writer: HookWriter, reduction: Reduce, total: str) -> None:
     writer.define(reduction.y, writer.convert(value, reduction.y.data_type))
 
 
-ROWS = Engine("rows", (types.NoneType,), Config, candidates, lower, BLOCK_KNOBS, check_block)
+ROWS = Engine("rows", (types.NoneType,), Config, candidates, lower, BLOCK_KNOBS, check)

@@ -19,13 +19,15 @@ from ..passes.group import Group, sources
 from ..program.device import Device
 from ..program.launch import Launch
 from . import moments, pointwise
-from .rows import phases_of, rows_are_adjacent, space_of
+from .rows import column_reductions, phases_of, rows_are_adjacent, space_of
 
 _TILES = ((8192, 8), (4096, 4))  # elements and warps
 
 
 def candidates(group: Group, device: Device) -> list[Candidate]:
     require_triton(group, device)
+    if column_reductions(group):
+        raise Declined("the group reduces both its rows and its columns")
     rows, columns = (triton.next_power_of_2(extent) for extent in space_of(group).extents)
     block_rows = min(rows, 128 // group.narrowest_element) if rows_are_adjacent(group) else 1
     pair, parts = _passes(group)

@@ -10,8 +10,9 @@ from ..codegen.hooks import INT32_LIMIT, Arguments, Space, load_hook
 from ..codegen.language import TRITON_TYPES, multiply_add, pdl_wait, size_of
 from ..codegen.names import kernel_name
 from ..engine.protocol import Candidate, Engine, require_triton
-from ..engine.tiles import TILE_KNOBS, Tiles, check_tiles, prologue_bytes, tile_candidates
-from ..fusion.epilogue import Band, lower_epilogue
+from ..engine.tiles import TILE_KNOBS, Tiles, check_tiles, prologue_bytes, reduction_cycles, tile_candidates
+from ..fusion.epilogue import lower_epilogue
+from ..fusion.partials import Band
 from ..ir.size import SizeFormula, cdiv, formula_of
 from ..ir.tensor import Scratch, Tensor
 from ..passes.group import Group
@@ -77,7 +78,15 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     *batch, M, N = product.c.shape
     shape = (M, N, product.a.shape[-1])
     loaded = prologue_bytes(group, product.a), prologue_bytes(group, product.b)
-    return tile_candidates(shape, math.prod(batch), product.operand_type, group.traffic, device, loaded=loaded)
+    return tile_candidates(
+        shape,
+        math.prod(batch),
+        product.operand_type,
+        group.traffic,
+        device,
+        loaded=loaded,
+        reducing=reduction_cycles(group),
+    )
 
 
 def lower(group: Group, config: Tiles, device: Device, scratch: Scratch, method: str = "gemm") -> list[Launch]:

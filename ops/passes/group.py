@@ -105,6 +105,12 @@ class Group:
         collect(self.epilogue, [self.anchor] if self.anchor else [])
         return tuple(found.values())
 
+    @property
+    def epilogue_inputs(self) -> list[Tensor]:
+        """The tensors that the epilogue loads from memory."""
+        outside = {tensor.id for tensor in self.inputs if not tensor.is_by_value}
+        return list(dict.fromkeys(t for op in self.epilogue for t in op.operands_read if t.id in outside))
+
     @cached_property
     def traffic(self) -> int:
         """Bytes moved, if each tensor is read or written once."""

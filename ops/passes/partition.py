@@ -3,6 +3,7 @@
 An anchor is a primitive with a kernel of its own, such as a convolution. Its group also holds the operations that run
 on its result while that is still in registers (the epilogue) and those that compute its operands as they are loaded
 (the prologue). A group without an anchor holds pointwise operations, and reductions that keep the same axes.
+If those make short rows, it can also reduce their columns.
 
 Pointwise work that follows no anchor or reduction floats: it is computed inside each group that needs it, and gets a
 group of its own only if it must be in memory.
@@ -41,7 +42,8 @@ _LONGEST_PROLOGUE = 8  # operations; they are repeated for every tile and tap th
 _LONGEST_REPEAT = 16  # floating operations; the results of more are kept for later groups that need them
 FULL_GROUP = 128  # operations, after which a group takes no more and floating work goes to memory
 _AFFINE = (PointwiseMode.IDENTITY, PointwiseMode.MUL, PointwiseMode.ADD)
-_LONG_COLUMN = 4096  # terms of a sum over the pixels, which then takes a launch apart from what uses it
+_LONG_COLUMN = 1024  # terms of a sum over the pixels, which then takes a launch apart from what uses it
+_SHORT_ROW = 4096  # elements, for each of which a program can keep running totals
 _LOOK_BACK = 4  # groups, in the search for one that can take more work
 
 
@@ -83,6 +85,7 @@ class _Partitioner:
         self.widest_use = _widest_uses(graph)
         self.read_by_pointwise_alone = _read_by_pointwise_alone(graph)
         self.centres = _centres(graph)
+        self.statistics: set[int] = set()  # the long sums that are broadcast back, and the work on them
         self.closed = 0  # the number of groups that take no more work
 
     def groups(self) -> tuple[Group, ...]:
@@ -130,8 +133,6 @@ class _Partitioner:
         """Open a group for an anchor. Each of its operands gets a prologue, or goes to memory."""
         draft = _Draft(anchor, anchor.output_tensor.shape)
         for port, tensor in anchor.ports.items():
-            if port in anchor.prologue_ports and not self.as_in_first_release:
-                self.store_statistics_of(tensor)
             if port not in anchor.output_ports:
                 prologue = self.prologue_for(tensor)
                 reads_view = bool(anchor.prologue_ports) and _is_view(prologue)
@@ -146,29 +147,25 @@ class _Partitioner:
             if position > 0:  # only the first output reaches the epilogue in registers
                 self.stage[tensor.id] += 1
 
-    def store_statistics_of(self, operand: Tensor) -> None:
-        """Store the small results behind an operand, if they alone make its prologue too long.
-
-        They are a norm's scale and shift, which follow from its sums. What is left loads one full-size tensor.
-        """
-        found = self.floating_sources([operand], len(self.drafts), {})
-        large = {uid: op for uid, op in found.items() if op.y.shape == operand.shape}
-        read = {tensor.id: tensor for op in large.values() for tensor in op.inputs if tensor.id not in large}
-        loaded = [tensor for tensor in read.values() if tensor.shape == operand.shape]
-        is_virtual = all(op.y.is_virtual for op in large.values())
-        if len(large) <= _LONGEST_PROLOGUE < len(found) and len(loaded) == 1 and is_virtual:
-            for tensor in read.values():
-                self.materialize(tensor)
-
     def prologue_for(self, tensor: Tensor) -> dict[int, Pointwise]:
         """The operations that compute an operand, if they are few and none has to store its result."""
         found = {} if self.is_another_view(tensor) else self.floating_sources([tensor], len(self.drafts), {})
+        read = {x.id: x for operation in found.values() for x in operation.inputs if x.id not in found}
+        if self.statistics & read.keys() and sum(x.shape == tensor.shape for x in read.values()) > 1:
+            return {}  # a norm's gradient, whose two tensors both of a convolution's gradients would load
         worthwhile = len(found) <= _LONGEST_PROLOGUE and all(operation.y.is_virtual for operation in found.values())
         return found if worthwhile else {}
 
     def place_pointwise(self, operation: Pointwise) -> None:
-        """Add an operation to the group that has its latest operand in registers, or else let it float."""
+        """Add an operation to the group that has its latest operand in registers, or else let it float.
+
+        Work on a norm's statistics gets a small group. Floating, it would be repeated for every pixel.
+        """
         stage = max(map(self.stage_of, operation.inputs))
+        if any(tensor.id in self.statistics and tensor.shape == operation.y.shape for tensor in operation.inputs):
+            self.join(operation, self.group_for(operation.y.shape, stage))
+            self.statistics.add(operation.y.id)
+            return
         dequantizes = stage % 2 == 0 and self.dequantizes(operation)
         if stage % 2 == 0 and not dequantizes:
             draft = self.drafts[stage // 2]
@@ -199,10 +196,31 @@ class _Partitioner:
         if stage % 2 == 0 and self.epilogue_takes(self.drafts[stage // 2], reduction):
             self.join(reduction, stage // 2)
             self.stage[reduction.y.id] = stage + 1
-            return
-        index = self.group_for(reduction.x.shape, stage, reduction.y.shape)
-        self.drafts[index].kept = reduction.y.shape
-        self.join(reduction, index)
+        elif (index := self.group_across(reduction, stage)) is not None:
+            self.join(reduction, index)
+            self.stage[reduction.y.id] = 2 * index + 1
+        else:
+            index = self.group_for(reduction.x.shape, stage, reduction.y.shape)
+            self.drafts[index].kept = reduction.y.shape
+            self.join(reduction, index)
+            if stage >= 2 * index or not self.is_long_sum(reduction, reduction.x.layout.order[-1:]):
+                return
+        if self.is_broadcast_back(reduction):
+            self.statistics.add(reduction.y.id)
+            self.stage[reduction.y.id] |= 1
+
+    def group_across(self, reduction: Reduce, stage: int) -> int | None:
+        """A recent group that reduces short rows, if this is a long reduction of the same tensor's columns."""
+        domain, order = reduction.x.shape, reduction.x.layout.order
+        columns = reduction.y.packed_element_count
+        if not (self.is_long_sum(reduction, order[-1:]) and 1 < columns <= _SHORT_ROW):
+            return None
+        rows = tuple(extent if kept == 1 else 1 for extent, kept in zip(domain, reduction.y.shape, strict=True))
+        for index in reversed(range(self.closed, len(self.drafts))[-_LOOK_BACK:]):
+            draft = self.drafts[index]
+            if (draft.domain, draft.kept) == (domain, rows) and draft.has_room and stage <= 2 * index:
+                return index
+        return None
 
     def epilogue_takes(self, draft: _Draft, reduction: Reduce) -> bool:
         """Whether an anchor's epilogue can take a reduction, and should.
@@ -216,12 +234,16 @@ class _Partitioner:
             is_reduced = [reduction.y.shape[axis] == 1 for axis in band if draft.domain[axis] > 1]
             if any(is_reduced) and not all(is_reduced):
                 return False
-        size = math.prod(draft.domain)
-        keeps_channels = any(reduction.y.shape[axis] > 1 for axis in draft.anchor.bands[-1])
-        is_long = size >= _LONG_COLUMN * reduction.y.packed_element_count
-        if keeps_channels and is_long and not self.as_in_first_release:
-            return reduction.y.id not in self.centres
-        return self.widest_use.get(reduction.y.id, 0) < size
+        return self.is_long_sum(reduction, draft.anchor.bands[-1]) or not self.is_broadcast_back(reduction)
+
+    def is_long_sum(self, reduction: Reduce, channel_axes: Sequence[int]) -> bool:
+        """Whether it keeps the channels and has many terms for each, and starts no variance."""
+        keeps_channels = any(reduction.y.shape[axis] > 1 for axis in channel_axes)
+        is_long = math.prod(reduction.x.shape) >= _LONG_COLUMN * reduction.y.packed_element_count
+        return keeps_channels and is_long and reduction.y.id not in self.centres and not self.as_in_first_release
+
+    def is_broadcast_back(self, reduction: Reduce) -> bool:
+        return self.widest_use.get(reduction.y.id, 0) >= math.prod(reduction.x.shape)
 
     def is_another_view(self, tensor: Tensor) -> bool:
         """Whether a result is read in another arrangement than it was written, which takes a trip through memory."""

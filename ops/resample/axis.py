@@ -110,6 +110,8 @@ def _interpolation(op: Resample, index: int, axis: ResampleAxis) -> ResampleAxis
         visits = axis.outputs
     elif mode.is_nearest and not desc.source_steps:
         visits = math.ceil(1 / step)
+    elif mode is ResampleMode.BILINEAR and start >= -1 and start + (axis.outputs - 1) * step < axis.inputs:
+        visits = math.ceil(2 / step)  # the outputs from one input before to one after, which take in the clamped ones
     else:
         visits = math.ceil((3 if mode.is_nearest else taps) / step) + 2
     return axis._replace(

@@ -13,7 +13,8 @@ from ..codegen.language import TRITON_TYPES
 from ..codegen.names import kernel_name
 from ..engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ..engine.protocol import Candidate, Declined, Engine, powers_of_two, require_triton
-from ..fusion.epilogue import Band, lower_epilogue
+from ..fusion.epilogue import lower_epilogue
+from ..fusion.partials import Band
 from ..ir.pointwise import Pointwise
 from ..ir.pointwise_descriptor import NanPropagation
 from ..ir.size import cdiv, formula_of
@@ -57,7 +58,9 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     pixels = triton.next_power_of_2(math.prod(group.domain) // source.shape[1])
     block_channels = min(channels, 128 // source.data_type.size if source.layout.run(1) > 1 else 8)
     microseconds = LAUNCH_MICROSECONDS + memory_microseconds(group.traffic, device)
-    tiles = (2048, 4096, 1024) if source.data_type.size == 1 else (1024, 2048)  # the first has 16 bytes per thread
+    tiles = [2048, 4096, 1024] if source.data_type.size == 1 else [1024, 2048]  # the first has 16 bytes per thread
+    if group.reductions:  # a tile's reduction across its threads costs as much as dozens of elements for each
+        tiles = [4096, 2048]
     configs = [Config(min(pixels, elements // block_channels), block_channels, 4) for elements in tiles]
     return [Candidate(config, microseconds) for config in dict.fromkeys(configs)]
 

@@ -47,7 +47,8 @@ def _own_gradients(
     do: Value, o: Value, stats: Value, operands: Sequence[Any], wanted: Sequence[int], *settings: Any
 ) -> tuple[Value, ...]:
     gradients = do.symbol.attention_backward(o=o.symbol, stats=stats.symbol, **_options(operands, settings))
-    return tuple(Value.of(gradients[position], operands[position].view.dtype) for position in wanted)
+    found = {position: gradient for position, gradient in enumerate(gradients) if gradient is not None}
+    return tuple(Value.of(found[position], operands[position].view.dtype) for position in wanted)
 
 
 ATTENTION: Rules = {

@@ -24,16 +24,25 @@ def _batch_norm(
     eps: float,
     wanted: Sequence[bool],
 ) -> tuple[Value, ...]:
-    """The epilogue that makes dy can take both sums. dx then needs one more pass, with three factors per channel."""
+    """The epilogue that makes dy can take both sums. dx then needs one more pass, with three factors per channel.
+
+    As in the forward pass, 16-bit data is not centred first. The mean's share is taken from the sums.
+    """
     if is_training:
         mean, inv_std = along_channels(saved_mean, x), along_channels(saved_inv_std, x)
     else:
         mean, inv_std = along_channels(running_mean, x), (along_channels(running_variance, x) + eps).rsqrt()
-    gradient, centred, axes = dy.symbol, x.symbol - mean, [0, *range(2, len(x.shape))]
-    d_bias, d_gain = gradient.sum(axes), (gradient * centred).sum(axes) * inv_std
+    gradient, axes, is_narrow = dy.symbol, [0, *range(2, len(x.shape))], x.view.dtype.itemsize == 2
+
+    def terms() -> Symbol:
+        return x.symbol if is_narrow else x.symbol - mean
+
+    d_bias, products = gradient.sum(axes), (gradient * terms()).sum(axes)
+    d_gain = (products - d_bias * mean if is_narrow else products) * inv_std
     if is_training:
-        share = x.shape[1] / math.prod(x.shape)
-        gradient = gradient - (x.symbol - mean) * (d_gain * inv_std * share) - d_bias * share
+        share = -x.shape[1] / math.prod(x.shape)
+        slope, level = d_gain * (inv_std * share), d_bias * share
+        gradient = gradient + (terms() * slope + (level - slope * mean if is_narrow else level))
     dx = gradient * (inv_std if gain is None else inv_std * along_channels(gain, x))
     return exact(dx), in_shape(d_gain, -1), in_shape(d_bias, -1)
 
@@ -45,7 +54,7 @@ def _layer_norm(
     leading, trailing = range(rank - len(shape)), range(rank - len(shape), rank)
 
     def standardised() -> Symbol:
-        """The sums along the rows and those across them are in different groups, and each makes its own."""
+        """The sums along the rows and those across them may be in different groups, so each makes its own."""
         return (rows - mean.symbol) * inv_std.symbol
 
     normal = standardised()

@@ -14,7 +14,9 @@ from ...codegen.language import TRITON_TYPES, pdl_wait, size_of
 from ...codegen.names import kernel_name
 from ...engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ...engine.protocol import Candidate, Declined, Engine, powers_of_two, require_triton
-from ...fusion.epilogue import Band, lower_epilogue
+from ...engine.tiles import reduction_cycles
+from ...fusion.epilogue import lower_epilogue
+from ...fusion.partials import Band
 from ...gemm.problem import ConvAxis
 from ...ir.size import SizeFormula, cdiv, formula_of
 from ...ir.tensor import Scratch
@@ -116,7 +118,8 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
             else:
                 per_cycle = 8
             step = max(config.block_pixels * width / per_cycle, 300 / min(8, cdiv(programs, device.multiprocessors)))
-            cycles = cdiv(programs, device.multiprocessors) * problem.taps * problem.group_channels * step
+            tile = problem.taps * problem.group_channels * step + config.block_pixels * width * reduction_cycles(group)
+            cycles = cdiv(programs, device.multiprocessors) * tile
             busy = max(cycles / device.cycles_per_microsecond, memory_microseconds(group.traffic, device))
             found[config] = Candidate(config, LAUNCH_MICROSECONDS + 1.2 * busy)
     return list(found.values())

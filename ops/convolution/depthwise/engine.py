@@ -8,12 +8,13 @@ from typing import NamedTuple
 import triton
 
 from ....layouts import DataType
-from ...codegen.hooks import INT32_LIMIT, Arguments, load_hook
+from ...codegen.hooks import INT32_LIMIT, Arguments, fetch_hook, load_hook
 from ...codegen.language import TRITON_TYPES
 from ...codegen.names import kernel_name
 from ...engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ...engine.protocol import Candidate, Declined, Engine, powers_of_two, require_triton
-from ...fusion.epilogue import Band, lower_epilogue
+from ...fusion.epilogue import lower_epilogue
+from ...fusion.partials import Band
 from ...fusion.pointwise import repack
 from ...gemm.copies import channels_last
 from ...gemm.problem import ImplicitGemmProblem
@@ -29,6 +30,7 @@ from .kernels import Constants, depthwise_kernel, depthwise_wgrad_kernel
 
 _MOST_TAPS = 81
 _MOST_REGISTERS = 220
+_MOST_ALIVE = 8  # of an epilogue's values
 _LATENCY = 1300  # cycles
 _FIRST_VISIT = 6  # cycles to fetch an instruction
 _UNROLLINGS = ((1, 1), (2, 1), (4, 1), (2, 2), (2, 4))  # rows ahead, and columns beside
@@ -62,6 +64,12 @@ def _runs_on(group: Group) -> bool:
     A reduction's tile must hold each channel once. In NCHW_VECT_C, Triton would no longer see that lanes are adjacent.
     """
     return _has_channels_adjacent(group) and not group.reductions and _lanes(group) == 1
+
+
+def _epilogue_images(group: Group) -> list[Tensor]:
+    """The full-size tensors that an fprop's or a dgrad's epilogue loads."""
+    is_wgrad = isinstance(group.anchor, ConvolutionBackwardFilter)
+    return [] if is_wgrad else [tensor for tensor in group.epilogue_inputs if tensor.shape == group.domain]
 
 
 def _lanes(group: Group) -> int:
@@ -110,8 +118,9 @@ def _registers(group: Group, config: Config) -> int:
     G = _constants(group, config)
     operands = _conv(group).operand_type
     elements = cdiv(config.block_columns * config.block_channels, 32 * config.warps)
-    held = G.h.taps * G.w.taps + G.beside * (G.depth + 1) + 2 + len(group.epilogue)
+    held = G.h.taps * G.w.taps + G.beside * (G.depth + 1) + 2 + min(len(group.epilogue), _MOST_ALIVE)
     coming = G.ahead * (G.phases * len(G.offsets) + G.beside) * cdiv(elements * operands.size, 4)
+    coming += G.ahead * G.beside * sum(cdiv(elements * x.data_type.size, 4) for x in _epilogue_images(group))
     return 24 + elements * held * operands.register_type.size // 4 + coming
 
 
@@ -181,8 +190,12 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
         raise Declined("it numbers the pixels in 32 bits")
     adjacent = _has_channels_adjacent(group)
     found = {}
-    widths = (16, 32, 64) if isinstance(conv, ConvolutionBackwardFilter) else (16, 64, 256)  # wider means more partials
-    widths = (max(widths[0], _lanes(group)), *widths[1:])  # half a vector is half a sector of memory
+    widths = [16, 64, 256]
+    if isinstance(conv, ConvolutionBackwardFilter):  # wider means more partials
+        widths = [16, 32, 64]
+    elif group.reductions:  # the tiles do not run on, so one of them should divide the channels
+        widths = [16, 32, 64, 256]
+    widths[0] = max(widths[0], _lanes(group))  # half a vector is half a sector of memory
     for elements in powers_of_two(1, 16 // conv.operand_type.size if adjacent else 2):
         for width, (ahead, beside) in itertools.product(widths if adjacent else (1, 4), _UNROLLINGS):
             channels = min(width, 128 * elements, triton.next_power_of_2(problem.C))
@@ -217,20 +230,21 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
 
     weights = channels_last(problem.w, conv.problem.filter_axes, operands, scratch.new_id())
     before = repack(problem.w, weights, device, scratch, group.prologue_of(problem.w))
-    column_tiles = _column_tiles(group, G)
-    bands = [
-        Band("ndhw", 0, column_tiles * G.h.outputs * G.beside),
-        Band("k", 1, G.channel_tiles),
-    ]
-    epilogue = lower_epilogue(group, arguments, problem.space(group.domain), bands, device, scratch, conv.blend)
+    strips = cdiv(G.h.outputs, G.block_rows) * _column_tiles(group, G)
+    bands = [Band("ndhw", 0, strips), Band("k", 1, G.channel_tiles)]
+    space = problem.space(group.domain).tiled_along("k", config.block_channels, config.warps)
+    images = _epilogue_images(group)
+    fetch = fetch_hook(arguments, space, images)
+    epilogue = lower_epilogue(group, arguments, space, bands, device, scratch, conv.blend, images, walked=bands[0])
     # float32 multiplies twice as fast as int32, and holds any sum of this few int8 products exactly.
     accumulator = DataType.FLOAT if operands is DataType.INT8 else operands.register_type
     constants |= {
         "ACCUMULATOR": TRITON_TYPES[accumulator],
         "LOAD_W": load_hook("load_w", arguments, filter_space(conv.problem), weights, (operands, accumulator)),
-        "EPILOGUE": epilogue.hook,
+        "FETCH": fetch,
+        **epilogue.walking_hooks,
     }
-    programs = cdiv(G.h.outputs, G.block_rows) * column_tiles * G.channel_tiles
+    programs = strips * G.channel_tiles
     main = Launch(
         depthwise_kernel, programs, (arguments.collected(),), constants, config.warps, registers=cap, name=name
     )

@@ -7,8 +7,8 @@ those registers and most of their loads.
 
 Where the tiles do not divide the channels, they run on into the next columns, and come out even after a `period`.
 
-The registers leave room for few warps, so each loads some rows ahead. The loop is unrolled by as many, because moving a
-value that is still on its way to another register would wait for it.
+The registers leave room for few warps, so each loads some rows ahead, of the epilogue's images too. The loop is
+unrolled by as many, because moving a value that is still on its way to another register would wait for it.
 """
 
 from typing import NamedTuple
@@ -154,13 +154,36 @@ def as_integer(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def output_at(tile: tl.tuple, p: tl.tensor, p_ok: tl.tensor, BESIDE: tl.constexpr, G: tl.constexpr) -> tl.tuple:
+    """The coordinates and masks of each thread's BESIDE-th output column in row p."""
+    n, q, c, n_ok, c_ok = tile
+    return (n, 0, p, q + BESIDE, c), (n_ok, n_ok, p_ok, has_output(tile, BESIDE, G), c_ok)
+
+
+@triton.jit
+def fetch_row(
+    args: tl.tuple, tile: tl.tuple, rows: tl.tuple, step: tl.tensor, G: tl.constexpr, FETCH: tl.constexpr
+) -> tl.tuple:
+    """The epilogue's images for each column of the row that a step completes, if that is in the range `rows`."""
+    p = tl.cast(step, tl.int32) - (G.depth - 1)
+    fetched: tl.tuple = ()
+    for b in tl.static_range(G.beside):
+        coords, masks = output_at(tile, p, (p >= rows[0]) & (p < rows[1]), b, G)
+        fetched += (FETCH(args, coords, masks),)
+    return fetched
+
+
+@triton.jit
 def depthwise_kernel(
     args: tl.tuple,
     G: tl.constexpr,
     ACCUMULATOR: tl.constexpr,
     LOAD_X: tl.constexpr,
     LOAD_W: tl.constexpr,
+    FETCH: tl.constexpr,
+    START: tl.constexpr,
     EPILOGUE: tl.constexpr,
+    END: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """Compute `block_rows` output rows of one tile, for an fprop or a dgrad."""
@@ -168,6 +191,8 @@ def depthwise_kernel(
     column_tiles = column_tile_count(args, G)
     column_tile = tl.program_id(0) // G.channel_tiles % column_tiles
     first = tl.program_id(0) // (G.channel_tiles * column_tiles) * G.block_rows
+    end = tl.minimum(first + G.block_rows, G.h.outputs)
+    slots = (tl.program_id(0) // G.channel_tiles, channel_tile)
     tile = place(args, column_tile, channel_tile, G)
     n, q, c, n_ok, c_ok = tile
     TAPS: tl.constexpr = G.h.taps * G.w.taps
@@ -177,12 +202,15 @@ def depthwise_kernel(
     for tap in tl.static_range(TAPS):  # as whole tiles, which gives them x's arrangement among the threads
         weights += (LOAD_W(args, (c + n * 0, TAPS - 1 - tap if G.flips else tap, 0), (c_ok, c_ok, c_ok)),)
     sums = table_of(tl.zeros((G.block_columns, G.block_channels), ACCUMULATOR), G.beside, G.depth)
+    totals = START((G.block_columns, G.block_channels))
     coming: tl.tuple = ()
+    fetched: tl.tuple = ()
     for i in tl.static_range(G.ahead):
         coming += (load_rows(args, tile, first + i, G, LOAD_X),)
-    end = tl.minimum(first + G.block_rows, G.h.outputs)
+        fetched += (fetch_row(args, tile, (first, end), first + i, G, FETCH),)
     for row in range(first, end + G.depth - 1, G.ahead):
         later: tl.tuple = ()
+        fetched_later: tl.tuple = ()
         for i in tl.static_range(G.ahead):
             inputs = [convert(value, ACCUMULATOR) for value in coming[i]]
             moved: tl.tuple = ()
@@ -193,13 +221,14 @@ def depthwise_kernel(
             p = tl.cast(row, tl.int32) + i - (G.depth - 1)
             if (p >= first) & (p < end):
                 for b in tl.static_range(G.beside):
-                    slots = ((column_tile * G.h.outputs + p) * G.beside + b, channel_tile)
-                    masks = (n_ok, n_ok, p < end, has_output(tile, b, G), c_ok)
                     total = sums[b][G.depth - 1]
                     if coming[i][0].dtype == tl.int8:
                         total = as_integer(total)
-                    EPILOGUE(args, (total,), (n, 0, p, q + b, c), masks, slots)
-        coming = later
+                    coords, masks = output_at(tile, p, p < end, b, G)
+                    totals = EPILOGUE(args, (total,) + fetched[i][b], coords, masks, slots, totals)
+            fetched_later += (fetch_row(args, tile, (first, end), row + i + G.ahead, G, FETCH),)
+        coming, fetched = later, fetched_later
+    END(args, totals, (n, 0, first, q, c), (n_ok, n_ok, first < end, n_ok, c_ok), slots)
 
 
 @triton.jit
@@ -207,12 +236,11 @@ def load_both(
     args: tl.tuple, tile: tl.tuple, row: tl.tensor, G: tl.constexpr, LOAD_X: tl.constexpr, LOAD_DY: tl.constexpr
 ) -> tl.tuple:
     """One wgrad step's tiles of x, and those of dy."""
-    n, q, c, n_ok, c_ok = tile
     p = tl.cast(row, tl.int32)
     gradients: tl.tuple = ()
     for b in tl.static_range(G.beside):
-        masks = (n_ok, n_ok, p < G.h.outputs, has_output(tile, b, G), c_ok)
-        gradients += (LOAD_DY(args, (n, 0, p, q + b, c), masks),)
+        coords, masks = output_at(tile, p, p < G.h.outputs, b, G)
+        gradients += (LOAD_DY(args, coords, masks),)
     return load_rows(args, tile, p, G, LOAD_X), gradients
 
 

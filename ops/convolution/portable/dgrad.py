@@ -15,8 +15,9 @@ from ...codegen.hooks import Arguments, load_hook
 from ...codegen.language import TRITON_TYPES, multiply_add, pdl_wait, size_of
 from ...codegen.names import kernel_name
 from ...engine.protocol import Candidate, Engine, require_triton
-from ...engine.tiles import TILE_KNOBS, Tiles, check_tiles, prologue_bytes, tile_candidates
-from ...fusion.epilogue import Band, lower_epilogue
+from ...engine.tiles import TILE_KNOBS, Tiles, check_tiles, prologue_bytes, reduction_cycles, tile_candidates
+from ...fusion.epilogue import lower_epilogue
+from ...fusion.partials import Band
 from ...ir.size import cdiv
 from ...ir.tensor import Scratch
 from ...passes.group import Group
@@ -175,7 +176,17 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     taps = cdiv(problem.taps, phase_count)
     batch = problem.groups * phase_count
     loaded = prologue_bytes(group, conv.y), prologue_bytes(group, conv.w)
-    found = tile_candidates(shape, batch, conv.operand_type, group.traffic, device, problem.group_filters, taps, loaded)
+    found = tile_candidates(
+        shape,
+        batch,
+        conv.operand_type,
+        group.traffic,
+        device,
+        problem.group_filters,
+        taps,
+        loaded,
+        reduction_cycles(group),
+    )
     return slowed_by_gathering(found, group, conv.y, problem.group_filters)
 
 

@@ -14,8 +14,9 @@ from ...codegen.hooks import Arguments, Space, load_hook
 from ...codegen.language import TRITON_TYPES, multiply_add, pdl_wait, size_of
 from ...codegen.names import kernel_name
 from ...engine.protocol import Candidate, require_triton
-from ...engine.tiles import Tiles, prologue_bytes, tile_candidates
-from ...fusion.epilogue import Band, lower_epilogue
+from ...engine.tiles import Tiles, prologue_bytes, reduction_cycles, tile_candidates
+from ...fusion.epilogue import lower_epilogue
+from ...fusion.partials import Band
 from ...fusion.pointwise import repack
 from ...gemm.copies import channels_last
 from ...ir.size import at_most, cdiv
@@ -95,7 +96,14 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     shape = _gemm_shape(problem)
     loaded = prologue_bytes(group, conv.x), prologue_bytes(group, conv.w)
     found = tile_candidates(
-        shape, problem.groups, conv.operand_type, group.traffic, device, problem.group_channels, loaded=loaded
+        shape,
+        problem.groups,
+        conv.operand_type,
+        group.traffic,
+        device,
+        problem.group_channels,
+        loaded=loaded,
+        reducing=reduction_cycles(group),
     )
     return slowed_by_gathering(found, group, conv.x, problem.group_channels)
 

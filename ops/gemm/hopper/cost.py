@@ -53,6 +53,8 @@ class Rates(NamedTuple):
     """Cycles for each accumulator element that a thread holds."""
     per_operation: float = 0.83
     """Cycles per accumulator element, for each operation of the epilogue."""
+    per_exchanged_column: float = 7
+    """Cycles for each filter of a tile and each reduction, where the pixels lie across the threads."""
     per_unstaged_tensor: float = 88
     """Cycles per accumulator element, for each full-size tensor that goes through pointers."""
     per_scattered_byte: float = 3.4
@@ -187,7 +189,7 @@ def _operations(operations: Iterable[Operation]) -> int:
 def _epilogue_cycles(plan: KernelPlan) -> float:
     """For one consumer to finish one tile."""
     config, paths = plan.config, plan.paths.epilogue
-    operations = _operations(plan.group.epilogue) + len(plan.group.reductions) * (1 if config.transposed else 4)
+    operations = _operations(plan.group.epilogue) + len(plan.group.reductions)
     scattered = config.transposed * sum(
         staged.tensor.data_type.size == 1 for staged in (*paths.staged_inputs, *paths.staged_outputs)
     )
@@ -198,7 +200,8 @@ def _epilogue_cycles(plan: KernelPlan) -> float:
         per_sum += (1 + bool(paths.input_plane)) * (
             RATES.per_plane_vector / plan.plane_vector + RATES.per_plane_row / plan.tile.axes[-1].box
         )
-    return RATES.epilogue + config.accumulator_registers * per_sum
+    exchanged = 0 if config.transposed else len(plan.group.reductions) * config.block_n
+    return RATES.epilogue + config.accumulator_registers * per_sum + exchanged * RATES.per_exchanged_column
 
 
 def _spilled_registers(plan: KernelPlan) -> int:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from ...codegen.hooks import Arguments, fetch_hook, load_hook, operand_hook, store_hook
 from ...codegen.language import TRITON_TYPES
 from ...codegen.names import kernel_name
-from ...fusion.epilogue import Band, lower_epilogue
+from ...fusion.epilogue import lower_epilogue
+from ...fusion.partials import Band
 from ...fusion.pointwise import repack
 from ...hopper.budgets import CONSUMER_REGISTERS, LAUNCH_REGISTERS, WARPGROUP
 from ...hopper.tma import TmaView

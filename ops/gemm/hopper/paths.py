@@ -16,7 +16,7 @@ from .views import AxisMerge, axis_merges, image_view, is_ready
 
 _FETCHED_VALUES = 256  # of per-channel vectors, which wait in registers through the main loop
 _MAX_FETCHED = 2
-_MAX_STAGED = 2  # each way; further tensors go through pointers
+_MAX_STAGED = 4  # each way; further tensors go through pointers
 ESTIMATING_IDS = (-(2**60), -(2**60) - 1)
 """Stand-ins for the ids of the copies of x and w, while a config is only being judged."""
 
@@ -170,10 +170,8 @@ def _x_path(group: Group, problem: ImplicitGemmProblem, config: Config, copy_id:
 
 def _epilogue_inputs(group: Group, problem: ImplicitGemmProblem) -> list[Tensor]:
     """What the epilogue loads from memory, which with a beta includes the output."""
-    outside = {tensor.id for tensor in group.inputs if not tensor.is_by_value}
-    read = [tensor for operation in group.epilogue for tensor in operation.operands_read if tensor.id in outside]
     earlier_output = [problem.blend.b] if problem.blend.b else []
-    return list(dict.fromkeys(earlier_output + read))
+    return list(dict.fromkeys(earlier_output + group.epilogue_inputs))
 
 
 def _epilogue_paths(group: Group, problem: ImplicitGemmProblem, config: Config, space: Space) -> EpiloguePaths:

@@ -95,7 +95,7 @@ def _lower_kernel(
     for port, staged in plan.staged.items():
         if port == "dq":
             returned = [staged.tensor] if staged else []
-            store, finishing = hooks.epilogue((tiles * CONSUMERS, 1), device, scratch, returned)
+            store, finishing, _ = hooks.epilogue((tiles * CONSUMERS, 1), device, scratch, returned)
         else:
             tensor = attention.ports[port]
             store = hooks.rounding(tensor) if staged else hooks.store(tensor, rows_space(tensor.shape))

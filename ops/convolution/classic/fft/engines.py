@@ -12,7 +12,8 @@ from ....codegen.names import kernel_name
 from ....engine.cost import LAUNCH_MICROSECONDS, memory_microseconds
 from ....engine.notes import NumericalNote
 from ....engine.protocol import Candidate, Declined, Engine, require_triton
-from ....fusion.epilogue import Band, lower_epilogue
+from ....fusion.epilogue import lower_epilogue
+from ....fusion.partials import Band
 from ....ir.size import cdiv, formula_of
 from ....ir.tensor import Scratch, Tensor
 from ....passes.group import Group

@@ -17,7 +17,8 @@ from ....engine.cost import LAUNCH_MICROSECONDS
 from ....engine.notes import NumericalNote
 from ....engine.protocol import Candidate, Declined, Engine, powers_of_two, require_triton
 from ....engine.tiles import check_tiles, tile_candidates
-from ....fusion.epilogue import Band, lower_epilogue
+from ....fusion.epilogue import lower_epilogue
+from ....fusion.partials import Band
 from ....ir.size import SizeFormula, cdiv, formula_of
 from ....ir.tensor import Scratch
 from ....passes.group import Group

@@ -15,7 +15,8 @@ from .....layouts import DataType
 from ....codegen.hooks import Arguments, Space, load_hook, store_hook
 from ....codegen.language import pdl_wait, size_of
 from ....codegen.names import kernel_name
-from ....fusion.epilogue import Band, lower_epilogue
+from ....fusion.epilogue import lower_epilogue
+from ....fusion.partials import Band
 from ....ir.size import SizeFormula, cdiv, formula_of
 from ....ir.tensor import Scratch, Tensor
 from ....passes.group import Group
