@@ -1,41 +1,55 @@
-"""A few training steps under autocast. A small network learns to tell horizontal stripes from vertical ones."""
+"""Train a small network on scikit-learn's handwritten digits, once through tridnn's backend and once in eager torch."""
+
+import copy
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from torch import Tensor, nn
 
 import tridnn.frontend as fe
 from tridnn.frontend import pytorch
 
-
-class Network(nn.Module):
-    """torch's layers hold the weights, and tridnn's operators compute with them, forward and backward."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.stem, self.block, self.classes = nn.Conv2d(1, 16, 3), nn.Conv2d(16, 16, 3), nn.Linear(16, 2)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = pytorch.conv(x, self.stem.weight, self.stem.bias, activation="relu")
-        x = pytorch.conv(x, self.block.weight, self.block.bias, padding=1, residual=x, activation="silu")
-        return pytorch.softmax(self.classes(x.mean((2, 3))), log=True)
+EPOCHS, BATCH = 6, 64
+device = fe.Handle().device
 
 
-def stripes(count: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    images, labels = torch.randn(count, 1, 12, 1).expand(-1, -1, -1, 12), torch.randint(2, (count,))
-    return torch.where(labels.bool().view(-1, 1, 1, 1), images.mT, images).contiguous().to(device), labels.to(device)
+def block(channels: int, filters: int) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(channels, filters, 3, padding=1, bias=False), nn.BatchNorm2d(filters), nn.ReLU())
 
+
+def train(model: nn.Module, run: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> None:
+    """`run` is the model itself, or else what `torch.compile` made of it."""
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=0.003)
+    shuffling = torch.Generator().manual_seed(0)
+    for _ in range(EPOCHS):
+        for picked in torch.randperm(len(images), generator=shuffling).split(BATCH):  # the last batch is smaller
+            with torch.autocast(device.type, torch.bfloat16):
+                loss = F.cross_entropy(run(images[picked]), labels[picked])
+            optimizer.zero_grad()
+            torch.autograd.backward(loss)
+            optimizer.step()
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, run: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> float:
+    model.eval()
+    return (run(images).argmax(1) == labels).float().mean().item()
+
+
+digits = load_digits()
+parts = train_test_split(digits.images[:, None].astype("float32") / 16, digits.target, test_size=0.2, random_state=0)
+images, test_images, labels, test_labels = (torch.tensor(part, device=device) for part in parts)
 
 torch.manual_seed(0)
-device = fe.Handle().device
-model = Network().to(device)
-optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
-for step in range(1, 21):
-    images, labels = stripes(32, device)
-    with torch.autocast(device.type, torch.bfloat16):
-        loss = F.nll_loss(model(images), labels)
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    if step == 1 or step % 5 == 0:
-        print(f"step {step:>2}: loss {loss.item():.3f}")
+eager = nn.Sequential(block(1, 16), block(16, 32), nn.MaxPool2d(2), nn.Flatten(), nn.Dropout(0.2), nn.Linear(512, 10))
+model = copy.deepcopy(eager.to(device))
+compiled = torch.compile(model, backend=pytorch.backend)
+
+for name, module, run in (("eager torch", eager, eager), ("tridnn", model, compiled)):
+    train(module, run, images, labels)
+    share = accuracy(module, run, test_images, test_labels)
+    print(f"{name}: {share:.1%} of {len(test_labels)} unseen digits are right")
+print(pytorch.training_report(compiled.train(), images[:BATCH]))  # type: ignore[attr-defined]

@@ -66,7 +66,7 @@ class TensorBuilder(Builder):
 
     def set_ragged_offset(self, offsets: Tensor) -> Self:
         raise NotSupportedError(
-            "a descriptor cannot be ragged; give attention its set_ragged_offset_q_desc, or pad each batch entry"
+            "ragged descriptors are not supported; give attention its set_ragged_offset_q_desc, or pad each batch entry"
         )
 
     def clone_from(self, tensor: Tensor, uid: int | str) -> Self:

@@ -95,6 +95,10 @@ CASES = {  # by engine: a graph, and the names of its launches without their til
     ),
     "merged_groups": (fprop(GROUPED), ["rearrange_copy_f16", "hopper_fprop_f16"]),
     "merged_filter_gradient": (wgrad(GROUPED), ["hopper_wgrad_f16", "split_k_wgrad_f16", "rearrange_wgrad_f16"]),
+    "transposed_matmul": (
+        lambda g: g.input([2048, 64], HALF).permute([1, 0]) @ g.input([2048, 96], HALF),
+        ["hopper_wgrad_f16", "split_k_wgrad_f16"],
+    ),
     "exact_gemm": (fprop(DENSE, torch.float32), ["pointwise_copy_f32", "exact_gemm_fprop_f32"]),
 }
 

@@ -113,9 +113,11 @@ def test_a_bundle_serves_several_threads():
     assert output_of("serving.py").endswith("from 4 threads match torch.\n")
 
 
-def test_training_lowers_the_loss():
-    first, *_, last = map(float, re.findall(r"loss (\S+)", output_of("training.py")))
-    assert last < first / 4
+def test_training_reaches_eagers_accuracy():
+    output = output_of("training.py")
+    eager, ours = map(float, re.findall(r"(\S+)% of 360", output))
+    assert ours >= max(97, eager - 1)
+    assert "Left to torch" not in output
 
 
 def test_resnet18_recognises_the_cat(tmp_path):

@@ -230,3 +230,24 @@ def test_an_int8_prologue_with_vectors_fetched_ahead(handle, lanes, channels, gr
     assert len(plan.launches) == 1
     data = {symbol: t.to(handle.device) for symbol, t in zip(symbols, (x, w, scale, shift), strict=True)}
     assert torch.equal(plan(data)[y].cpu().double(), exact)
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_four_staged_inputs_and_three_sums(handle, transposed):
+    """As the gradient that reaches a residual block with two batch norms has them."""
+    dy, w, *images = (
+        torch.randint(-2, 3, shape).half().contiguous(memory_format=torch.channels_last)
+        for shape in ([37, 64, 29, 31], [64, 160, 1, 1], *[[37, 160, 29, 31]] * 4)
+    )
+
+    def layer(dy, w, skipped, y, first, second):
+        dx = (dy.conv_backward_data(w, y.shape) + skipped).where(y > 0, 0)
+        return [dx.output(), *(terms.sum([0, 2, 3]).output() for terms in (dx, dx * first, dx * second))]
+
+    graph, values, outputs = short_graph(handle, layer, dy, w, *images)
+    skipped, y, first, second = (image.double() for image in images)
+    dx = (F.conv_transpose2d(dy.double(), w.double()) + skipped) * (y > 0)
+    expected = [dx, *(terms.sum((0, 2, 3), keepdim=True) for terms in (dx, dx * first, dx * second))]
+    knobs = {"block_m": 128, "block_n": 64, "consumers": 2, "warps": 4, "transposed": transposed}
+    results = plan_with(graph, "hopper_conv", knobs)(values)
+    assert all(torch.equal(results[y].double().cpu(), exact) for y, exact in zip(outputs, expected, strict=True))

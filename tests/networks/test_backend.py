@@ -216,15 +216,6 @@ def test_tridnns_own_operators_join_the_region():
     assert [placement.operator for placement in report.taken] == ["tridnn.conv", "mul", "tridnn.softmax"]
 
 
-def test_training_is_left_to_torch_with_a_warning():
-    model, x = unit(3, 4), torch.randn(2, 3, 4, 4)
-    with torch.enable_grad():
-        with pytest.warns(UserWarning, match=r"call the model under torch.no_grad\(\)"):
-            y = compiled(model)(x)
-        found, expected = (torch.autograd.grad(result.square().sum(), model.parameters()) for result in (y, model(x)))
-    torch.testing.assert_close(found, expected)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

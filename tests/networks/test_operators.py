@@ -77,6 +77,15 @@ def test_transposed_convolution_and_softmax_match_torch():
     assert_same_gradients(pytorch.softmax(x.mT, 1), x.mT.softmax(1), [x])
 
 
+@on_evaluator
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_named_paddings_and_a_transposed_convolutions_bias():
+    x, w, bias = inputs = leaves((2, 4, 5, 7), (4, 4, 2, 3), (4,))
+    for options in ({"padding": "same", "dilation": (3, 2)}, {"padding": "valid", "stride": 2}):
+        assert_same_gradients(pytorch.conv(x, w, bias, **options), F.conv2d(x, w, bias, **options), inputs)
+    assert_same_gradients(pytorch.conv_transpose(x, w, 2, bias=bias), F.conv_transpose2d(x, w, bias, 2), inputs)
+
+
 def opcheck_cases():
     x, w, bias, y = leaves((2, 2, 5, 4), (3, 2, 3, 2), (3,), (2, 3, 5, 5), dtype=torch.float32)
     geometry, packed = ([1, 1], [1, 1], [1, 1], 1), random((2, 1, 3, 3, 4), torch.int8)
@@ -158,7 +167,11 @@ X, W, Q = torch.zeros(1, 4, 5, 5), torch.zeros(6, 4, 3, 3), torch.zeros(3, 1, 3,
         (lambda: pytorch.conv(X, W, dilation=3), "does not fit"),
         (lambda: pytorch.conv(X[0], W), "expected one rank"),
         (lambda: pytorch.conv(X, W, stride=0), r"stride is \[0, 0\]"),
-        (lambda: pytorch.conv(X, W, padding="same"), "padding is 'same', expected numbers"),
+        (lambda: pytorch.conv(X, W, padding="full"), "padding is 'full', expected numbers, 'same' or 'valid'"),
+        (lambda: pytorch.conv(X, W, stride=2, padding="same"), "which needs a stride of 1"),
+        (lambda: pytorch.conv_transpose(X, W[:4], torch.zeros(4)), "where torch has the bias; pass bias="),
+        (lambda: pytorch.conv_transpose(X, W[:4], None, 2), "where torch has the bias; pass bias="),
+        (lambda: pytorch.conv_transpose(X, W[:4], bias=torch.zeros(6)), r"bias has shape \[6\], expected \[4\]"),
         (lambda: pytorch.conv(X, W, torch.zeros(4)), r"bias has shape \[4\], expected \[6\]"),
         (lambda: pytorch.conv(X, W, residual=X), r"residual has shape \[1, 4, 5, 5\], expected \[1, 6, 3, 3\]"),
         (lambda: pytorch.conv_transpose(X, W[:4], output_padding=1), "output_padding"),

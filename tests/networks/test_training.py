@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import backend_checks
 import data_parallel
 import pytest
 import small_models
@@ -18,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tridnn.frontend as fe
 from tridnn.frontend import pytorch
-from tridnn.frontend.pytorch import releases, runner
+from tridnn.frontend.pytorch import partition, releases, runner
 
 MODELS = ["resnet", "mobilenet", "convnext", "unet", "detector", "densenet", "transformer"]
 
@@ -178,9 +179,9 @@ def test_a_smaller_last_batch_and_other_image_sizes():
 
 @on_evaluator
 def test_a_frozen_backbone_under_a_trainable_head():
-    model = training("resnet")
+    model = training("resnet").double()
     model[:-1].requires_grad_(False).eval()
-    ours, x = compiled(model), torch.randn(2, 3, 8, 8)
+    ours, x = compiled(model), torch.randn(2, 3, 8, 8).double()
     found, expected = (torch.autograd.grad(run(x).square().sum(), model[-1].parameters()) for run in (ours, model))
     torch.testing.assert_close(found, expected)
     report = pytorch.training_report(ours, x)
@@ -308,6 +309,18 @@ def test_operators_that_torch_runs_take_what_a_plan_saved():
 
 
 @on_evaluator
+def test_torch_runs_the_joint_graphs_own_operators_where_no_plan_can(monkeypatch):
+    monkeypatch.setattr(partition, "refusal", lambda node: "nothing is taken")
+    model = nn.Sequential(unit(3, 4, 3), nn.MaxPool2d((3, 2), 2, 1, (1, 2), ceil_mode=True), nn.Conv2d(4, 2, 1))
+    left = operators(check(model, torch.randn(2, 3, 8, 9)).left)
+    assert {"normalized", "max_pool_with_positions", "max_pool_backward"} <= set(left)
+    x = torch.ones(4000, requires_grad=True)
+    y = compiled(lambda x: F.dropout(x, 0.25))(x)
+    assert (y == 0).float().mean().item() == pytest.approx(0.25, abs=0.04)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+@on_evaluator
 def test_an_input_is_written_only_after_its_old_values_are_read():
     def function(x, state):
         old = F.glu(F.glu(x * 2).sin().repeat(2)) * state
@@ -334,6 +347,21 @@ def test_a_batch_norms_sums_are_taken_in_the_epilogues():
         report = pytorch.training_report(compiled(model), torch.randn(4, 8, 32, 32))
     sums = [(group.anchor.label, len(group.reductions)) for group in groups_of(report) if group.anchor]
     assert [pair for pair in sums if pair[1]] == [("fprop", 2), ("fprop", 2), ("dgrad", 2), ("dgrad", 2)]
+
+
+@on_evaluator
+def test_a_bias_gradient_that_is_summed_in_float32_is_still_tridnns():
+    """As CUDA's autocast asks for it."""
+    x = torch.randn(2000, 8).bfloat16()
+    assert not backend_checks.check(lambda x: x.sum(0, dtype=torch.float32), x).left
+
+
+@on_evaluator
+def test_a_global_poolings_gradient_stays_channels_last():
+    model = nn.Sequential(unit(8, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
+    backward = pytorch.training_report(compiled(model), torch.randn(4, 8, 20, 20)).backward
+    images = [y for group in groups_of(backward) for y in group.stored if y.shape == (4, 8, 20, 20)]
+    assert [y.stride[1] for y in images] == [1]
 
 
 @on_evaluator

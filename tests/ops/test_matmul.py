@@ -98,3 +98,22 @@ def test_logical_reshape_ignores_strides(any_handle):
     check(graph_of(any_handle, op), {x: values}, {y: values.reshape(y.dim)})
     with pytest.raises(fe.BadParamError, match="y is no view of x"):
         operation("RESHAPE", x_desc=x, y_desc=y)
+
+
+def weight_gradient(dy, x):
+    return [(dy.permute([1, 0]) @ x).output(torch.float32)]
+
+
+def test_a_linear_layers_weight_gradient(handle):
+    dy, x = (torch.randint(-2, 3, [1500, width]).half() for width in (72, 40))
+    check_short(handle, weight_gradient, (dy, x), [dy.double().T @ x.double()])
+
+
+def test_a_long_weight_gradient_fills_an_h100_and_copies_nothing():
+    g = fe.GraphBuilder(fe.Handle.for_target("h100"))
+    weight_gradient(*(g.input([50432, 768], torch.bfloat16) for _ in range(2)))
+    plan = g.build().plan()
+    assert plan.engine_config.engine_names == ("transposed_matmul",)
+    main, _ = plan.launches
+    assert main.programs > 120
+    assert plan.workspace_size < 32 << 20

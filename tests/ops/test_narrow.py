@@ -60,6 +60,27 @@ def test_depthwise(handle, wanted, name):
     check_engine("depthwise", *convolution(handle, wanted, DEPTHWISE[name], torch.float16))
 
 
+@pytest.mark.parametrize("knobs", [{}, {"ahead": 2, "beside": 4, "splits": 3}], ids=["default", "unrolled"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_depthwise_gradient_with_a_norms_sums(handle, stride, knobs):
+    """The sums over the pixels run on from row to row. The one over the channels cannot."""
+    x, w, dy = (
+        torch.randint(-2, 3, shape).half().contiguous(memory_format=torch.channels_last)
+        for shape in ([3, 24, 10, 14], [24, 1, 3, 3], [3, 24, 10 // stride, 14 // stride])
+    )
+
+    def layer(x, w, dy):
+        dx = dy.conv_backward_data(w, x.shape, stride=stride, padding=1).where(x > 0, 0)
+        return [y.output() for y in (dx, dx.sum([0, 2, 3]), (dx * x).sum([0, 2, 3]), dx.min([0, 2, 3]), dx.sum(1))]
+
+    graph, data, outputs = short_graph(handle, layer, x, w, dy)
+    dx = torch.nn.grad.conv2d_input(x.shape, w.double(), dy.double(), stride, 1, groups=24) * (x > 0)
+    expected = dx, dx.sum((0, 2, 3)), (dx * x).sum((0, 2, 3)), dx.amin((0, 2, 3)), dx.sum(1)
+    results = plan_of(with_knobs(engine_of(graph, "depthwise"), **knobs))(data)
+    for y, exact in zip(outputs, expected, strict=True):
+        assert torch.equal(results[y].double().cpu().flatten(), exact.flatten())
+
+
 def depthwise_plan(graph, **knobs):
     small = {"block_columns": 2, "block_channels": 16, "ahead": 2, "splits": 1}
     return plan_of(with_knobs(engine_of(graph, "depthwise"), **small, **knobs))

@@ -1,6 +1,7 @@
 """The nine reductions, and softmax."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -101,3 +102,22 @@ def test_many_small_images_are_pooled_by_single_warps(handle, dtype):
     x = random([17, 1000, 3, 3], dtype).contiguous(memory_format=torch.channels_last)
     plans = check_short(handle, lambda x: [x.mean([2, 3]).output()], [x], [x.double().mean((2, 3))])
     assert any("warps=1" in plan.engine_config.describe() for plan in plans)
+
+
+@pytest.mark.parametrize("shape", [[1100, 24], [3, 401, 130], [2, 600, 3, 5]], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_short_rows_and_their_columns_are_reduced_in_one_pass(any_handle, shape, dtype):
+    rows, columns = list(range(1 + (len(shape) > 2))), list(range(1 + (len(shape) > 2), len(shape)))
+
+    def both_ways(x, gain, peak, total):
+        y = (x - peak(x, columns)) * gain
+        return [y, total(y * x, rows), total(x, rows), peak(y, rows), total(x, columns)]
+
+    x, gain = (torch.randint(-4, 5, each).to(dtype) for each in (shape, [1] * len(rows) + shape[len(rows) :]))
+    expected = both_ways(x.double(), gain.double(), partial(torch.amax, keepdim=True), partial(torch.sum, keepdim=True))
+
+    def outputs(x, gain):
+        return [y.output() for y in both_ways(x, gain, fe.Symbol.max, fe.Symbol.sum)]
+
+    (plan, *_) = check_short(any_handle, outputs, [x, gain], expected)
+    assert [len(group.reductions) for group in plan.engine_config.groups if group.reductions] == [5]

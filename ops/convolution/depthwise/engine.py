@@ -120,8 +120,13 @@ def _registers(group: Group, config: Config) -> int:
     elements = cdiv(config.block_columns * config.block_channels, 32 * config.warps)
     held = G.h.taps * G.w.taps + G.beside * (G.depth + 1) + 2 + min(len(group.epilogue), _MOST_ALIVE)
     coming = G.ahead * (G.phases * len(G.offsets) + G.beside) * cdiv(elements * operands.size, 4)
-    coming += G.ahead * G.beside * sum(cdiv(elements * x.data_type.size, 4) for x in _epilogue_images(group))
-    return 24 + elements * held * operands.register_type.size // 4 + coming
+    return 24 + elements * held * operands.register_type.size // 4 + coming + _fetched_registers(group, config)
+
+
+def _fetched_registers(group: Group, config: Config) -> int:
+    """Of those, the ones for the epilogue's images that are on their way."""
+    elements = cdiv(config.block_columns * config.block_channels, 32 * config.warps)
+    return config.ahead * config.beside * sum(cdiv(elements * x.data_type.size, 4) for x in _epilogue_images(group))
 
 
 def _register_cap(group: Group, config: Config) -> int:
@@ -129,11 +134,11 @@ def _register_cap(group: Group, config: Config) -> int:
 
     Left alone, the compiler takes a few more, and an SM then holds one program fewer.
     """
-    return next(cap for cap in (96, 128, 168, 255) if _registers(group, config) <= cap)
+    return next((cap for cap in (96, 128, 168) if _registers(group, config) <= cap), 255)
 
 
 def check(group: Group, config: Config, device: Device) -> None:
-    if _registers(group, config) > _MOST_REGISTERS:
+    if _registers(group, config) - _fetched_registers(group, config) > _MOST_REGISTERS:
         raise Declined("its taps would not fit in a thread's registers")
     if isinstance(group.anchor, ConvolutionBackwardFilter):
         check_split_k(group, config.splits * _constants(group, config).period)
@@ -200,7 +205,8 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
         for width, (ahead, beside) in itertools.product(widths if adjacent else (1, 4), _UNROLLINGS):
             channels = min(width, 128 * elements, triton.next_power_of_2(problem.C))
             config = Config(128 * elements // channels, channels, 4, ahead, 1, min(beside, columns.outputs))
-            if _registers(group, config) <= _MOST_REGISTERS:
+            fetched = _fetched_registers(group, config) if ahead * beside == 1 else 0  # the least is always offered
+            if _registers(group, config) - fetched <= _MOST_REGISTERS:
                 found[config] = _candidate(group, config, device, adjacent)
     if not found:
         raise Declined("its taps would not fit in a thread's registers")

@@ -16,7 +16,8 @@ from .views import AxisMerge, axis_merges, image_view, is_ready
 
 _FETCHED_VALUES = 256  # of per-channel vectors, which wait in registers through the main loop
 _MAX_FETCHED = 2
-_MAX_STAGED = 4  # each way; further tensors go through pointers
+MOST_STAGED = (4, 2)
+"""The tensors that are staged each way, and those where that leaves no room. Further ones go through pointers."""
 ESTIMATING_IDS = (-(2**60), -(2**60) - 1)
 """Stand-ins for the ids of the copies of x and w, while a config is only being judged."""
 
@@ -75,7 +76,11 @@ class OperandPaths:
 
 
 def operand_paths(
-    group: Group, problem: ImplicitGemmProblem, config: Config, copy_ids: tuple[int, int] = ESTIMATING_IDS
+    group: Group,
+    problem: ImplicitGemmProblem,
+    config: Config,
+    copy_ids: tuple[int, int] = ESTIMATING_IDS,
+    most_staged: int = MOST_STAGED[0],
 ) -> OperandPaths:
     """Raises Declined if an operand fits no tensor map. `copy_ids` are for the copies of x and w, if they are made."""
     merge, x = _x_path(group, problem, config, copy_ids[0])
@@ -92,7 +97,7 @@ def operand_paths(
         w=w,
         filters_last=filters_last,
         space=space,
-        epilogue=_epilogue_paths(group, problem, config, space),
+        epilogue=_epilogue_paths(group, problem, config, space, most_staged),
     )
 
 
@@ -174,7 +179,9 @@ def _epilogue_inputs(group: Group, problem: ImplicitGemmProblem) -> list[Tensor]
     return list(dict.fromkeys(earlier_output + group.epilogue_inputs))
 
 
-def _epilogue_paths(group: Group, problem: ImplicitGemmProblem, config: Config, space: Space) -> EpiloguePaths:
+def _epilogue_paths(
+    group: Group, problem: ImplicitGemmProblem, config: Config, space: Space, most_staged: int
+) -> EpiloguePaths:
     def staged(tensors: Sequence[Tensor], written: bool) -> list[TmaView]:
         views = []
         for tensor in tensors:
@@ -182,7 +189,7 @@ def _epilogue_paths(group: Group, problem: ImplicitGemmProblem, config: Config, 
             is_wide_enough = view and config.block_n >= max(view.lanes, SWIZZLE_BYTES[0] // tensor.data_type.size)
             if view and is_wide_enough and tensor.data_type is not DataType.BOOLEAN:
                 views.append(view)
-        return views[:_MAX_STAGED]
+        return views[:most_staged]
 
     loaded = _epilogue_inputs(group, problem)
     inputs, outputs = full_size(loaded, group), full_size(group.stored, group)

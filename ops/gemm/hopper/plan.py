@@ -16,7 +16,7 @@ from ...program.device import Device
 from ..problem import ConvAxis, ImplicitGemmProblem
 from .config import Config
 from .constants import Load, OutputBuffers, PipelineShape
-from .paths import ESTIMATING_IDS, OperandPaths, operand_paths
+from .paths import ESTIMATING_IDS, MOST_STAGED, OperandPaths, operand_paths
 from .tiling import choose_box, loads_in_use, loads_of, mean_taps
 from .views import merged_conv_axes
 
@@ -108,17 +108,22 @@ class KernelPlan:
 def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[int, int] = ESTIMATING_IDS) -> KernelPlan:
     """Raises Declined where the group and the config do not fit."""
     problem = ImplicitGemmProblem.of(group)
-    paths = operand_paths(group, problem, config, copy_ids)
 
-    def planned(is_resident: bool) -> KernelPlan:
+    def planned(paths: OperandPaths, is_resident: bool) -> KernelPlan:
         tile = tile_shape(problem, config, paths, skips_padding=not is_resident)
         shared = shared_memory_plan(group, problem, config, paths, tile, device, is_resident)
         return KernelPlan(group, problem, config, device, paths, tile, shared)
 
-    streamed = planned(is_resident=False)
+    paths = operand_paths(group, problem, config, copy_ids)
+    try:
+        streamed = planned(paths, is_resident=False)
+    except Declined:
+        if max(len(paths.epilogue.staged_inputs), len(paths.epilogue.staged_outputs)) <= MOST_STAGED[1]:
+            raise
+        streamed = planned(operand_paths(group, problem, config, copy_ids, MOST_STAGED[1]), is_resident=False)
     if _gains_by_resident_filter(streamed):
         with contextlib.suppress(Declined):
-            return planned(is_resident=True)
+            return planned(streamed.paths, is_resident=True)
     return streamed
 
 
