@@ -1,5 +1,6 @@
 """With a GPU the kernels run compiled. Without one they run in Triton's interpreter."""
 
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -36,6 +37,10 @@ def pytest_configure(config):
     torch.set_num_threads(1)
     if device.INTERPRETING:
         quick_interpreter.install()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch's modules, and all the tests
 
 
 def pytest_runtest_setup(item):
