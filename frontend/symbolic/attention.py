@@ -10,7 +10,7 @@ from ...layouts.dtypes import promote
 from ...layouts.errors import BadParamError
 from ...ops.attention.descriptor import DiagonalAlignment, SdpaDesc
 from ...ops.attention.operations import SdpaBackward, SdpaForward
-from ...ops.attention.problem import Attention
+from ...ops.attention.problem import Attention, result_shapes
 from ...ops.attention.score_function import steps_of
 from ...ops.ir.pointwise import Pointwise
 from ...ops.ir.tensor import Tensor
@@ -79,8 +79,9 @@ class AttentionMethods(ViewMethods):
         ports = self._attention_ports(k, v, options)
         for port, table in (("page_table_k", k_pages), ("page_table_v", v_pages)):
             ports[port] = self._along(table, "a page table", 0, 2)
-        o = self._result((*self.shape[:3], v.shape[-1]))
-        stats = self._result((*self.shape[:3], 1), promote(o.tensor.data_type, DataType.FLOAT))
+        o_shape, stats_shape = result_shapes(self.shape, v.shape)
+        o = self._result(o_shape)
+        stats = self._result(stats_shape, promote(o.tensor.data_type, DataType.FLOAT))
         self._add_attention(SdpaForward(**ports, o=o.tensor, stats=stats.tensor), options)
         return (o, stats) if return_stats else o
 

@@ -29,6 +29,7 @@ class Constants(NamedTuple):
     alibi_heads: int
     """With ALiBi, the largest power of two that is at most `heads`. Otherwise 0."""
     changes_scores: bool
+    has_score_gradient: bool
     has_lengths: bool
     has_dropout: bool
     empty_rows_give_nan: bool
@@ -67,6 +68,7 @@ def constants_of(
         few_walked=None if walked > _FEW or is_decoding else cdiv(walked, _ROUNDING) * _ROUNDING,
         alibi_heads=2 ** (heads.bit_length() - 1) if desc.alibi else 0,
         changes_scores=attention.changes_scores,
+        has_score_gradient=bool(attention.score_gradient),
         has_lengths=attention.has_lengths,
         has_dropout=desc.dropout_probability > 0,
         empty_rows_give_nan=attention.empty_rows_give_nan,

@@ -10,10 +10,12 @@ from ..gemm.operand_types import host_operands
 from ..ir.operation import Reader
 from ..ir.pointwise import Pointwise
 from ..ir.pointwise_modes import PointwiseMode
+from ..ir.size import cdiv
 from ..ir.tensor import Tensor
 from .descriptor import DiagonalAlignment
 from .dropout import draw_in_torch, threshold
-from .problem import Attention
+from .problem import MASK_BLOCK, Attention
+from .score_function import ScoreFunction
 
 _BLOCK_SCORES = 2**22
 
@@ -77,7 +79,7 @@ class _Inputs:
     def scores(self, rows: slice) -> torch.Tensor:
         """The logits of these queries, which are minus infinity for the keys that they do not see."""
         attention, desc, i, j = self.attention, self.attention.desc, self.i[rows], self.j
-        scores = self._through(attention.function.operations, attention.function.result, rows)
+        scores = self._result_of(attention.function, rows)
         if attention.bias:
             scores = scores + self._part(attention.bias, rows).to(self.dtype)
         if desc.alibi:
@@ -85,6 +87,10 @@ class _Inputs:
         visible = (i < self.queries.lengths) & (j < self.keys.lengths)
         if attention.mask:
             visible = visible & self._part(attention.mask, rows)
+        if attention.block_mask:
+            blocks = self._read(attention.block_mask).to(self.device).long()
+            blocks = blocks.expand(-1, -1, cdiv(attention.queries, MASK_BLOCK), cdiv(attention.keys, 8 * MASK_BLOCK))
+            visible = visible & (blocks[:, :, i // MASK_BLOCK, j // (8 * MASK_BLOCK)] >> j // MASK_BLOCK % 8 & 1).bool()
         diagonal = i
         if desc.diagonal_alignment is DiagonalAlignment.BOTTOM_RIGHT:
             diagonal = i + self.keys.lengths - self.queries.lengths
@@ -94,12 +100,26 @@ class _Inputs:
             visible = visible & (j - diagonal <= desc.right_bound)
         return scores.where(visible, -math.inf).expand(*self.q.shape[:2], -1, -1)
 
-    def slopes(self, rows: slice) -> torch.Tensor | float:
-        """The score function's derivative for these queries."""
-        return self._through(*self.attention.function.with_slope(), rows) if self.attention.score_function else 1.0
+    def d_products(self, d_scores: torch.Tensor, rows: slice) -> torch.Tensor:
+        """The gradient of these queries' scores, taken back through the score function."""
+        function = self.attention.function
+        if self.attention.score_gradient:
+            return self._result_of(self.attention.gradient_function, rows, d_scores)
+        return d_scores * self._through(function, *function.with_slope(), rows) if function.operations else d_scores
 
     def dropout(self, rows: slice) -> torch.Tensor | float:
         """The factor of each weight of these queries."""
+        mask = self.attention.dropout_mask
+        given = self._part(mask, rows).to(self.dtype) * self.number("dropout_scale", 1).to(self.dtype) if mask else 1.0
+        return given * self._drawn_dropout(rows)
+
+    def rng_dump(self) -> dict[str, torch.Tensor]:
+        """By its port, if that is set."""
+        if not self.attention.rng_dump:
+            return {}
+        return {"rng_dump": self.q.new_ones(self.attention.scores_shape) * self._drawn_dropout(slice(None)) != 0}
+
+    def _drawn_dropout(self, rows: slice) -> torch.Tensor | float:
         probability = self.attention.desc.dropout_probability
         if not probability:
             return 1.0
@@ -108,10 +128,15 @@ class _Inputs:
         numbers = draw_in_torch(seed, offset, b[:, None, None, None], h[:, None, None], self.i[rows], self.j)
         return (numbers <= threshold(probability)).to(self.dtype) / (1 - probability)
 
-    def _through(self, operations: Sequence[Pointwise], result: Tensor, rows: slice) -> torch.Tensor:
-        """A result of operations on the scaled products of these queries."""
-        scores = self.attention.function.scores
-        values = {scores.id: self.q[:, :, rows] @ self.k.mT * self.scale}
+    def _result_of(self, function: ScoreFunction, rows: slice, *more: torch.Tensor) -> torch.Tensor:
+        return self._through(function, function.operations, function.result, rows, *more)
+
+    def _through(
+        self, function: ScoreFunction, operations: Sequence[Pointwise], result: Tensor, rows: slice, *more: torch.Tensor
+    ) -> torch.Tensor:
+        """A result of operations on a function's arguments: the scaled products of these queries, and any `more`."""
+        given = (self.q[:, :, rows] @ self.k.mT * self.scale, *more)
+        values = {argument.id: value for argument, value in zip(function.arguments, given, strict=True)}
 
         def read(tensor: Tensor) -> torch.Tensor:
             return values[tensor.id] if tensor.id in values else self._part(tensor, rows)
@@ -143,20 +168,38 @@ class _Inputs:
         return self.keys.padded(values).repeat_interleave(self.attention.q.shape[1] // values.shape[1], 1)
 
 
-def forward(attention: Attention, read: Reader) -> tuple[torch.Tensor, torch.Tensor]:
-    """o and the statistics."""
+def ragged_places(attention: Attention, read: Reader) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
+    """For each ragged tensor by id: where each element lies, and whether it is within its sample's length."""
+    found = {}
+    for tensor in (attention.ports[port] for port in attention.ragged_ports):
+        starts, lengths = read(attention.offsets_of(tensor)).long(), attention.lengths_of(tensor)
+        h, i, d = torch.meshgrid([torch.arange(n, device=starts.device) for n in tensor.shape[1:]], indexing="ij")
+        places = starts + h * tensor.stride[1] + i * tensor.stride[2] + d * tensor.stride[3]
+        found[tensor.id] = places, (i < (read(lengths) if lengths else tensor.shape[2])).expand_as(places)
+    return found
+
+
+def forward(attention: Attention, read: Reader) -> dict[str, torch.Tensor]:
+    """o and the statistics, by port."""
     inputs = _Inputs(attention, read)
     sink = inputs.number("sink", -math.inf).to(inputs.dtype)
-    o, stats = (inputs.q.new_empty(*inputs.q.shape[:3], width) for width in (inputs.v.shape[3], 1))
+    o, maxima, totals = (inputs.q.new_empty(*inputs.q.shape[:3], width) for width in (inputs.v.shape[3], 1, 1))
     for rows in inputs.blocks():
         scores = inputs.scores(rows)
-        highest = _finite(scores.amax(-1, keepdim=True).maximum(sink))
+        maxima[:, :, rows] = scores.amax(-1, keepdim=True).maximum(sink)
+        highest = _finite(maxima[:, :, rows])
         weights = (scores - highest).exp()
         total = weights.sum(-1, keepdim=True) + (sink - highest).exp()
         divisor = total if attention.empty_rows_give_nan else total.where(total != 0, 1)
         o[:, :, rows] = inputs.rounded(weights * inputs.dropout(rows)) @ inputs.v / divisor
-        stats[:, :, rows] = highest + total.log()
-    return inputs.queries.stored(o), inputs.queries.stored(stats, -math.inf)
+        totals[:, :, rows] = total
+    return {
+        "o": inputs.queries.stored(o),
+        "stats": inputs.queries.stored(_finite(maxima) + totals.log(), -math.inf),
+        "score_max": inputs.queries.stored(maxima, -math.inf),
+        "score_sum_exp": inputs.queries.stored(totals),
+        **inputs.rng_dump(),
+    }
 
 
 def backward(attention: Attention, read: Reader) -> dict[str, torch.Tensor]:
@@ -169,7 +212,7 @@ def backward(attention: Attention, read: Reader) -> dict[str, torch.Tensor]:
     for rows in inputs.blocks():
         weights, dropout = (inputs.scores(rows) - stats[:, :, rows]).exp(), inputs.dropout(rows)
         d_scores = weights * (do[:, :, rows] @ inputs.v.mT * dropout - delta[:, :, rows])
-        d_products = inputs.rounded((d_scores * inputs.slopes(rows)).where(d_scores != 0, 0))
+        d_products = inputs.rounded(inputs.d_products(d_scores, rows).where(d_scores != 0, 0))
         dq[:, :, rows] = d_products @ inputs.k * inputs.scale
         dk += d_products.mT @ inputs.q[:, :, rows] * inputs.scale
         dv += inputs.rounded(weights * dropout).mT @ do[:, :, rows]
@@ -183,6 +226,7 @@ def backward(attention: Attention, read: Reader) -> dict[str, torch.Tensor]:
         "dv": inputs.keys.stored(dv),
         "d_bias": d_bias,
         "sink_terms": sink_terms.where(inputs.queries.exists, 0),
+        **inputs.rng_dump(),
     }
 
 

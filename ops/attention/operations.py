@@ -12,7 +12,7 @@ from ..ir.operation import OperationType, Reader
 from ..ir.pointwise import Pointwise
 from ..ir.tensor import Tensor
 from . import in_torch
-from .problem import Attention
+from .problem import STATISTICS, Attention
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +20,7 @@ class SdpaForward(Attention, Anchor, Composite):
     """Scaled dot-product attention. A query that sees no key gives zeros."""
 
     type = OperationType.SDPA_FORWARD
-    written = ("o", "stats")
+    written = ("o", "stats", "score_max", "score_sum_exp", "rng_dump")
     prologue_ports = ("q",)  # k and v are loaded again for each tile of queries
     label = "forward"
 
@@ -29,12 +29,17 @@ class SdpaForward(Attention, Anchor, Composite):
     o: Tensor | None = None
     stats: Tensor | None = None
     """The natural logarithm of each softmax's denominator, from which the backward pass makes the weights again."""
+    score_max: Tensor | None = None
+    """Each query's largest logit."""
+    score_sum_exp: Tensor | None = None
+    """Each softmax's denominator, with its logits taken relative to that."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_page_tables()
         self.require_shape("o", self.o_shape)
-        self.require_shape("stats", self.stats_shape)
+        for port in STATISTICS:
+            self.require_shape(port, self.stats_shape)
 
     @property
     def tag(self) -> str:
@@ -49,7 +54,8 @@ class SdpaForward(Attention, Anchor, Composite):
         formula.add(dataclasses.replace(self, o=self.o or formula.scratch.tensor(self.o_shape, self.operand_type)))
 
     def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:
-        return in_torch.forward(self, read)[: len(self.outputs)]
+        results = in_torch.forward(self, read)
+        return tuple(results[port] for port in self.written if port in self.ports)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +70,7 @@ class SdpaBackward(Attention, Composite):
     """The gradients of attention, from the forward pass's inputs, options and results."""
 
     type = OperationType.SDPA_BACKWARD
-    written = ("dq", "dk", "dv", "d_bias", "d_sink")
+    written = ("dq", "dk", "dv", "d_bias", "d_sink", "rng_dump")
 
     o: Tensor
     do: Tensor
@@ -81,9 +87,10 @@ class SdpaBackward(Attention, Composite):
         self.require_shape("do", self.o_shape)
         self.require_shape("stats", self.stats_shape)
         self.require_floats("o", "do", "stats")
-        with self.naming_errors():
-            self.function.with_slope()
-        for gradient, port in zip(self.written, ("q", "k", "v", "bias", "sink"), strict=True):
+        if not self.score_gradient:
+            with self.naming_errors():
+                self.function.with_slope()
+        for gradient, port in zip(self.written, ("q", "k", "v", "bias", "sink"), strict=False):
             if gradient in self.ports:
                 self.require_ports(gradient, port)
                 self.require_shape(gradient, self.ports[port].shape)
@@ -107,7 +114,7 @@ class SdpaGradients(Attention, Anchor):
     """The backward pass, less the sum that finishes the sink's gradient."""
 
     type = OperationType.SDPA_BACKWARD
-    written = ("dq", "dk", "dv", "d_bias", "sink_terms")
+    written = ("dq", "dk", "dv", "d_bias", "sink_terms", "rng_dump")
     prologue_ports = ("q",)
     label = "backward"
 

@@ -8,6 +8,7 @@ from typing import ClassVar
 from ...layouts import DataType
 from ...layouts.errors import NotSupportedError
 from ..ir.operation import Operation
+from ..ir.size import cdiv
 from ..ir.tensor import Tensor
 from ..passes.group import Group
 from .descriptor import SdpaDesc
@@ -17,8 +18,17 @@ _TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.FLOAT, DataType.DOUBLE)
 _INTEGERS = (DataType.INT32, DataType.INT64)
 LONGEST = 2**29
 """The most queries or keys, so that sums of positions and bounds fit in 32 bits."""
+STATISTICS = ("stats", "score_max", "score_sum_exp")
+"""The forward pass's outputs that have one number for each query."""
+MASK_BLOCK = 128
+"""The queries, and the keys, that one bit of a block mask stands for."""
 _ONE = (1, 1, 1, 1)
 _PLAIN = SdpaDesc()
+
+
+def result_shapes(q: Sequence[int], v: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shapes of o and of the statistics, from those of q and v."""
+    return (*q[:3], v[-1]), (*q[:3], 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,18 +47,30 @@ class Attention(Operation):
     """It changes each scaled product, before the bias is added."""
     score_inputs: tuple[Tensor, ...] = ()
     """What the score function reads beside the scores."""
+    score_gradient: tuple[Step, ...] = ()
+    """In the backward pass, it takes the gradient back through the score function, in the place of its derivative."""
+    gradient_inputs: tuple[Tensor, ...] = ()
     bias: Tensor | None = None
     mask: Tensor | None = None
     """True where a query may see a key."""
+    block_mask: Tensor | None = None
+    """The same for blocks of queries and keys, as bits. A byte holds eight blocks of keys, the first in its lowest."""
     seq_len_q: Tensor | None = None
     seq_len_kv: Tensor | None = None
     ragged_offset_q: Tensor | None = None
     """With it, q and its like have all the samples' rows one after another, and this says where each one's start."""
     ragged_offset_kv: Tensor | None = None
+    element_offsets: tuple[Tensor, ...] = ()
+    """For each of `ragged_ports`, the element at which each sample starts."""
     sink: Tensor | None = None
     """One more logit for each head, which takes its share of the softmax and has no value."""
     seed_desc: Tensor | None = None
     offset_desc: Tensor | None = None
+    dropout_mask: Tensor | None = None
+    """A dropout that the caller has drawn: it multiplies the weights, as does `dropout_scale`."""
+    dropout_scale: Tensor | None = None
+    rng_dump: Tensor | None = None
+    """An output, which is 1 where the seed and the offset keep a weight."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,6 +80,7 @@ class Attention(Operation):
         self._check_ragged()
         self._check_operands()
         self._check_options()
+        self._check_element_offsets()
 
     @staticmethod
     def of(group: Group) -> "Attention":
@@ -71,11 +94,25 @@ class Attention(Operation):
 
     @property
     def o_shape(self) -> tuple[int, ...]:
-        return (*self.q.shape[:3], self.v.shape[3])
+        return result_shapes(self.q.shape, self.v.shape)[0]
 
     @property
     def stats_shape(self) -> tuple[int, ...]:
-        return (*self.q.shape[:3], 1)
+        return result_shapes(self.q.shape, self.v.shape)[1]
+
+    @property
+    def ragged_ports(self) -> list[str]:
+        """Those whose tensors are ragged, in alphabetical order."""
+        return sorted(port for port, tensor in self.ports.items() if tensor.is_ragged)
+
+    def offsets_of(self, tensor: Tensor) -> Tensor:
+        """The element offsets of a ragged tensor."""
+        return self.element_offsets[[self.ports[port].id for port in self.ragged_ports].index(tensor.id)]
+
+    def lengths_of(self, tensor: Tensor) -> Tensor | None:
+        """The port that counts each sample's rows in one of the tensors, if that is set."""
+        has_keys = any(self.ports.get(port) == tensor for port in ("k", "v", "dk", "dv"))
+        return self.seq_len_kv if has_keys else self.seq_len_q
 
     @property
     def page_tables(self) -> dict[str, Tensor]:
@@ -97,7 +134,7 @@ class Attention(Operation):
         if self.desc.max_seq_len_kv:
             return self.desc.max_seq_len_kv
         stated = [self.ports[port].shape[2] for port in "kv" if port not in self.page_tables]
-        stated += [tensor.shape[3] for tensor in (self.bias, self.mask) if tensor and tensor.shape[3] > 1]
+        stated += [t.shape[3] for t in (self.bias, self.mask, self.rng_dump) if t and t.shape[3] > 1]
         return stated[0] if stated else min(map(self._paged_keys, "kv"))
 
     @cached_property
@@ -109,10 +146,16 @@ class Attention(Operation):
     def function(self) -> ScoreFunction:
         return ScoreFunction(self.score_function, self.score_inputs, self.scores_shape, self.operand_type.register_type)
 
+    @cached_property
+    def gradient_function(self) -> ScoreFunction:
+        working_type = self.operand_type.register_type
+        return ScoreFunction(self.score_gradient, self.gradient_inputs, self.scores_shape, working_type, True)
+
     @property
     def changes_scores(self) -> bool:
-        """Whether there is a score function, a bias, a mask or ALiBi."""
-        return bool(self.score_function or self.bias or self.mask or self.desc.alibi)
+        """Whether there is a score function, a bias, a mask of any kind or ALiBi."""
+        masks = self.mask, self.block_mask, self.dropout_mask
+        return any((self.score_function, self.score_gradient, self.bias, *masks, self.desc.alibi))
 
     @property
     def has_lengths(self) -> bool:
@@ -156,6 +199,17 @@ class Attention(Operation):
             if longest and port not in self.ports and not (side == "kv" and self.page_tables):
                 raise self.refuse(f"max_seq_len_{side} is {longest}, but without {port} the tensors' dims say that")
 
+    def _check_element_offsets(self) -> None:
+        if len(self.element_offsets) != len(self.ragged_ports):
+            raise self.refuse(f"it has {len(self.element_offsets)} element offsets for the ports {self.ragged_ports}")
+        for index, port in enumerate(self.ragged_ports):
+            self.require_shape(f"element_offsets[{index}]", (self.batch, 1, 1, 1))
+            self._require_type([f"element_offsets[{index}]"], _INTEGERS)
+            if port in self.page_tables:
+                raise self.refuse(f"{port} is both ragged and a pool of pages, expected one or the other")
+            if not port.startswith("page_table") and not self.lengths_of(self.ports[port]):
+                raise self.refuse(f"{port} ({self.ports[port].name}) is ragged, and needs the lengths of its samples")
+
     def _check_operands(self) -> None:
         _, heads, _, head_size = self.q.shape
         operands = {"q": self.q, "k": self.k, "v": self.v}
@@ -188,10 +242,15 @@ class Attention(Operation):
             raise NotSupportedError(f"{self.describe()}: it has {rows} queries or keys, and the limit is {LONGEST}")
 
     def _check_options(self) -> None:
-        for port in ("scale", "seed_desc", "offset_desc"):
+        for port in ("scale", "seed_desc", "offset_desc", "dropout_scale"):
             self.require_shape(port, _ONE)
-        for port in ("bias", "mask", *(f"score_inputs[{index}]" for index in range(len(self.score_inputs)))):
+        read = (port for port in self.ports if port.startswith(("score_inputs", "gradient_inputs")))
+        for port in ("bias", "mask", "dropout_mask", *read):
             self.require_broadcast(port, self.scores_shape)
+        self.require_shape("rng_dump", self.scores_shape)
+        blocks = cdiv(self.queries, MASK_BLOCK), cdiv(self.keys, 8 * MASK_BLOCK)
+        self.require_broadcast("block_mask", (*self.scores_shape[:2], *blocks))
+        self._require_type(["block_mask"], [DataType.UINT8])
         for port in ("seq_len_q", "seq_len_kv"):
             self.require_broadcast(port, (self.batch, 1, 1, 1))
         if self.bias and self.bias.data_type is DataType.BOOLEAN:
@@ -203,7 +262,7 @@ class Attention(Operation):
         if self.desc.dropout_probability:
             self.require_ports("dropout", "seed_desc")
         with self.naming_errors():
-            _ = self.function
+            _ = self.function, self.gradient_function
 
     def _require_type(self, ports: Sequence[str], types: Sequence[DataType]) -> None:
         for port in ports:

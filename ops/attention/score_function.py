@@ -25,18 +25,21 @@ class Step:
 
     desc: PointwiseDesc
     operands: tuple[int, ...]
-    """x, b and t by number. The scores are 0, the function's inputs come next, and then the steps' results."""
+    """x, b and t by number. The scores are 0. Any gradient of theirs is next, then the inputs, then steps' results."""
     data_type: DataType
     alpha: float = 1.0
     alpha2: float = 1.0
 
 
-def steps_of(scores: Tensor, operations: Sequence[Pointwise]) -> tuple[tuple[Step, ...], tuple[Tensor, ...]]:
-    """The steps and the inputs of the function that these operations compute from `scores`, in this order."""
-    made = [operation.y.id for operation in operations]
+def steps_of(
+    scores: Tensor, operations: Sequence[Pointwise], gradient: Tensor | None = None
+) -> tuple[tuple[Step, ...], tuple[Tensor, ...]]:
+    """The steps and the inputs of the function that these operations compute from `scores` and any `gradient`."""
+    arguments = [scores, gradient] if gradient else [scores]
+    known = {tensor.id for tensor in (*arguments, *(operation.y for operation in operations))}
     read = (tensor for operation in operations for tensor in operation.inputs)
-    inputs = tuple(dict.fromkeys(tensor for tensor in read if tensor.id != scores.id and tensor.id not in made))
-    numbers = {tensor.view_key: number for number, tensor in enumerate((scores, *inputs))}
+    inputs = tuple(dict.fromkeys(tensor for tensor in read if tensor.id not in known))
+    numbers = {tensor.view_key: number for number, tensor in enumerate((*arguments, *inputs))}
     steps: list[Step] = []
     for operation in operations:
         for tensor in operation.inputs:
@@ -47,7 +50,7 @@ def steps_of(scores: Tensor, operations: Sequence[Pointwise]) -> tuple[tuple[Ste
         if not operation.y.is_virtual:
             raise operation.refuse(f"a score function stores nothing, expected {operation.y.name} to be virtual")
         operands = tuple(numbers[tensor.view_key] for tensor in operation.inputs)
-        numbers[operation.y.view_key] = 1 + len(inputs) + len(steps)
+        numbers[operation.y.view_key] = len(arguments) + len(inputs) + len(steps)
         steps.append(Step(operation.desc, operands, operation.y.data_type, operation.alpha, operation.alpha2))
     return tuple(steps), inputs
 
@@ -56,14 +59,20 @@ class ScoreFunction:
     """Steps as operations, for scores of one shape and type. Without any, the result is the scores."""
 
     def __init__(
-        self, steps: Sequence[Step], inputs: Sequence[Tensor], shape: tuple[int, ...], working_type: DataType
+        self,
+        steps: Sequence[Step],
+        inputs: Sequence[Tensor],
+        shape: tuple[int, ...],
+        working_type: DataType,
+        takes_gradient: bool = False,
     ) -> None:
         if len(steps) > MOST_STEPS:
             raise NotSupportedError(f"the score function has {len(steps)} operations, and the limit is {MOST_STEPS}")
         scratch = Scratch(_FIRST_ID)
         self.scores = self.result = scratch.tensor(shape, working_type)
+        self.arguments = [self.scores, scratch.like(self.scores)] if takes_gradient else [self.scores]
         self.operations: list[Pointwise] = []
-        values = [self.scores, *inputs]
+        values = [*self.arguments, *inputs]
         for position, step in enumerate(steps):
             if not 1 <= len(step.operands) <= 3 or not all(0 <= number < len(values) for number in step.operands):
                 raise BadParamError(

@@ -10,6 +10,8 @@ from ..codegen.language import INTERPRETED
 from .dropout import draw
 
 LOG2E = tl.constexpr(math.log2(math.e))
+OPERAND, SECOND_OPERAND, RESULT, SECOND_RESULT = map(tl.constexpr, range(4))
+"""The positions in `Span.places`: those of q or k, of do or v, of o, dq or dk, and of dv."""
 
 
 class Span(NamedTuple):
@@ -24,6 +26,8 @@ class Span(NamedTuple):
     """The rows that it has in a result. Those past `length` are padding."""
     most: tl.tensor
     """The most rows of any sample."""
+    places: tl.tuple
+    """What TMA takes for `sample` in each of the side's operands and results. A ragged tensor has its own."""
 
 
 class Sample(NamedTuple):
@@ -51,7 +55,7 @@ def true() -> tl.tensor:
 @triton.jit
 def load_sample(args: tl.tuple, b: tl.tensor, SAMPLE: tl.constexpr) -> Sample:
     q, k, scale, seed, offset, threshold, boost = SAMPLE(args, (b,), (true(),))
-    queries, keys = Span(q[0], q[1], q[2], q[3], q[4]), Span(k[0], k[1], k[2], k[3], k[4])
+    queries, keys = Span(q[0], q[1], q[2], q[3], q[4], q[5]), Span(k[0], k[1], k[2], k[3], k[4], k[5])
     return Sample(b, queries, keys, scale, seed, offset, threshold, boost)
 
 
@@ -68,6 +72,12 @@ def diagonal_shift(sample: Sample, G: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def score_coordinates(sample: Sample, h: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tuple:
+    """The `coords` and `masks` that SCORE takes."""
+    return (sample.index, h, i, j), (true(), true(), i < sample.queries.length, j < sample.keys.length)
+
+
+@triton.jit
 def scores_of(
     args: tl.tuple,
     products: tl.tensor,
@@ -78,19 +88,26 @@ def scores_of(
     G: tl.constexpr,
     SCORE: tl.constexpr,
 ) -> tl.tuple:
-    """The logits for a tile of q @ k^T, before the bounds and the lengths hide any, and the score function's slopes."""
-    masks = (true(), true(), i < sample.queries.length, j < sample.keys.length)
-    scores, slopes = SCORE(args, (products * sample.scale,), (sample.index, h, i, j), masks)
+    """The logits for a tile of q @ k^T, before the bounds and the lengths hide any. Then the rest that SCORE gives."""
+    coords, masks = score_coordinates(sample, h, i, j)
+    scores, slopes, given_dropout = SCORE(args, (products * sample.scale,), coords, masks)
     if G.alibi_heads:
         steps = tl.where(h < G.alibi_heads, 2 * h + 2, 2 * (h - G.alibi_heads) + 1).to(scores.dtype)
         scores += tl.exp2(steps * (-4 / G.alibi_heads)) * (j - i).to(scores.dtype)
-    return tl.broadcast(scores, products)[0], slopes
+    return tl.broadcast(scores, products)[0], slopes, given_dropout
 
 
 @triton.jit
-def through_slopes(d_scores: tl.tensor, slopes: tl.tensor) -> tl.tensor:
-    """The gradient of the scaled products from that of the scores. Where a key is hidden, its slope may be NaN."""
-    return d_scores * slopes if len(slopes.shape) == 0 else tl.where(d_scores == 0, 0.0, d_scores * slopes)
+def through_slopes(
+    args: tl.tuple, d_scores: tl.tensor, slopes: tl.tensor, place: tl.tuple, G: tl.constexpr, SCORE: tl.constexpr
+) -> tl.tensor:
+    """The gradient of the scaled products from that of the scores. `place` is from `score_coordinates`."""
+    if len(slopes.shape) == 0:
+        d_products = d_scores * slopes
+    else:
+        changed = SCORE(args, (slopes, d_scores), place[0], place[1]) if G.has_score_gradient else d_scores * slopes
+        d_products = tl.where(d_scores == 0, 0.0, changed)  # where a key is hidden, its slope may be NaN
+    return d_products
 
 
 @triton.jit
@@ -137,9 +154,9 @@ def finish_softmax(
         higher = tl.maximum(highest, sink)
         share = exp(highest - finite(higher))
         highest, total = higher, total * share + exp(sink - finite(higher))
-    if not G.empty_rows_give_nan:
-        total = tl.where(total == 0, 1.0, total)
+    exists, divisor = i < queries.length, total if G.empty_rows_give_nan else tl.where(total == 0, 1.0, total)
     if STORE_STATS is not None:
-        stats = tl.where(i < queries.length, highest + tl.log(total), float("-inf"))
-        STORE_STATS(args, (stats,), (queries.sample, h, queries.first + i), (true(), true(), i < queries.stored), ())
-    return tl.where(i < queries.length, share / total, 0.0)
+        stats = tl.where(exists, highest + tl.log(divisor), float("-inf"))
+        given = (stats, tl.where(exists, highest, float("-inf")), tl.where(exists, total, 0.0))
+        STORE_STATS(args, given, (queries.sample, h, queries.first + i), (true(), true(), i < queries.stored), ())
+    return tl.where(exists, share / divisor, 0.0)

@@ -144,7 +144,7 @@ class Operation(abc.ABC):
                 raise self.refuse(f"it writes {tensor.name}, which is by-value and so can only be read")
             if tensor.is_weight:
                 raise self.refuse(f"it writes {tensor.name}, which is a weight and so can only be read")
-            if tensor.layout.may_overlap:
+            if tensor.layout.may_overlap and not tensor.is_ragged:
                 raise self.refuse(
                     f"it writes {tensor.name}, whose stride {list(tensor.stride)} over dim {list(tensor.dim)} "
                     "gives several elements one address; expected each stride to clear the axes inside it"

@@ -53,7 +53,7 @@ class Tensor:
     `dim` and `stride` are as in cuDNN: for a vectorised tensor they count whole vectors. `shape` and `layout` count
     elements. An `alignment` of None promises nothing.
 
-    Planning makes descriptors for parts of other tensors' memory. Only those have the fields in `PLACEMENT`.
+    Planning makes descriptors for parts of other tensors' memory. No builder or file has the fields in `PLACEMENT`.
     """
 
     id: int
@@ -77,8 +77,10 @@ class Tensor:
     """Elements from the start of that memory to its first."""
     arrangement: Layout | None = field(default=None, repr=False)
     """Its layout, if `dim` and `stride` cannot say that."""
+    is_ragged: bool = field(default=False, repr=False)
+    """Whether a table says where each sample starts, so that its size is unknown. Only attention takes one."""
 
-    PLACEMENT = ("buffer", "offset", "arrangement")
+    PLACEMENT = ("buffer", "offset", "arrangement", "is_ragged")
 
     def __post_init__(self) -> None:
         self._check_extents()
@@ -214,6 +216,7 @@ class Tensor:
             "weight": self.is_weight,
             f"from element {self.offset} of {self.storage.name}": bool(self.offset) or self.storage.id != self.id,
             "in a layout of several strides per axis": self.arrangement is not None,
+            "ragged": self.is_ragged,
             "by value": self.is_by_value,
             f"constant {self.const_value}": self.const_value is not None,
         }

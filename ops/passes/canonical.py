@@ -44,5 +44,5 @@ def canonical_form(group: Group) -> Hashable:
 
 def _traits(tensor: Tensor) -> tuple[object, ...]:
     vectors = tensor.vector_count, tensor.vector_dimension, tensor.reorder_type
-    roles = tensor.is_virtual, tensor.is_by_value, tensor.const_value is None, tensor.is_weight
+    roles = tensor.is_virtual, tensor.is_by_value, tensor.const_value is None, tensor.is_weight, tensor.is_ragged
     return tensor.layout.axes, tensor.data_type, tensor.is_aligned, *vectors, *roles

@@ -66,7 +66,7 @@ class _Draft:
 
     @property
     def has_room(self) -> bool:
-        return len(self.epilogue) < FULL_GROUP
+        return len(self.epilogue) < FULL_GROUP and not (self.anchor and self.anchor.output_tensor.is_ragged)
 
 
 class _Partitioner:

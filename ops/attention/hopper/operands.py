@@ -14,6 +14,7 @@ from ...ir.tensor import VECTOR_BYTES, Scratch, Tensor
 from ...passes.group import Group
 from ...program.device import Device
 from ...program.launch import Launch, TensorMap
+from ..hooks import offset_unit
 from ..problem import Attention
 
 CONSUMER_ROWS = 64
@@ -76,8 +77,10 @@ class Operands:
         source, data_type = self._group.behind_views(operand), self._attention.operand_type
         if source.data_type is data_type and source.shape == operand.shape and not self._group.prologue_of(source):
             view = tma_view(source, source.layout)
-            if view and not view.lanes:
+            if view and _is_usable(view):
                 return source, view
+        if operand.is_ragged:
+            raise Declined(f"TMA cannot address {operand.name}, and a ragged tensor has no copy")
         copy = channels_last(operand, [3], data_type, self._scratch.new_id())
         view = tma_view(copy, copy.layout)
         if view is None:
@@ -88,14 +91,18 @@ class Operands:
 def staged_result(results: Iterable[Tensor]) -> TmaView | None:
     """The view of the first of these that TMA can store from a consumer's buffer."""
     views = (tma_view(x, x.layout, written=True) for x in results if x.data_type.size == OPERAND_BYTES)
-    return next((view for view in views if view and not view.lanes), None)
+    return next((view for view in views if view and _is_usable(view)), None)
+
+
+def _is_usable(view: TmaView) -> bool:
+    return not view.lanes and (not view.tensor.is_ragged or offset_unit(view.tensor) == ADDRESS_UNIT)
 
 
 def result_maps(view: TmaView | None, is_ragged: bool) -> tuple[TensorMap, ...]:
     """The map of a staged result, if there is one."""
     if view is None:
         return ()
-    view = _with_lengths(view) if is_ragged else view
+    view = _with_lengths(view) if is_ragged or view.tensor.is_ragged else view
     return (_tensor_map(view, CONSUMER_ROWS, staged_columns(view.tensor), written=True),)
 
 
@@ -111,8 +118,9 @@ def _with_lengths(view: TmaView) -> TmaView:
     moves the address on to that sample's end. The first is always FAR, and takes back FAR rows by overflowing 64 bits.
     The view cannot simply start that much earlier: TMA touches its base address when a box lies wholly outside.
 
-    The first axis's extent tells the kernel the distance between samples.
+    The first axis's extent tells the kernel the distance between samples, or between a ragged tensor's places.
     """
     (_, heads, _, size), (batch_stride, head_stride, row_stride, _) = view.shape, view.strides
-    shape = (FAR + 1 + batch_stride // ADDRESS_UNIT, 2 * FAR - 1, heads, FAR, size)
+    sample_units = 1 if view.tensor.is_ragged else batch_stride // ADDRESS_UNIT
+    shape = (FAR + 1 + sample_units, 2 * FAR - 1, heads, FAR, size)
     return TmaView(view.tensor, shape, (2**64 // FAR - row_stride, ADDRESS_UNIT, head_stride, row_stride, 1))

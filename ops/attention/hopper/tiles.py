@@ -91,17 +91,17 @@ def stage_matrix(ring: Ring, stage: gl.tensor) -> gl.shared_memory_descriptor:
 @gluon.jit
 def origin_of(
     tensor_map: tma.tensor_descriptor,
+    PLACE: gl.constexpr,
     span: Span,
-    count: gl.tensor,
     head: gl.tensor,
     row: gl.tensor,
     COLUMN: gl.constexpr = 0,
 ) -> gl.tuple:
-    """The coordinates of a block of rows. A map with five axes leaves out those from `count` on (`operands.py`)."""
+    """The coordinates of a block of rows. A map with five axes leaves out those past the length (`operands.py`)."""
     if len(tensor_map.block_type.shape) == 5:
         sample_units, row_units = tensor_map.shape[0] - (_FAR + 1), (tensor_map.strides[3] // _UNIT).to(gl.int32)
-        end = span.sample * sample_units + (span.first + count) * row_units
-        origin = [_FAR, end, head, _FAR - count + row, COLUMN]
+        end = span.places[PLACE] * sample_units + (span.first + span.length) * row_units
+        origin = [_FAR, end, head, _FAR - span.length + row, COLUMN]
     else:
         origin = [span.sample, head, row, COLUMN]
     return origin
@@ -109,19 +109,31 @@ def origin_of(
 
 @gluon.jit
 def load_stage(
-    source: tma.tensor_descriptor, span: Span, head: gl.tensor, row: gl.tensor, ring: Ring, state: PipelineState
+    source: tma.tensor_descriptor,
+    PLACE: gl.constexpr,
+    span: Span,
+    head: gl.tensor,
+    row: gl.tensor,
+    ring: Ring,
+    state: PipelineState,
 ) -> None:
     producer_acquire(ring.pipeline, state)
-    fill_stage(source, span, head, row, ring, state)
+    fill_stage(source, PLACE, span, head, row, ring, state)
 
 
 @gluon.jit
 def fill_stage(
-    source: tma.tensor_descriptor, span: Span, head: gl.tensor, row: gl.tensor, ring: Ring, state: PipelineState
+    source: tma.tensor_descriptor,
+    PLACE: gl.constexpr,
+    span: Span,
+    head: gl.tensor,
+    row: gl.tensor,
+    ring: Ring,
+    state: PipelineState,
 ) -> None:
     """Load a block of rows into a stage that has been acquired."""
     full = producer_commit(ring.pipeline, state, source.block_type.nbytes)
-    tma_load(source, origin_of(source, span, span.length, head, row), full, ring.stages.index(state.stage))
+    tma_load(source, origin_of(source, PLACE, span, head, row), full, ring.stages.index(state.stage))
 
 
 @gluon.jit

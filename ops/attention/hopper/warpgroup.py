@@ -74,6 +74,7 @@ def staging_buffers(maps: gl.tuple) -> gl.tuple:
 def store_staged(
     values: gl.tensor,
     tile: Tile,
+    PLACE: gl.constexpr,
     COLUMN: gl.constexpr,
     tensor_map: tma.tensor_descriptor,
     buffer: gl.shared_memory_descriptor,
@@ -85,7 +86,7 @@ def store_staged(
     as_matrix(buffer, ROWS, values.shape[1], False).store(values)
     hopper.fence_async_shared()
     thread_barrier()
-    tma_store(tensor_map, origin_of(tensor_map, tile.own, tile.own.stored, tile.head, tile.row, COLUMN), buffer)
+    tma_store(tensor_map, origin_of(tensor_map, PLACE, tile.own, tile.head, tile.row, COLUMN), buffer)
 
 
 @gluon.jit
@@ -93,6 +94,7 @@ def store_result(
     args: gl.tuple,
     values: gl.tensor,
     tile: Tile,
+    PLACE: gl.constexpr,
     maps: gl.tuple,
     buffers: gl.tuple,
     SIZE: gl.constexpr,
@@ -114,10 +116,10 @@ def store_result(
     if len(maps) > 0:
         result = gl.broadcast(EPILOGUE(args, (values,), coords, masks, slots)[0], values)[0]
         if buffers[0].shape[-1] == values.shape[1]:
-            store_staged(result, tile, 0, maps[0], buffers[0], OTHERS)
+            store_staged(result, tile, PLACE, 0, maps[0], buffers[0], OTHERS)
         else:
             left, right = gl.split(result.reshape([ROWS, 2, buffers[0].shape[-1]]).permute((0, 2, 1)))
-            store_staged(left, tile, 0, maps[0], buffers[0], 0)
-            store_staged(right, tile, buffers[0].shape[-1], maps[0], buffers[0], 0)
+            store_staged(left, tile, PLACE, 0, maps[0], buffers[0], 0)
+            store_staged(right, tile, PLACE, buffers[0].shape[-1], maps[0], buffers[0], 0)
     else:
         EPILOGUE(args, (values,), coords, masks, slots)

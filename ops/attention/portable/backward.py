@@ -9,7 +9,18 @@ import triton
 import triton.language as tl
 
 from ...codegen.language import pdl_wait, size_of
-from ..scores import Sample, dropout, exp, finite, load_column, load_sample, scores_of, through_slopes, true
+from ..scores import (
+    Sample,
+    dropout,
+    exp,
+    finite,
+    load_column,
+    load_sample,
+    score_coordinates,
+    scores_of,
+    through_slopes,
+    true,
+)
 from .rows import (
     Rows,
     add_weighted,
@@ -87,9 +98,10 @@ def score_gradients(
         products = dot_products(args, sample, LOAD_Q, queries, LOAD_K, keys, G.block_k, G.k_size, G)
         d_weights = dot_products(args, sample, LOAD_DO, queries, LOAD_V, values, G.block_v, G.v_size, G)
         i, j, stats, delta = i[:, None], j[None, :], stats[:, None], delta[:, None]
-    scores, slopes = scores_of(args, products, sample, h, i, j, G, SCORE)
-    weights, factors = exp(where_visible(scores, sample, i, j, G) - stats), dropout(sample, h, i, j, G)
-    return weights * factors, through_slopes(weights * (d_weights * factors - delta), slopes)
+    scores, slopes, given_dropout = scores_of(args, products, sample, h, i, j, G, SCORE)
+    weights, factors = exp(where_visible(scores, sample, i, j, G) - stats), dropout(sample, h, i, j, G) * given_dropout
+    d_scores = weights * (d_weights * factors - delta)
+    return weights * factors, through_slopes(args, d_scores, slopes, score_coordinates(sample, h, i, j), G, SCORE)
 
 
 @triton.jit

@@ -18,11 +18,12 @@ from ..hooks import Hooks, epilogue_results, rows_space, scores_space
 from ..operations import SdpaForward, SdpaGradients
 from ..problem import Attention
 from .backward import bias_gradient_kernel, delta_kernel, key_value_gradient_kernel, query_gradient_kernel
-from .forward import attention_kernel, merge_kernel
+from .forward import attention_kernel, merge_kernel, rng_dump_kernel
 from .tiles import KNOBS, SPLITS, Config, candidates, check, packed_heads
 
 _DELTA_ELEMENTS = 4096  # of one program
 _MERGED_COLUMNS = 64
+_DUMP_CONFIG = Config(32, 64, 16, warps=4, stages=1)
 
 
 class _Lowering:
@@ -87,7 +88,20 @@ def lower_forward(group: Group, config: Config, device: Device, scratch: Scratch
         finishing = _merge(group, partials, config.splits, device, scratch)
     per_tile = config.splits * config.head_parts(attention.v.shape[3])
     programs = attention.batch * (lowering.G.heads // packed * tiles * per_tile)
-    return [lowering.launch(attention_kernel, "attention", programs, tiles, config.splits), *finishing]
+    main = lowering.launch(attention_kernel, "attention", programs, tiles, config.splits)
+    return [main, *finishing, *lower_rng_dump(group, device)]
+
+
+def lower_rng_dump(group: Group, device: Device) -> list[Launch]:
+    """Its launch, if it is stored."""
+    attention = Attention.of(group)
+    if attention.rng_dump is None or attention.rng_dump not in group.stored:
+        return []
+    lowering = _Lowering(group, _DUMP_CONFIG, device)
+    lowering.constants["STORE"] = lowering.hooks.store(attention.rng_dump, scores_space(attention.scores_shape))
+    rows, columns = lowering.query_tiles, cdiv(attention.keys, _DUMP_CONFIG.block_n)
+    programs = attention.batch * (lowering.G.heads * rows * columns)
+    return [lowering.launch(rng_dump_kernel, "attention_rng_dump", programs, rows, columns)]
 
 
 def _store_partials(hooks: Hooks, partials: Sequence[Tensor]) -> Hook:
@@ -125,7 +139,7 @@ def lower_backward(group: Group, config: Config, device: Device, scratch: Scratc
         finishing, tiles = lowering.add_epilogue(scratch), lowering.query_tiles
         programs = backward.batch * (lowering.G.heads * tiles * config.head_parts(lowering.G.k_size))
         launches += [lowering.launch(query_gradient_kernel, "attention_dq", programs, tiles), *finishing]
-    return launches
+    return launches + lower_rng_dump(group, device)
 
 
 def lower_delta(group: Group, device: Device, scratch: Scratch) -> tuple[Tensor, Launch]:

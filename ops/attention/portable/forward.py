@@ -60,12 +60,12 @@ def attention_kernel(
         j = key + tl.arange(0, G.block_n)
         keys, values = Rows(sample.keys, head // G.k_group, j), Rows(sample.keys, head // G.v_group, j)
         products = dot_products(args, sample, LOAD_Q, queries, LOAD_K, keys, G.block_k, G.k_size, G)
-        scores, _ = scores_of(args, products, sample, down(h), i[:, None], j[None, :], G, SCORE)
+        scores, _, given_dropout = scores_of(args, products, sample, down(h), i[:, None], j[None, :], G, SCORE)
         scores = where_visible(scores, sample, i[:, None], j[None, :], G)
         higher = tl.maximum(highest, tl.max(scores, 1))
         weights, rescale = exp(scores - finite(higher)[:, None]), exp(highest - finite(higher))
         highest, total = higher, total * rescale + tl.sum(weights, 1)
-        weights *= dropout(sample, down(h), i[:, None], j[None, :], G)
+        weights *= dropout(sample, down(h), i[:, None], j[None, :], G) * given_dropout
         v = load_rows(args, LOAD_V, values, part, G.block_v, G.v_size)
         acc = add_weighted(acc * rescale[:, None], weights, v, G)
 
@@ -105,3 +105,24 @@ def merge_kernel(
     factors = finish_softmax(args, highest, tl.sum(totals * shares, 0), span, h, i, G, LOAD_SINK, STORE_STATS)
     o = tl.sum(sums * shares, 0, keep_dims=True) * factors[:, None]
     store_rows(args, EPILOGUE, o, Rows(span, h, i), part, G.v_size, (b, h, query, part))
+
+
+@triton.jit
+def rng_dump_kernel(
+    args: tl.tuple,
+    row_tiles: tl.tensor,
+    column_tiles: tl.tensor,
+    G: tl.constexpr,
+    SAMPLE: tl.constexpr,
+    STORE: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Store which weights of one tile dropout keeps."""
+    b, h, row_tile, column_tile = place(G.heads, row_tiles, column_tiles)
+    i = (row_tile * G.block_m + tl.arange(0, G.block_m))[:, None]
+    j = (column_tile * G.block_n + tl.arange(0, G.block_n))[None, :]
+
+    pdl_wait(USE_PDL)
+    sample = load_sample(args, b, SAMPLE)
+    is_kept = (dropout(sample, h, i, j, G) != 0).to(sample.scale.dtype)
+    STORE(args, (is_kept,), (b, h, i, j), (true(), true(), i < sample.queries.most, j < sample.keys.most), ())

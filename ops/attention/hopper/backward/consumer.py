@@ -15,7 +15,18 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ....hopper.pipeline import PipelineState, consumer_release, scheduling_fence, state_after
 from ....hopper.tile_queue import TileQueue, tile_at
 from ....hopper.wgmma import indices_along, zero_accumulator
-from ...scores import LOG2E, Span, dropout, finite, load_column, scores_of, through_slopes
+from ...scores import (
+    LOG2E,
+    RESULT,
+    SECOND_RESULT,
+    Span,
+    dropout,
+    finite,
+    load_column,
+    score_coordinates,
+    scores_of,
+    through_slopes,
+)
 from ..tiles import ROWS, Tile, full_stage, own_state, stage_matrix, tile_of
 from ..warpgroup import (
     accumulator_layout,
@@ -91,23 +102,24 @@ def weights_of(
     P: gl.constexpr,
     SCORE: gl.constexpr,
 ) -> gl.tuple:
-    """A step's weights, their factors of dropout, and the score function's slopes."""
+    """A step's weights, their factors of dropout, and the slopes and coordinates that `through_slopes` takes."""
     LAYOUT: gl.constexpr = products.type.layout
     h, block = step_place(tile, count, G, P)
     rows, columns = tile.row + indices_along(0, ROWS, LAYOUT), block + indices_along(1, G.block_n, LAYOUT)
     i, j = (columns, rows) if P.keys_down else (rows, columns)
     if G.changes_scores:
-        scores, slopes = scores_of(shared.args, products, tile.sample, h, i, j, G, SCORE)
+        scores, slopes, given_dropout = scores_of(shared.args, products, tile.sample, h, i, j, G, SCORE)
         exponents = (scores - stats) * LOG2E
     else:
-        exponents, slopes = products * (tile.sample.scale * LOG2E) - stats, gl.to_tensor(1.0)
+        exponents, slopes, given_dropout = products * (tile.sample.scale * LOG2E) - stats, gl.to_tensor(1.0), 1.0
     is_edge = count >= tile.blocks.clear * P.group
     if not P.keys_down or G.changes_scores or G.left_reach is not None:
         is_edge |= count < tile.blocks.masked * P.group
     if is_edge:
         scheduling_fence(shared.open_barrier)  # or the compiler drops the branch, and masks every step
         exponents = within_band(exponents, tile, block, P.keys_down, G)
-    return gl.exp2(exponents), dropout(tile.sample, h, i, j, G), slopes
+    weights, kept = gl.exp2(exponents), dropout(tile.sample, h, i, j, G) * given_dropout
+    return weights, kept, slopes, score_coordinates(tile.sample, h, i, j)
 
 
 @gluon.jit
@@ -159,14 +171,15 @@ def left_factors(
         d_weights = start_products(own[1], second, G)
     stats = column(shared, held, 0, state.stage, G, P)
     products = hopper.warpgroup_mma_wait(1 if P.sums_ds else 0, deps=(products,))
-    weights, kept, slopes = weights_of(shared, products, stats, tile, count, G, P, SCORE)
+    weights, kept, slopes, place = weights_of(shared, products, stats, tile, count, G, P, SCORE)
     ds, p = 0, 0
     if P.sums_ds:
         d_weights, weights = hopper.warpgroup_mma_wait(0, deps=(d_weights, weights))
         if not P.sums_weights:
             consumer_release(shared.walked[1].pipeline, state.stage, True)
         delta = column(shared, held, 1, state.stage, G, P)
-        ds = as_left_operand(through_slopes(weights * (d_weights * kept - delta), slopes), DTYPE, G.block_k)
+        d_products = through_slopes(shared.args, weights * (d_weights * kept - delta), slopes, place, G, SCORE)
+        ds = as_left_operand(d_products, DTYPE, G.block_k)
     if P.sums_weights:
         p = as_left_operand(weights * kept, DTYPE, G.block_v)
     return ds, p
@@ -222,8 +235,21 @@ def consumer(
 
         scheduling_fence(shared.open_barrier)  # or ptxas may round the sums before the wait for them
         if P.sums_weights:
-            store_result(args, sums[1], tile, shared.dv_outputs, dv_buffers, G.v_size, len(ds_buffers), G, STORE_DV)
+            store_result(
+                args,
+                sums[1],
+                tile,
+                SECOND_RESULT,
+                shared.dv_outputs,
+                dv_buffers,
+                G.v_size,
+                len(ds_buffers),
+                G,
+                STORE_DV,
+            )
         if P.sums_ds:
             gradient = sums[0] * tile.sample.scale
-            store_result(args, gradient, tile, shared.ds_outputs, ds_buffers, G.k_size, len(dv_buffers), G, STORE_DS)
+            store_result(
+                args, gradient, tile, RESULT, shared.ds_outputs, ds_buffers, G.k_size, len(dv_buffers), G, STORE_DS
+            )
     tma.store_wait(0)

@@ -15,7 +15,7 @@ from ....program.launch import Immediate, Launch
 from ...hooks import Hooks, rows_space
 from ...operations import SdpaGradients
 from ...portable import tiles as portable
-from ...portable.engine import lower_bias_gradient, lower_delta
+from ...portable.engine import lower_bias_gradient, lower_delta, lower_rng_dump
 from ...problem import Attention
 from ..operands import CONSUMER_ROWS, Operands, require_supported, result_maps
 from ..walk import Walk
@@ -78,7 +78,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     launches += lower_bias_gradient(group, portable.best_config(group, device), device, delta)
     for plan in plan_kernels(group, config, device):
         launches += _lower_kernel(group, plan, operands, delta, device, scratch)
-    return launches
+    return launches + lower_rng_dump(group, device)
 
 
 def _lower_kernel(

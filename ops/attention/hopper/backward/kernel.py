@@ -12,6 +12,7 @@ from ....codegen.language import pdl_wait
 from ....hopper.compat import thread_barrier
 from ....hopper.pipeline import make_barriers, producer_acquire, state_after
 from ....hopper.tile_queue import read_queue, tile_at
+from ...scores import OPERAND, SECOND_OPERAND
 from ..tiles import FIRST, ROWS, SECOND, fill_stage, load_stage, make_ring, own_state, tile_of
 from .consumer import Shared, consumer, load_columns, step_place
 
@@ -44,17 +45,17 @@ def tma_producer(
                 shared.columns[0].index(state.stage).store(stats)
                 shared.columns[1].index(state.stage).store(delta)
                 thread_barrier()
-                fill_stage(walked[0], tile.other, h, block, shared.walked[0], state)
-                load_stage(walked[1], tile.other, h, block, shared.walked[1], state)
+                fill_stage(walked[0], OPERAND, tile.other, h, block, shared.walked[0], state)
+                load_stage(walked[1], SECOND_OPERAND, tile.other, h, block, shared.walked[1], state)
             else:
-                load_stage(walked[0], tile.other, h // G.k_group, block, shared.walked[0], state)
-                load_stage(walked[1], tile.other, h // G.v_group, block, shared.walked[1], state)
+                load_stage(walked[0], OPERAND, tile.other, h // G.k_group, block, shared.walked[0], state)
+                load_stage(walked[1], SECOND_OPERAND, tile.other, h // G.v_group, block, shared.walked[1], state)
             if count == 0:
                 for each in gl.static_range(G.block_m // ROWS):
                     row, stage = tile.row + each * ROWS, own_state(shared.own[0], position, each, G)
-                    load_stage(own[0], tile.own, tile.head, row, shared.own[0], stage)
+                    load_stage(own[0], OPERAND, tile.own, tile.head, row, shared.own[0], stage)
                     if P.sums_ds:
-                        load_stage(own[1], tile.own, tile.head, row, shared.own[1], stage)
+                        load_stage(own[1], SECOND_OPERAND, tile.own, tile.head, row, shared.own[1], stage)
             step += 1
 
 

@@ -14,6 +14,7 @@ from ....program.launch import Immediate, Launch
 from ...constants import Constants
 from ...hooks import Hooks
 from ...operations import SdpaForward
+from ...portable.engine import lower_rng_dump
 from ...problem import Attention
 from ..operands import CONSUMER_ROWS, Operands, require_supported, result_maps
 from ..walk import Walk
@@ -80,7 +81,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         extra_warps=WARPGROUP * config.consumers,
         name=kernel_name("hopper_attention", group, (G.block_m, G.block_n)),
     )
-    return [*operands.copies(device), main, *epilogue.finishing]
+    return [*operands.copies(device), main, *epilogue.finishing, *lower_rng_dump(group, device)]
 
 
 def check(group: Group, config: Config, device: Device) -> None:

@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ....codegen.language import pdl_wait
 from ....hopper.pipeline import make_order_barriers, state_after
 from ....hopper.tile_queue import read_queue, tile_at
+from ...scores import OPERAND, SECOND_OPERAND
 from ..tiles import FIRST, ROWS, SECOND, THIRD, load_stage, make_ring, own_state, tile_of
 from .consumer import STAGES, Shared, consumer
 
@@ -25,16 +26,16 @@ def tma_producer(maps: gl.tuple, shared: Shared, G: gl.constexpr, SAMPLE: gl.con
         tile = tile_of(shared.args, number, shared.tiles, G.heads, False, G, SAMPLE)
         number = tile_at(shared.queue, position + 1)
         keys, key, k_head, v_head = tile.other, tile.blocks.last, tile.head // G.k_group, tile.head // G.v_group
-        load_stage(k, keys, k_head, key, shared.k, state_after(step, STAGES))
+        load_stage(k, OPERAND, keys, k_head, key, shared.k, state_after(step, STAGES))
         for each in gl.static_range(G.block_m // ROWS):
             own = own_state(shared.q, position, each, G)
-            load_stage(q, tile.own, tile.head, tile.row + each * ROWS, shared.q, own)
+            load_stage(q, OPERAND, tile.own, tile.head, tile.row + each * ROWS, shared.q, own)
         for _ in range(1, tile.blocks.steps):
-            load_stage(k, keys, k_head, key - G.block_n, shared.k, state_after(step + 1, STAGES))
-            load_stage(v, keys, v_head, key, shared.v, state_after(step, STAGES))
+            load_stage(k, OPERAND, keys, k_head, key - G.block_n, shared.k, state_after(step + 1, STAGES))
+            load_stage(v, SECOND_OPERAND, keys, v_head, key, shared.v, state_after(step, STAGES))
             key -= G.block_n
             step += 1
-        load_stage(v, keys, v_head, key, shared.v, state_after(step, STAGES))
+        load_stage(v, SECOND_OPERAND, keys, v_head, key, shared.v, state_after(step, STAGES))
         step += 1
 
 

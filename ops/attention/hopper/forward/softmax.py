@@ -49,7 +49,9 @@ def softmax_step(
     """The weights of the block from `key` on, which are not yet divided by their total, and the new state."""
     LAYOUT: gl.constexpr = products.type.layout
     i, j = tile.row + indices_along(0, ROWS, LAYOUT), key + indices_along(1, G.block_n, LAYOUT)
-    scores = scores_of(args, products, tile.sample, tile.head, i, j, G, SCORE)[0] if G.changes_scores else products
+    scores, given_dropout = products, 1.0
+    if G.changes_scores:
+        scores, _, given_dropout = scores_of(args, products, tile.sample, tile.head, i, j, G, SCORE)
     if MASKED:
         scores = within_band(scores, tile, key, False, G)
     highest = gl.maximum(softmax.highest, gl.max(scores, 1))
@@ -60,4 +62,4 @@ def softmax_step(
         shift = (finite(highest) if MASKED else highest) * factor
         weights, rescale = gl.exp2(scores * factor - shift[:, None]), gl.exp2(softmax.highest * factor - shift)
     total = softmax.total * rescale + gl.sum(weights, 1)
-    return weights * dropout(tile.sample, tile.head, i, j, G), Softmax(highest, total, rescale)
+    return weights * dropout(tile.sample, tile.head, i, j, G) * given_dropout, Softmax(highest, total, rescale)
