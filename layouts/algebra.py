@@ -8,6 +8,7 @@ stride of 0, NCHW_VECT_C has two factors on the channels, and cuDNN's int8x32 or
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -70,7 +71,7 @@ class Layout:
     def factors(self) -> tuple[Factor, ...]:
         return tuple(factor for axis in self.axes for factor in axis)
 
-    @property
+    @cached_property
     def span(self) -> int:
         """Elements from the first to the last, gaps included."""
         return 1 + sum((extent - 1) * stride for extent, stride in self.factors)

@@ -21,7 +21,9 @@ _FEW_OUTPUTS = 3
 class AliasRules:
     """Decides which of a plan's tensors may overlap in memory."""
 
-    def __init__(self, config: EngineConfig, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, config: EngineConfig, tensors: Sequence[Tensor], reads_come_first: bool = False) -> None:
+        """With `reads_come_first`, every operation sees an input's old values, from a copy where it must."""
+        self._reads_come_first = reads_come_first
         self._graph, self._groups, self._tensors = config.graph, config.groups, tensors
         self._is_written = [tensor.id in self._graph.writers for tensor in tensors]
         self._sizes = [tensor.nbytes for tensor in tensors]
@@ -51,9 +53,8 @@ class AliasRules:
             earlier = [other for other in earlier if start < addresses[other] + sizes[other]]
             for other in earlier:
                 written, read = (index, other) if self._is_written[index] else (other, index)
-                if self._is_written[written]:
-                    self._check_pair(written, read, addresses)
-                    copied += [read] * (self._tensors[read].id in self._read_late)
+                if self._is_written[written] and self._needs_copy(written, read, addresses):
+                    copied.append(read)
             reach = max(reach, start + sizes[index])
             earlier.append(index)
         return copied
@@ -69,11 +70,13 @@ class AliasRules:
                     overlaps += 1
         return overlaps == len(self._outputs)
 
-    def _check_pair(self, written: int, other: int, addresses: Sequence[int]) -> None:
+    def _needs_copy(self, written: int, other: int, addresses: Sequence[int]) -> bool:
+        """Whether a tensor that an output overlaps must be read from a copy. Raises if that is no remedy."""
         reason = self._hazard(written, other, addresses[other] - addresses[written])
-        if reason:
+        if reason and (self._is_written[other] or not self._reads_come_first):
             names = self._tensors[written].name, self._tensors[other].name
             raise BadParamError(f"output {names[0]} shares memory with {names[1]}, {reason}")
+        return bool(reason) or self._tensors[other].id in self._read_late
 
     def _find_hazard(self, written: int, read: int, distance: int) -> str | None:
         """Why an output may not overlap a tensor that starts `distance` bytes after it, or None if it may."""
@@ -81,16 +84,22 @@ class AliasRules:
         if _interleaved(output, other, distance):
             return None
         if other.id in self._graph.writers:
-            return "which is written too; give each output its own buffer"
+            is_part = self._lies_in_its_place(output, other, distance) or self._lies_in_its_place(
+                other, output, -distance
+            )
+            return (
+                None if is_part and self._reads_come_first else "which is written too; give each output its own buffer"
+            )
         if self._lies_in_its_place(output, other, distance):
             return None
         before = set(map(id, self._graph.needed_for([output.id])))
-        for operation in self._graph.operations:
-            if id(operation) not in before and any(tensor.id == other.id for tensor in operation.inputs):
-                return (
-                    f"and nothing in the graph says whether {operation.describe()} reads it before or after the write; "
-                    f"to read the new values, use the id of {output.name}"
-                )
+        readers = [op for op in self._graph.operations if any(tensor.id == other.id for tensor in op.inputs)]
+        unordered = [operation for operation in readers if id(operation) not in before]
+        if unordered and not (self._reads_come_first and len(unordered) < len(readers)):
+            return (
+                f"and nothing in the graph says whether {unordered[0].describe()} reads it before or after the write; "
+                f"to read the new values, use the id of {output.name}"
+            )
         if not self._groups:
             return "and the plan is from a bundle of another release, whose order of reads and writes is not known"
         if other.id in self._read_late:

@@ -1,6 +1,6 @@
 """Check the data of an execution against the graph's descriptors, before anything is launched."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from ...layouts.dtypes import scalar
 from ...layouts.errors import BadParamError
 from ...ops.ir.tensor import VECTOR_BYTES, Tensor, tensor_name
 from ...ops.ir.vector_hints import divided_dim, undivided_hint
+from ...ops.runtime.executor import Executor
 from ..core.arrays import as_tensor
 from .aliasing import AliasRules
 from .engine_config import EngineConfig
@@ -115,6 +116,24 @@ class Checked:
     scalars: Sequence[float]
     copied: Sequence[int] = ()
     """The positions of the buffers that promised no alignment and have none, or that are overwritten too early."""
+
+
+def run_through_copies(
+    executor: Executor,
+    tensors: Sequence[Tensor],
+    written: Container[int],
+    call: Checked,
+    workspace: torch.Tensor | None,
+) -> None:
+    """Run a call whose `copied` buffers the kernels cannot use where they lie. `tensors` describe the buffers."""
+    buffers = list(call.buffers)
+    for position in call.copied:
+        buffers[position] = snapshot(tensors[position], buffers[position])
+    executor.launch(buffers, tuple(map(torch.Tensor.data_ptr, buffers)), call.scalars, workspace)
+    for position in call.copied:
+        if (tensor := tensors[position]).id in written:
+            with torch.inference_mode():
+                tensor.layout.write(call.buffers[position].detach(), tensor.layout.read(buffers[position]))
 
 
 class Binder:

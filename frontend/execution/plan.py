@@ -23,7 +23,7 @@ from ..core.handle import Handle
 from ..core.workspace import Workspace
 from ..storage.container import PathLike
 from . import plan_bundle
-from .binding import Binder, Checked, allocate, check_data, snapshot
+from .binding import Binder, Checked, allocate, check_data, run_through_copies, snapshot
 from .engine_config import EngineConfig, dump_config, parse_config
 from .explain import explain
 from .preparing import Prepared, prepare
@@ -264,15 +264,7 @@ class ExecutionPlan:
             self._executor.launch(call.buffers, call.addresses, call.scalars, workspace)
 
     def _run_through_copies(self, call: Checked, workspace: torch.Tensor | None) -> None:
-        """For buffers that the kernels cannot use where they lie."""
-        buffers, tensors = list(call.buffers), self._binder.buffers
-        for position in call.copied:
-            buffers[position] = snapshot(tensors[position], buffers[position])
-        self._executor.launch(buffers, tuple(map(torch.Tensor.data_ptr, buffers)), call.scalars, workspace)
-        for position in call.copied:
-            if (tensor := tensors[position]).id in self.engine_config.graph.writers:
-                with torch.inference_mode():
-                    tensor.layout.write(call.buffers[position].detach(), tensor.layout.read(buffers[position]))
+        run_through_copies(self._executor, self._binder.buffers, self.engine_config.graph.writers, call, workspace)
 
 
 def prepared_plan(

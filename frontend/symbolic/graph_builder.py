@@ -146,7 +146,7 @@ class GraphBuilder(Recorder):
 
     def build(self) -> OperationGraph:
         """The graph of all that the outputs depend on."""
-        recorded = Graph(tuple({id(operation): operation for operation in self._writers.values()}.values()))
+        recorded = self.recorded()
         if not recorded.outputs:
             raise BadParamError("the graph has no outputs; call output() on each result that the plan should return")
         if self._handle is None and len(self._devices) > 1:

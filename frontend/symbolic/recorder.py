@@ -5,6 +5,7 @@ import itertools
 
 from ...layouts import DataType
 from ...layouts.errors import BadParamError
+from ...ops.ir.graph import Graph
 from ...ops.ir.operation import Operation
 from ...ops.ir.pointwise import Pointwise
 from ...ops.ir.tensor import Tensor
@@ -33,6 +34,10 @@ class Recorder:
         if isinstance(operation, Reshape) or (isinstance(operation, Pointwise) and operation.is_copy):
             if name := self._names.get(operation.x.id, operation.x.label):
                 self._names[operation.y.id] = operation.y.label or name
+
+    def recorded(self) -> Graph:
+        """All the operations so far, in their order, and unchecked."""
+        return Graph(tuple({id(operation): operation for operation in self._writers.values()}.values()))
 
     def converted(self, tensor: Tensor, data_type: DataType) -> Tensor:
         """`tensor` in another type. All who ask share one copy, so that it is stored once at most."""

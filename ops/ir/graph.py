@@ -19,14 +19,14 @@ class Graph:
     operations: tuple[Operation, ...]
 
     @classmethod
-    def of(cls, operations: Sequence[Operation]) -> "Graph":
-        """Check and sort operations given in any order."""
+    def of(cls, operations: Sequence[Operation], may_leave_unread: bool = False) -> "Graph":
+        """Check and sort operations given in any order. A virtual result that none reads is a mistake by default."""
         if not operations:
             raise BadParamError("the graph has no operations, expected at least one")
         check_size(len(operations))
         _check_descriptors(operations)
         writers = _writers(operations)
-        _check_virtual_tensors(operations, writers)
+        _check_virtual_tensors(operations, writers, may_leave_unread)
         return cls(tuple(_sorted(operations, writers)))
 
     @cached_property
@@ -112,14 +112,14 @@ def _writers(operations: Sequence[Operation]) -> dict[int, int]:
     return writers
 
 
-def _check_virtual_tensors(operations: Sequence[Operation], writers: dict[int, int]) -> None:
+def _check_virtual_tensors(operations: Sequence[Operation], writers: dict[int, int], may_leave_unread: bool) -> None:
     read = {tensor.id for operation in operations for tensor in operation.inputs}
     for operation in operations:
         for tensor in operation.inputs:
             if tensor.is_virtual and tensor.id not in writers:
                 raise operation.refuse(f"it reads virtual {tensor.name}, which no operation writes")
         for tensor in operation.outputs:
-            if tensor.is_virtual and tensor.id not in read:
+            if tensor.is_virtual and tensor.id not in read and not may_leave_unread:
                 raise operation.refuse(f"it writes virtual {tensor.name}, which no operation reads")
 
 

@@ -56,6 +56,14 @@ def statistics_shape(
     return (shape[0], groups) + (1,) * (rank - 2)
 
 
+def statistics_for_scale(mode: NormMode, x: Tensor, scale: Tensor | None) -> tuple[int, ...]:
+    """The mean's shape as cuDNN's Python interface infers it. A layer norm covers just the axes that its scale does."""
+    if scale is None or len(scale.shape) != len(x.shape) or mode in (NormMode.BATCH_NORM, NormMode.INSTANCE_NORM):
+        return statistics_shape(mode, x, None, None, None)
+    first = 1 if mode is NormMode.ADA_LAYER_NORM else 0  # its scale varies by sample
+    return tuple(1 if axis >= first and scale.shape[axis] > 1 else extent for axis, extent in enumerate(x.shape))
+
+
 @dataclass(frozen=True)
 class Grouping:
     """Views of a norm's tensors with axis 1 cut into `groups`, so that a group norm reduces over whole axes.

@@ -20,15 +20,18 @@ from .group import Batched, Group, sources
 _LARGEST_SPAN = 2**30  # elements. A larger tensor is near limits that the rest of its bucket might pass
 
 
-def with_batches(groups: Sequence[Group]) -> list[Group]:
-    """The groups, each with its `batched` form if it has one. They share the first anchor's batch size if they can."""
+def with_batches(groups: Sequence[Group], reach: int = 0) -> list[Group]:
+    """The groups, each with its `batched` form if it has one. They share the first anchor's batch size if they can.
+
+    A bucket that ends below `reach` is widened to it, or as far as the group's tensors can grow.
+    """
     leading = [_leading_axis(group) for group in groups]
     anchored = [found for group, found in zip(groups, leading, strict=True) if group.anchor]
     axis, common = next(iter(anchored or leading), (0, 1))
     if common == 1 or (axis > 0 and not anchored):  # a single sample, whose next axis is no batch
         return list(groups)
     return [
-        replace(group, batched=_batched(group, axis, extent, extent if extent % common else common))
+        replace(group, batched=_batched(group, axis, extent, extent if extent % common else common, reach))
         for group, (axis, extent) in zip(groups, leading, strict=True)
     ]
 
@@ -44,18 +47,23 @@ def _leading_axis(group: Group) -> tuple[int, int]:
     return (axis, shape[axis]) if axis in free else (0, 1)
 
 
-def _batched(group: Group, axis: int, extent: int, batch: int) -> Batched | None:
+def _batched(group: Group, axis: int, extent: int, batch: int, reach: int) -> Batched | None:
     """The group with a Size along one axis, where it has `extent // batch` positions for each sample."""
     if batch == 1:
         return None
-    largest = bucket_of(batch)[-1]
     varies: dict[Tensor, bool] = {}
     for tensor, is_free in _roles(group, axis):
         has_batch = is_free and tensor.shape[axis] == extent
         if varies.setdefault(tensor, has_batch) != has_batch:
             return None
-        if has_batch and not _can_grow(tensor, axis, batch, largest):
+        if has_batch and not _can_grow(tensor, axis, batch):
             return None
+    spans = (max(t.layout.span, t.packed_element_count) for t, has_batch in varies.items() if has_batch)
+    most = (_LARGEST_SPAN - 1) // max(1, max(spans, default=1) // batch)
+    largest = bucket_of(batch)[-1]
+    if largest > most:
+        return None
+    largest = max(largest, reach if reach <= most else 2 ** (most.bit_length() - 1))
 
     def sized(count: int) -> int:
         return Size.of(SizeFormula(count // batch), largest)
@@ -90,12 +98,10 @@ def _roles(group: Group, axis: int) -> Iterator[tuple[Tensor, bool]]:
     yield from ((tensor, epilogue_is_free) for operation in group.epilogue for tensor in operation.ports.values())
 
 
-def _can_grow(tensor: Tensor, axis: int, batch: int, largest: int) -> bool:
+def _can_grow(tensor: Tensor, axis: int, batch: int) -> bool:
     """Whether a tensor can have more samples with the strides that it has."""
     (extent, stride), *inner = tensor.layout.axes[axis]
     if extent % batch or tensor.dim[axis] % batch or tensor.reorder_type is not TensorReordering.NONE:
-        return False
-    if max(tensor.layout.span, tensor.packed_element_count) // batch * largest >= _LARGEST_SPAN:
         return False
     others = [factors for other, factors in enumerate(tensor.layout.axes) if other != axis]
     return stride == 0 or stride >= Layout.of(inner, *others).span

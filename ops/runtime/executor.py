@@ -37,6 +37,13 @@ def executor_for(
     return kind(program, device, held or {}, given)
 
 
+def torch_stream(stream: int, device: torch.device) -> torch.cuda.Stream:
+    """A raw stream as torch knows it."""
+    if stream == current_raw_stream(device.index):
+        return torch.cuda.current_stream(device)
+    return torch.cuda.ExternalStream(stream, device) if stream else torch.cuda.default_stream(device)
+
+
 class Executor:
     """A program that is ready to run on one device, with the tensors that it holds."""
 
@@ -162,14 +169,29 @@ class CudaExecutor(Executor):
         scalars: Sequence[float] = (),
         workspace: torch.Tensor | None = None,
     ) -> None:
-        stream = current_raw_stream(self._index)
+        if self._workspace_size:
+            workspace = self.new_workspace() if workspace is None else workspace
+            addresses += (workspace.data_ptr(),)  # type: ignore[union-attr]
+        self.launch_at(addresses, scalars, current_raw_stream(self._index), buffers, workspace)
+
+    @property
+    def takes_addresses(self) -> bool:
+        """Whether `launch_at` needs no torch tensors. FFT's steps do."""
+        return not self._has_transforms
+
+    def launch_at(
+        self,
+        addresses: tuple[int, ...],
+        scalars: Sequence[float],
+        stream: int,
+        buffers: Sequence[torch.Tensor] = (),
+        workspace: torch.Tensor | None = None,
+    ) -> None:
+        """`launch` on a raw stream. The addresses end with the workspace's, if the program has one."""
         if stream not in self._streams_seen:
             self._streams_seen.add(stream)
             for tensor in self._owned:  # or torch could reuse them, once the plan is dropped, under a running kernel
-                tensor.record_stream(torch.cuda.current_stream(self.device))
-        if self._workspace_size and workspace is None:
-            workspace = self.new_workspace()
-        addresses += (workspace.data_ptr(),) if workspace is not None and self._workspace_size else (0,)
+                tensor.record_stream(torch_stream(stream, self.device))
         with self._lock:
             if self._has_context():
                 self._queue(buffers, addresses, scalars, workspace, stream)

@@ -33,9 +33,13 @@ def _toolchain() -> str:
     return repr((digest(sources), settings))
 
 
+def entry_name(key: str) -> str:
+    """A digest of all that went into an entry, which so is never out of date, only no longer asked for."""
+    return digest(_toolchain() + triton.__version__ + key)
+
+
 def entry_path(folder: Path, key: str) -> Path:
-    """Its name is a digest of all that went into it, so an entry is never out of date, only no longer asked for."""
-    return folder / f"{digest(_toolchain() + triton.__version__ + key)}.bin"
+    return folder / f"{entry_name(key)}.bin"
 
 
 def load_entry(folder: Path, key: str) -> bytes | None:

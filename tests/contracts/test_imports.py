@@ -18,7 +18,7 @@ ORDER = {
     ],
     "tridnn.frontend": [
         *["compat", "core", "builders", "storage", "execution", "search", "planning", "symbolic", "classic"],
-        *["__init__", "pytorch", "int8", "commands", "cli"],
+        *["__init__", "pytorch", "int8", "cudnn", "commands", "cli"],
     ],
 }
 """Each part of a folder imports only from those before it."""

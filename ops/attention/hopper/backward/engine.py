@@ -75,7 +75,8 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     operands = Operands(group, _PORTS, scratch)
     delta, first = lower_delta(group, device, scratch)
     launches = [*operands.copies(device), first]
-    launches += lower_bias_gradient(group, portable.best_config(group, device), device, delta)
+    if group.anchor_as(SdpaGradients).d_bias:
+        launches += lower_bias_gradient(group, portable.best_config(group, device), device, delta)
     for plan in plan_kernels(group, config, device):
         launches += _lower_kernel(group, plan, operands, delta, device, scratch)
     return launches + lower_rng_dump(group, device)

@@ -1,0 +1,5 @@
+"""What cuDNN frontend calls experimental."""
+
+from . import ops
+
+__all__ = ["ops"]
