@@ -14,6 +14,7 @@ from tridnn.frontend import pytorch
 from tridnn.frontend.search.timing import microseconds
 
 from . import saving
+from .report import table_line
 
 _MOST_ERROR = 1.5  # times FlashAttention-2's, against float64
 
@@ -105,20 +106,27 @@ def _ratio(times: dict[str, float]) -> float:
     return times["cudnn"] / times["tridnn"]
 
 
-def main() -> None:
-    options = saving.parse(argparse.ArgumentParser(prog="python -m benchmarks.attention", description=__doc__))
-    print("| Case | tridnn | cuDNN | Ratio | tridnn, both | cuDNN, both | Ratio, both |\n|---|" + "--:|" * 6)
-    rows = []
-    for case in CASES:
-        rows.append(row := measure(case))
-        saving.write(options.output, rows=rows)
-        cells = [", ".join(map(str, case[:-1])) + ", causal" * case.causal]
+def table(rows: Sequence[dict[str, Any]]) -> str:
+    titles = ["B, H, Hk, Sq, Skv, D", "tridnn", "cuDNN", "Ratio", "tridnn, both", "cuDNN, both", "Ratio, both"]
+    lines = [table_line(titles), "|---|" + "--:|" * 6]
+    for row in rows:
+        cells = [", ".join(str(row[size]) for size in Case._fields[:-1]) + ", causal" * row["causal"]]
         for times in (row.get("forward"), row.get("both")):
             cells += [f"{times['tridnn']:,}", f"{times['cudnn']:,}", f"{_ratio(times):.2f}"] if times else [""] * 3
-        print(f"| {' | '.join(cells)} |", flush=True)
+        lines.append(table_line(cells))
     ratios = [[_ratio(row[name]) for row in rows if name in row] for name in ("forward", "both")]
     for title, summary in (("Geometric mean", statistics.geometric_mean), ("Worst case", min)):
-        print(f"| {title} | | | {summary(ratios[0]):.2f} | | | {summary(ratios[1]):.2f} |")
+        lines.append(table_line([title, "", "", f"{summary(ratios[0]):.2f}", "", "", f"{summary(ratios[1]):.2f}"]))
+    return "\n".join(lines)
+
+
+def main() -> None:
+    options = saving.parse(argparse.ArgumentParser(prog="python -m benchmarks.attention", description=__doc__))
+    rows = []
+    for case in CASES:
+        rows.append(measure(case))
+        saving.write(options.output, rows=rows)
+    print(table(rows))
     saving.save(options.output, rows=rows)
 
 

@@ -85,7 +85,7 @@ def built(cudnn: Any, program: Program, sizes: Sizes, **options: Any) -> tuple[A
     return g, tensors
 
 
-def _buffers(cudnn: Any, tensors: Sequence[Any]) -> dict[Any, torch.Tensor]:
+def buffers_for(cudnn: Any, tensors: Sequence[Any]) -> dict[Any, torch.Tensor]:
     found = {}
     for each in tensors:
         dtype = cudnn.datatypes._cudnn_to_torch_data_type(each.get_data_type())
@@ -98,7 +98,7 @@ def _ways_to_call(cudnn: Any, program: Program) -> dict[str, Callable[[], None]]
     """Each makes `_CALLS` calls, of a graph so small that the GPU keeps up."""
     handle = cudnn.create_handle()
     g, tensors = built(cudnn, program, (2, 128), handle=handle)
-    sets = [_buffers(cudnn, tensors) for _ in range(_SETS)]
+    sets = [buffers_for(cudnn, tensors) for _ in range(_SETS)]
     workspace = torch.empty(max(1, g.get_workspace_size()), dtype=torch.uint8, device="cuda")
     addresses = {each.get_uid(): buffer.data_ptr() for each, buffer in sets[0].items()}
 

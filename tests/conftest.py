@@ -1,5 +1,6 @@
 """With a GPU the kernels run compiled. Without one they run in Triton's interpreter."""
 
+import collections
 import gc
 import os
 import tempfile
@@ -53,6 +54,9 @@ def pytest_terminal_summary(terminalreporter):
     passed = terminalreporter.stats.get("passed", ())
     if cases := [count for report in passed for name, count in report.user_properties if name == "cases"]:
         terminalreporter.write_line(f"{sum(cases)} cases on {len(cases)} plans of random layers were right")
+    peer = collections.Counter(value for report in passed for name, value in report.user_properties if name == "peer")
+    for verdict, count in peer.items():
+        terminalreporter.write_line(f"NVIDIA's module {verdict} {count} of the programs that tridnn's ran")
 
 
 @pytest.fixture(autouse=True)
@@ -86,16 +90,19 @@ def handle():
     return kernels
 
 
-@pytest.fixture(params=["kernels", "evaluator"])
-def any_handle(request, monkeypatch):
-    """The test runs twice: on the Triton kernels, and on the CPU evaluator."""
-    if request.param == "kernels":
-        yield request.getfixturevalue("handle")
-        return
+@pytest.fixture
+def evaluator(monkeypatch):
+    """A handle for the CPU evaluator. Without a GPU, the default handle is then the same."""
     monkeypatch.setattr(device, "INTERPRETING", False)
     forget_devices()
     yield fe.Handle("cpu")
     forget_devices()
+
+
+@pytest.fixture(params=["kernels", "evaluator"])
+def any_handle(request):
+    """The test runs twice: on the Triton kernels, and on the CPU evaluator."""
+    return request.getfixturevalue("handle" if request.param == "kernels" else "evaluator")
 
 
 def forget_devices():

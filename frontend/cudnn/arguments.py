@@ -20,6 +20,8 @@ def checked(value: Any, annotation: Any, what: str) -> Any:
         return value
     is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
     kinds = typing.get_args(annotation) if is_union else (annotation,)
+    if type(value) in kinds:
+        return value
     for kind in kinds:
         try:
             return _converted(value, kind)

@@ -109,6 +109,11 @@ def test_the_custom_fusion_is_one_group():
     assert output.endswith("Both outputs match torch.\n")
 
 
+def test_the_script_for_either_library():
+    done = python("-m", "tridnn.frontend.cudnn", ROOT / "examples" / "either_library.py")
+    assert done.stdout == "Both results of tridnn.frontend.cudnn 1.23.0 match torch.\n", done.stderr
+
+
 def test_a_bundle_serves_several_threads():
     assert output_of("serving.py").endswith("from 4 threads match torch.\n")
 

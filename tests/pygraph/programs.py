@@ -74,6 +74,11 @@ def _with_constant(s):
     return layers.apply(s, "mul", x, s.result(constant, torch.tensor(1.5)))
 
 
+ATTENTION = {
+    **{f"sdpa, {title}": options for title, options in (_BOTH_PASSES | _FORWARD).items()},
+    **{f"sdpa_backward, {title}": {"backward": True, **o} for title, o in (_BOTH_PASSES | _BACKWARD).items()},
+}
+"""The options of `attention`, by title."""
 _DIRECTIONS = ("fprop", "dgrad", "wgrad")
 _CONVOLUTIONS = {
     "": {},
@@ -117,9 +122,8 @@ FIXED = {
     "reshape": partial(layers.reshaped, is_logical=False),
     "reshape, logical": partial(layers.reshaped, is_logical=True),
     "concatenate": layers.concatenated,
-    **{f"sdpa, {title}": partial(attention, **options) for title, options in (_BOTH_PASSES | _FORWARD).items()},
+    **{title: partial(attention, **options) for title, options in ATTENTION.items()},
     **{f"sdpa, {name}": partial(_with_implementation, name=name) for name in ("COMPOSITE", "UNIFIED")},
-    **{f"sdpa_backward, {t}": partial(attention, backward=True, **o) for t, o in (_BOTH_PASSES | _BACKWARD).items()},
 }
 RANDOM = range(300)
 

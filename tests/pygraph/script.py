@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 NAMES = {torch.float16: "HALF", torch.bfloat16: "BFLOAT16", torch.float32: "FLOAT"}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Value(NamedTuple):
@@ -45,6 +46,15 @@ class Output(NamedTuple):
     """Which elements have a place in memory."""
     is_defined: torch.Tensor | bool
     """Which of those cuDNN promises a value for."""
+
+
+class Shown(NamedTuple):
+    """What a tensor's getters give."""
+
+    dim: list
+    stride: list
+    type: str
+    is_virtual: bool
 
 
 class Script:
@@ -93,22 +103,25 @@ class Script:
 
     def inferred(self):
         self.g.validate()
-        return [(t.get_dim(), t.get_stride(), t.get_data_type().name, t.get_is_virtual()) for t in self.tensors]
+        return self.attributes()
+
+    def attributes(self):
+        return [Shown(t.get_dim(), t.get_stride(), t.get_data_type().name, t.get_is_virtual()) for t in self.tensors]
 
     def build(self):
         self.g.build([self.cudnn.heur_mode.A, self.cudnn.heur_mode.FALLBACK])
 
-    def run(self, device, handle=None):
+    def run(self):
         """The outputs by tensor, in float64. What lies between a float output's elements must stay as it was."""
-        data = {t: buffer if t.get_is_pass_by_value() else buffer.to(device) for t, buffer in self.buffers.items()}
+        data = {t: buffer if t.get_is_pass_by_value() else buffer.to(DEVICE) for t, buffer in self.buffers.items()}
         layouts = {}
         for (tensor, _), starts, exists, _ in self.outputs:
             places = places_of(tensor.get_dim(), tensor.get_stride(), starts)
             layouts[tensor] = places, exists = places, torch.as_tensor(exists).expand(places.shape)
             dtype = self.cudnn.datatypes._cudnn_to_torch_data_type(tensor.get_data_type())
             count = int(places.where(exists, 0).max()) + 1 + 64
-            data[tensor] = torch.full((count,), 96, device=device).to(torch.uint8 if dtype is torch.bool else dtype)
-        self.g.execute(data, torch.empty(self.g.get_workspace_size(), dtype=torch.uint8, device=device), handle=handle)
+            data[tensor] = torch.full((count,), 96, device=DEVICE).to(torch.uint8 if dtype is torch.bool else dtype)
+        self.g.execute(data, torch.empty(self.g.get_workspace_size(), dtype=torch.uint8, device=DEVICE))
         results = {}
         for tensor, (places, exists) in layouts.items():
             memory = data[tensor].cpu()
