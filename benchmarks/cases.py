@@ -7,6 +7,7 @@ import torch
 from .case import Case
 from .fusions import FUSIONS
 from .layers import Bare, Fused, Layer
+from .products import Product
 
 GROUPS = {
     "fp16": "fp16 core layers",
@@ -18,6 +19,7 @@ GROUPS = {
     "other": "Other layers",
     "fusions": "Fusions",
     "odd": "Odd sizes",
+    "matmul": "Matmul, against cuBLAS",
 }
 
 _CORE = (
@@ -47,6 +49,16 @@ _OTHER = (
     (Layer(32, 32, 64, 32, 15, nchw=True), "exact fp32"),
 )
 _ODD = (Layer(37, 48, 45, 96, 3, W=31), Layer(51, 320, 14, 320, 3, W=18), Layer(33, 96, 30, 320, 1, W=22))
+_PRODUCTS = (
+    Product(4096, 4096, 4096),
+    Product(8192, 8192, 8192),
+    Product(12608, 768, 2304),
+    Product(12608, 3072, 768),
+    Product(16, 4096, 4096),
+    Product(128, 8192, 1024),
+    Product(4096, 4096, 4096, torch.float8_e4m3fn),
+    Product(4096, 4096, 4096, torch.int8),
+)
 
 
 def jobs(groups: tuple[str, ...]) -> list[list[Case]]:
@@ -59,6 +71,7 @@ def jobs(groups: tuple[str, ...]) -> list[list[Case]]:
     found += [[Bare("gradients", layer, result)] for result in "xw" for layer in _CORE[0:8:2]]
     found += [[Bare("narrow", layer, result)] for layer in _NARROW for result in "yxw"]
     found += [[Bare("other", layer, kind=kind)] for layer, kind in _OTHER]
+    found += [[product] for product in _PRODUCTS]
     return [job for job in found if any(case.group in groups for case in job)]
 
 

@@ -71,6 +71,7 @@ PROGRAMS: dict[str, Program] = {
 }
 FIRST: Sizes = (24, 512)
 LATER: Sequence[Sizes] = ((20, 512), (31, 512), (24, 640), (3, 333), (9, 1000), (48, 384), (100, 768), (200, 300))
+SAME_BUCKET: Sequence[Sizes] = ((23, 512), (22, 512), (21, 512))
 
 
 def built(cudnn: Any, program: Program, sizes: Sizes, **options: Any) -> tuple[Any, list[Any]]:
@@ -128,10 +129,19 @@ def call_microseconds(modules: dict[str, Any], program: Program) -> dict[str, di
     return best
 
 
-def build_milliseconds(cudnn: Any, program: Program, **options: Any) -> list[float]:
+def build_milliseconds(cudnn: Any, program: Program) -> list[float]:
+    """With a kernel cache, or without one where the module then has no engine."""
+    handle = cudnn.create_handle()
+    try:
+        return _timed_builds(cudnn, program, LATER, handle=handle, kernel_cache=cudnn.create_kernel_cache())
+    except cudnn.cudnnGraphNotSupportedError:
+        return _timed_builds(cudnn, program, LATER, handle=handle)
+
+
+def _timed_builds(cudnn: Any, program: Program, later: Sequence[Sizes], **options: Any) -> list[float]:
     """From `pygraph()` to the end of `build_plans` for each of the later sizes, once the first has been built."""
     times = []
-    for sizes in (FIRST, *LATER):
+    for sizes in (FIRST, *later):
         start = time.perf_counter()
         built(cudnn, program, sizes, **options)
         times.append(round((time.perf_counter() - start) * 1e3, 1))
@@ -141,7 +151,7 @@ def build_milliseconds(cudnn: Any, program: Program, **options: Any) -> list[flo
 def tables(rows: Sequence[Row]) -> str:
     ways = {"same": "The same tensors", "changing": "Changing tensors", "raw": "Raw addresses"}
     calls = [table_line(["`execute`, tridnn / NVIDIA", *ways.values()]), "|---|--:|--:|--:|"]
-    builds = [table_line(["A new size, median / slowest", "tridnn", "NVIDIA"]), "|---|--:|--:|"]
+    builds = [table_line(["A new size, median / slowest", "tridnn", "NVIDIA", "tridnn, no cache"]), "|---|--:|--:|--:|"]
     for row in rows:
         times = row["call_us"]
         calls.append(table_line([row["program"], *(f"{times['tridnn'][w]} / {times['nvidia'][w]}" for w in ways)]))
@@ -156,12 +166,8 @@ def main() -> None:
     options = saving.parse(argparse.ArgumentParser(prog="python -m benchmarks.pygraph", description=__doc__))
     modules, rows = {"tridnn": ours, "nvidia": nvidia}, []
     for title, program in PROGRAMS.items():
-        builds = {
-            side: build_milliseconds(
-                cudnn, program, handle=cudnn.create_handle(), kernel_cache=cudnn.create_kernel_cache()
-            )
-            for side, cudnn in modules.items()
-        }
+        builds = {side: build_milliseconds(cudnn, program) for side, cudnn in modules.items()}
+        builds["tridnn without a cache"] = _timed_builds(ours, program, SAME_BUCKET)
         rows.append({"program": title, "build_ms": builds, "call_us": call_microseconds(modules, program)})
         saving.write(options.output, rows=rows)
     print(tables(rows))

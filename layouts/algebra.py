@@ -63,11 +63,11 @@ class Layout:
         """The layout with one stride per axis."""
         return cls.of(*([factor] for factor in zip(shape, strides, strict=True)))
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(math.prod(factor.extent for factor in axis) for axis in self.axes)
 
-    @property
+    @cached_property
     def factors(self) -> tuple[Factor, ...]:
         return tuple(factor for axis in self.axes for factor in axis)
 

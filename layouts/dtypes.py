@@ -2,6 +2,7 @@
 
 import enum
 import numbers
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -78,17 +79,17 @@ class DataType(enum.Enum):
         """The type of one lane: INT8 for INT8x4 and INT8x32, whose torch tensors have a last axis of `lanes`."""
         return _VECTORS.get(self, (self, 1))[0]
 
-    @property
+    @cached_property
     def dtype(self) -> torch.dtype:
         """The torch dtype."""
         return _TORCH[DataType.of(self)]
 
-    @property
+    @cached_property
     def size(self) -> int:
         """Bytes per element."""
         return self.dtype.itemsize
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.dtype.is_floating_point
 

@@ -47,6 +47,8 @@ class Runner:
         self._index = self._device.index if self._device.type == "cuda" else None
         self._pickers: dict[tuple[Any, ...], Callable[[Sequence[Any]], tuple[Any, ...]]] = {}
         self._guards: GuardCache[bool] = GuardCache()
+        self._raw: set[tuple[int, ...]] = set()
+        """The values of calls that gave nothing but addresses."""
         self._direct: set[tuple[int, ...]] = set()
         """The addresses that the kernels are known to take as they are."""
 
@@ -66,10 +68,14 @@ class Runner:
         values = pick((*data.values(), workspace))
         if self._guards.get(values):
             addresses = tuple(map(_data_ptr, values))
+        elif type(values[0]) is int and values in self._raw:
+            addresses = values
         else:
             values = self._checked(values)
             addresses = tuple([value if type(value) is int else _data_ptr(value) for value in values])
-        scalars = [read(addresses[position]) for position, read in self._readers] if self._readers else ()
+        scalars = []
+        for position, read in self._readers:  # a comprehension would cost each call a function's frame
+            scalars.append(read(addresses[position]))
         addresses = addresses[: self._on_device]
         if self._launch_at and addresses in self._direct:
             try:
@@ -100,6 +106,7 @@ class Runner:
     def _checked(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """Each value as an address or a torch tensor. An array must be on the right device, and large enough."""
         if all(type(value) is int and value for value in values):
+            _remember(self._raw, tuple(values))
             return tuple(values)
         found, may_be_remembered = [], True
         workspace = [None] if self._workspace_size else []
@@ -143,9 +150,7 @@ class Runner:
                 copied.add(position)
         is_workspace_aligned = not (self._workspace_size and addresses[-1] % VECTOR_BYTES)
         if self._launch_at and not copied and is_workspace_aligned:
-            if len(self._direct) == _MOST_REMEMBERED:
-                self._direct.clear()
-            self._direct.add(addresses)
+            _remember(self._direct, addresses)
             return self._launch_at(addresses, scalars, stream)
         buffers = tuple(map(self._memory_of, self._buffers, values, addresses))
         workspace = None
@@ -166,3 +171,9 @@ class Runner:
         if self._index is None or stream == current_raw_stream(self._index):
             return contextlib.nullcontext()
         return torch.cuda.stream(torch_stream(stream, self._device))
+
+
+def _remember(known: set[tuple[int, ...]], addresses: tuple[int, ...]) -> None:
+    if len(known) >= _MOST_REMEMBERED:
+        known.clear()
+    known.add(addresses)

@@ -54,8 +54,8 @@ def _encode_leaf(leaf: Leaf) -> list[Any]:
             return ["number", data_type.name, float(value).hex() if data_type.is_float else value]
         case Table(values):
             return ["table", list(values)]
-        case Schedule(costs, repeats, most_programs, overhead, run):
-            return ["schedule", list(costs), _encode_size(repeats), most_programs, overhead, run]
+        case Schedule(costs, repeats, most_programs, overhead, run, band):
+            return ["schedule", list(costs), _encode_size(repeats), most_programs, overhead, run, band]
         case Scalar(tensor):
             return ["scalar", tensor.id]
     place = [leaf.tensor.storage.id, _encode_size(leaf.tensor.offset), leaf.written]
@@ -109,8 +109,8 @@ def _leaf(value: Any, buffers: dict[int, Tensor]) -> Leaf:
             return Immediate(float.fromhex(number) if DataType[name].is_float else number, DataType[name])
         case ["table", values]:
             return Table(tuple(values))
-        case ["schedule", costs, repeats, most_programs, overhead, *run]:
-            return Schedule(tuple(costs), _size(repeats), most_programs, overhead, *run)
+        case ["schedule", costs, repeats, most_programs, overhead, *order]:
+            return Schedule(tuple(costs), _size(repeats), most_programs, overhead, *order)
         case ["scalar", uid]:
             return Scalar(buffers[uid])
     raise ValueError(f"the argument {str(value)[:60]} is unknown")

@@ -272,7 +272,11 @@ def normal_cdf(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gelu_slope(x: tl.tensor) -> tl.tensor:
-    return normal_cdf(x) + x * tl.exp(x * x * -0.5) * 0.3989422804014327
+    if x.dtype == tl.float32:  # one power of 2, with the density's constant factor in its exponent
+        density = tl.exp2(x * x * -0.7213475204444817 - 1.3257480647361592)
+    else:
+        density = tl.exp(x * x * -0.5) * 0.3989422804014327
+    return normal_cdf(x) + x * density
 
 
 @triton.jit

@@ -29,6 +29,8 @@ class Schedule:
     """What starting and finishing any tile adds to its cost."""
     run: int = 0
     """The repeats whose tiles start before any of the next ones, so that their data stays in the cache. 0 is all."""
+    band: int = 0
+    """The repeats that take each of their tiles side by side, so that a wave is a block and not a few long rows."""
 
     @property
     def programs(self) -> int:
@@ -41,8 +43,12 @@ class Schedule:
 
 @functools.lru_cache(maxsize=64)
 def _table(schedule: Schedule) -> Sequence[int]:
-    costs, window = schedule.costs * int(schedule.repeats), schedule.run * len(schedule.costs)
+    width = len(schedule.costs)
+    costs, window = schedule.costs * int(schedule.repeats), schedule.run * width
     rows = balance(costs, schedule.most_programs, schedule.overhead, window)
+    if schedule.band:  # its tiles cost the same
+        order = sorted(range(len(costs)), key=lambda tile: (tile // width // schedule.band, tile % width))
+        rows = [[order[place] for place in row] for row in rows]
     headers: list[int] = []
     lists: list[int] = []
     for row in rows:

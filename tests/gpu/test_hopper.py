@@ -81,6 +81,22 @@ def test_a_prologue_in_the_kernel(handle, dtype, stride, halo, knobs):
     assert_matches(plan(data)[y].cpu(), F.conv2d((x * scale + shift + 1).relu().double(), w.double(), None, stride, 1))
 
 
+@pytest.mark.parametrize("transposed", [0, 1])
+@pytest.mark.parametrize("rows", [100, 9000])
+def test_a_wide_residual_through_one_buffer(handle, rows, transposed):
+    a, b = (torch.randint(-2, 3, extents).half() for extents in ([rows, 776], [776, 1000]))
+    z = torch.randint(-99, 99, [rows, 1000]).float()
+    graph, data, y = short_graph(handle, lambda a, b, z: (a @ b + z).output(torch.float32), a, b, z)
+    plan = plan_with(graph, "hopper_conv", UPRIGHT | {"block_n": 128, "transposed": transposed})
+    assert_matches(plan(data)[y].cpu(), a.double() @ b.double() + z)
+
+
+def test_a_product_in_bands(handle):
+    a, b = (torch.randint(-2, 3, extents).half() for extents in ([3000, 1024], [1024, 7000]))
+    graph, data, y = short_graph(handle, lambda a, b: (a @ b).output(), a, b)
+    assert_matches(plan_with(graph, "hopper_conv", UPRIGHT | {"block_n": 128})(data)[y].cpu(), a.double() @ b.double())
+
+
 @pytest.mark.parametrize("columns", [28, 30, 31])
 def test_an_epilogue_along_the_pixels(handle, columns):
     x, w, z = (torch.randint(-2, 3, s).half() for s in ([21, 64, 29, columns], [96, 64, 3, 3], [21, 96, 29, columns]))

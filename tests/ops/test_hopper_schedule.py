@@ -80,6 +80,18 @@ def test_each_program_keeps_to_the_filters_that_it_has_resident(filters):
         assert len({tile % constants.filter_tiles for tile in tiles}) == 1
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(3000, 7000), (8192, 8192)])
+def test_a_wave_of_a_large_product_is_a_block(rows, columns):
+    g = fe.GraphBuilder(fe.Handle.for_target("h100"))
+    (g.input([rows, 4096], torch.half) @ g.input([4096, columns], torch.half)).output()
+    (launch,) = g.build().config().program.launches
+    constants, lists = launch.constants["G"], list(tiles_by_program(launch.arguments[-1]))
+    count = math.ceil(rows / constants.block_m) * constants.filter_tiles
+    assert sorted(tile for tiles in lists for tile in tiles) == list(range(count))
+    boxes, filters = map(set, zip(*(divmod(tiles[0], constants.filter_tiles) for tiles in lists), strict=True))
+    assert 0.7 < len(boxes) * constants.block_m / (len(filters) * constants.block_n) < 1.4
+
+
 def test_a_column_s_loads_hold_the_rows_that_each_of_its_taps_reads():
     rng = random.Random(0)
     for _ in range(200):

@@ -38,6 +38,7 @@ class _Attention:
         o = self.o
         self.shape = (_BATCH, o.heads[0], *o.lengths)
         self.keywords = dict(o.keywords or {})
+        self.offset_type = torch.int64 if o.gaps else torch.int32  # cuDNN wants one type for all
         self.lengths = [torch.full((_BATCH, 1, 1, 1), most) for most in o.lengths]
         if o.padding or o.ragged or o.paged:
             self._draw_lengths()
@@ -120,7 +121,7 @@ class _Attention:
         row = dim[1] * dim[3] + (self.s.random.choice([0, 8, 64]) if has_gaps else 0)
         sizes = self.lengths[side].flatten() * row + (8 * self.s.random.randint(1, 5) if has_gaps else 0)
         starts = torch.cat([torch.zeros(1, dtype=torch.long), sizes.cumsum(0)])
-        offsets = self.s.input(starts.view(-1, 1, 1, 1), dtype=self.s.random.choice([torch.int32, torch.int64]))
+        offsets = self.s.input(starts.view(-1, 1, 1, 1), dtype=self.offset_type)
         return [dim[2] * row, dim[3], row, 1], offsets.tensor, starts
 
     def _operand(self, name, side, heads, size, values=None, dtype=None):
@@ -158,7 +159,8 @@ class _Attention:
         if offsets is not None:
             tensor.set_ragged_offset(offsets)
         exists = True if offsets is None else self.exists[side]
-        self.s.output(self.s.result(tensor, exact), dtype, starts=starts, exists=exists, is_defined=self.exists[side])
+        is_defined = self.exists[side] & (self.lengths[1] > 0 if name == "stats" else True)
+        self.s.output(self.s.result(tensor, exact), dtype, starts=starts, exists=exists, is_defined=is_defined)
 
     def _further_output(self, name, dim, dtype, exact):
         dim = self._bias_dim() if name == "dBias" else dim

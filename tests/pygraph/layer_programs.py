@@ -64,12 +64,12 @@ REDUCTIONS = {
 
 def channels(s):
     """Mostly a number that cuDNN's engines take."""
-    return s.random.choice([8, 16, 16, 24, 32, 32, 64, 5])
+    return s.random.choice([8, 16, 16, 24, 32, 32, 64, 48 if s.is_usual else 5])
 
 
 def order_for(s, dim):
     usual = "channels_last" if len(dim) > 3 else "rows"
-    return usual if s.random.random() < 0.9 else tuple(s.random.sample(range(len(dim)), len(dim)))
+    return usual if s.random.random() < 0.9 or s.is_usual else tuple(s.random.sample(range(len(dim)), len(dim)))
 
 
 def activation(s, rank=4):
@@ -81,6 +81,8 @@ def activation(s, rank=4):
 def apply(s, title, *operands):
     method, _, function, attributes = POINTWISE[title]
     attributes = {"axis": len(operands[0].dim) - 1} if attributes is None else attributes
+    if method.startswith("logical"):
+        attributes = {"compute_data_type": s.types.BOOLEAN}
     tensor = getattr(s.g, method)(*(operand.tensor for operand in operands), **attributes)
     if method.startswith(("cmp", "logical")):
         tensor.set_data_type(s.types.BOOLEAN)
@@ -141,7 +143,7 @@ def convolution(s, direction, axes=2, groups=1, uneven=False, flips=False, prolo
     options |= {"stride": stride, "dilation": dilation}
     if flips:
         options["convolution_mode"] = s.cudnn._compiled_module.convolution_mode.CONVOLUTION
-    order = "channels_last" if draw.random() < 0.85 else "rows"
+    order = "channels_last" if draw.random() < 0.85 or s.is_usual else "rows"
     x, w = s.normal(x_dim), s.normal(w_dim, (C * math.prod(taps)) ** -0.5)
     dy_dim = forward(x, w).shape
     if direction == "dgrad":
@@ -163,7 +165,10 @@ def convolution(s, direction, axes=2, groups=1, uneven=False, flips=False, prolo
 def matmul(s, prologue=False):
     batch, (M, K, N) = s.random.randint(1, 3), (2 * channels(s) for _ in range(3))
     a = s.input([batch, M, K], s.random.choice(["rows", "rows", (0, 2, 1)]))
-    b = s.input(s.normal([s.random.choice([1, batch]), K, N], K**-0.5), s.random.choice(["rows", (0, 2, 1)]))
+    b = s.input(
+        s.normal([max(s.random.choice([1, batch]), batch * s.is_usual), K, N], K**-0.5),
+        s.random.choice(["rows", (0, 2, 1)]),
+    )
     a = rounded(s, apply(s, "relu", a)) if prologue else a
     return s.result(s.g.matmul(a.tensor, b.tensor), a.exact @ b.exact)
 

@@ -96,6 +96,7 @@ FIXED = {
         for name, options in _CONVOLUTIONS.items()
     },
     "conv_fprop in int8": partial(layers.integer_product, is_convolution=True),
+    "conv_fprop in int8, cast": lambda s: layers.apply(s, "identity", layers.integer_product(s, True)),
     "matmul": layers.matmul,
     "matmul in int8": partial(layers.integer_product, is_convolution=False),
     **{
@@ -184,7 +185,7 @@ def script_of(cudnn, title, **options):
     """The program with a title or a seed, recorded in a new graph of this module's."""
     is_random = isinstance(title, int)
     dtype = torch.float32 if is_random and title % 10 == 0 else None
-    s = Script(cudnn, title if is_random else zlib.crc32(title.encode()), dtype, **options)
+    s = Script(cudnn, title if is_random else zlib.crc32(title.encode()), dtype, not is_random, **options)
     if (value := (_random if is_random else FIXED[title])(s)) is not None:
         s.output(value)
     return s

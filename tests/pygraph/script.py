@@ -58,10 +58,11 @@ class Shown(NamedTuple):
 
 
 class Script:
-    def __init__(self, cudnn, seed, dtype=None, **options):
+    def __init__(self, cudnn, seed, dtype=None, is_usual=False, **options):
+        """A usual one keeps to the sizes and layouts that cuDNN's engines take."""
         self.cudnn, self.random, self._generator = cudnn, random.Random(seed), torch.Generator().manual_seed(seed)
         self.dtype = dtype or self.random.choice([torch.float16, torch.float16, torch.bfloat16])
-        self.types = cudnn.data_type
+        self.types, self.is_usual = cudnn.data_type, is_usual
         io, wide = getattr(self.types, NAMES[self.dtype]), self.types.FLOAT
         self.g = cudnn.pygraph(io_data_type=io, intermediate_data_type=wide, compute_data_type=wide, **options)
         self.tensors, self.buffers, self.outputs = [], {}, []
@@ -121,7 +122,7 @@ class Script:
             dtype = self.cudnn.datatypes._cudnn_to_torch_data_type(tensor.get_data_type())
             count = int(places.where(exists, 0).max()) + 1 + 64
             data[tensor] = torch.full((count,), 96, device=DEVICE).to(torch.uint8 if dtype is torch.bool else dtype)
-        self.g.execute(data, torch.empty(self.g.get_workspace_size(), dtype=torch.uint8, device=DEVICE))
+        self.g.execute(data, torch.full((self.g.get_workspace_size(),), 0x7B, dtype=torch.uint8, device=DEVICE))
         results = {}
         for tensor, (places, exists) in layouts.items():
             memory = data[tensor].cpu()

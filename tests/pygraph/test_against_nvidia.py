@@ -15,6 +15,15 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("cudnn"), reason="needs nvidia-cudnn-frontend"),
 ]
 _TF32 = 2e-3  # cuDNN rounds the operands of a FLOAT product to it
+_FAULTS_OF_CUDNN = {
+    "an INT32 result of an int8 convolution": ["conv_fprop in int8"],
+    "a matmul and a ReLU with clips": [6],
+    "pointwise operations that broadcast along three axes": [37, 63, 87],
+    "a fusion on an NCHW convolution whose result is NHWC": [45, 257],
+    "a bias after a filter gradient": [172],
+    "a bias after a layer norm's gradient, which faults the GPU": [170],
+}
+"""The programs for which the first plan of cuDNN 9.19 does not give what float64 torch does."""
 
 
 class Verdict(NamedTuple):
@@ -30,9 +39,10 @@ def on_nvidia(title):
         script = script_of(nvidia, title)
         inferred = script.inferred()
         script.build()
-        inferred = script.attributes()  # attention's types are filled in late
     except (nvidia.cudnnGraphNotSupportedError, RuntimeError) as refusal:
         return Verdict(inferred, refusal=str(refusal))
+    # Building fills in attention's types. It also transposes k and makes slices real, which is no inference.
+    inferred = [shown._replace(type=built.type) for shown, built in zip(inferred, script.attributes(), strict=True)]
     try:
         script.check(script.run(), only_defined=True, least_tolerance=_TF32)
     except (AssertionError, RuntimeError) as fault:
@@ -71,6 +81,6 @@ def test_both_modules_agree(peer, title, record_property):
     verdict = peer.verdict(title)
     for own, theirs in zip(inferred, verdict.inferred or inferred, strict=True):
         assert own == (theirs._replace(type=own.type) if verdict.refusal and theirs.type == "NOT_SET" else theirs)
-    assert not verdict.fault, verdict.fault
-    record_property("peer", "refused" if verdict.refusal else "agreed on")
+    assert not verdict.fault or any(title in titles for titles in _FAULTS_OF_CUDNN.values()), verdict.fault
+    record_property("peer", "refused" if verdict.refusal else "miscomputed" if verdict.fault else "agreed on")
     record_property("refusal", verdict.refusal)

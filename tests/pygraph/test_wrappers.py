@@ -132,7 +132,8 @@ def test_the_experimental_attention_on_packed_sequences():
         sdpa(x, x, x, dropout_p=0.1)
 
 
-def test_the_causal_convolution():
+def test_the_causal_convolution(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     _check_both_passes(
         lambda *operands: cudnn.ops.causal_conv1d(*operands, activation="silu"),
         lambda x, w, bias: F.silu(F.conv1d(x, w[:, None], bias, padding=3, groups=8)[..., :10]),

@@ -132,7 +132,8 @@ def consumer(
     WIDTH: gl.constexpr = min(SHAPE[1], 128 if BITS == 8 or len(G.prologue_chunks) > 0 else 256)
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [G.warps, 1], [16, WIDTH, 256 // BITS])
     input_barriers = [make_barriers(1).index(0) for _ in inputs]
-    input_buffers = [buffer_for(tensor_map) for tensor_map in inputs]
+    SHARES_INPUT: gl.constexpr = G.buffers.reuses_input and G.buffers.one_for_both_consumers
+    input_buffers = tensors.common_buffers if SHARES_INPUT else [buffer_for(tensor_map) for tensor_map in inputs]
     output_buffers = output_buffers_for(outputs, tensors.common_buffers, input_buffers, G)
 
     fence_untracked()
@@ -145,7 +146,7 @@ def consumer(
         end = first + step_count(origin, G)
         if position % G.consumers == CONSUMER:
             phase = position // G.consumers & 1
-            if len(inputs) > 0:
+            if len(inputs) > 0 and not SHARES_INPUT:
                 request_inputs(inputs, input_buffers, input_barriers, origin, G)
             if LOAD_PLANE is not None:
                 load_plane(args, output_buffers[0], origin, G, LOAD_PLANE)
@@ -159,6 +160,9 @@ def consumer(
             acc = hopper.warpgroup_mma_wait(0, deps=(running,))
             last = (stages_before(end, G.pipeline) + G.pipeline.stages - 1) % G.pipeline.stages
             consumer_release(operands.pipeline, last, end > first)
+            if SHARES_INPUT:  # the other's main loop hides this load
+                wait_turn(order_barriers, BUFFER_TURN, CONSUMER, phase)
+                request_inputs(inputs, input_buffers, input_barriers, origin, G)
 
             scheduling_fence(order_barriers)  # or ptxas may round the sums before the wait for them
             given = (acc,) + fetched
@@ -169,7 +173,7 @@ def consumer(
                 given += (output_buffers[0].load(LAYOUT),)
             if len(output_buffers) > 0:
                 # The wait comes before the arithmetic, so that results can leave the registers as they are made.
-                if G.buffers.one_for_both_consumers:
+                if G.buffers.one_for_both_consumers and not SHARES_INPUT:
                     wait_turn(order_barriers, BUFFER_TURN, CONSUMER, phase)
                 tma.store_wait(0)
                 thread_barrier()

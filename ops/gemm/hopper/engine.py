@@ -62,7 +62,8 @@ def _configs(group: Group, problem: ImplicitGemmProblem) -> Iterator[Config]:
             yield tile._replace(halo=halo, width=width, repack=repack, tf32=tf32)
 
 
-def candidates(group: Group, device: Device) -> list[Candidate]:
+def kernel_plans(group: Group, device: Device) -> list[KernelPlan]:
+    """One for each distinct kernel that can run the group. Raises Declined if there is none."""
     require_hopper(device)
     problem = ImplicitGemmProblem.of(group)
     require_operands(problem, _OPERAND_TYPES)
@@ -79,11 +80,16 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
         plans.setdefault(kernel, plan)
     if not plans:
         raise Declined(refusals[0])
-    notes, has_prologue = frozenset({NumericalNote.TENSOR_CORE}), bool(group.prologue_of(problem.x))
-    times = over_bucket(list(map(cost.microseconds, plans.values())))
+    return list(plans.values())
+
+
+def candidates(group: Group, device: Device) -> list[Candidate]:
+    plans = kernel_plans(group, device)
+    notes, has_prologue = frozenset({NumericalNote.TENSOR_CORE}), bool(group.prologue_of(plans[0].problem.x))
+    times = over_bucket(list(map(cost.microseconds, plans)))
     found = [
         Candidate(plan.config, microseconds, notes, unfused=plan.paths.copies_x and has_prologue)
-        for plan, microseconds in zip(plans.values(), times, strict=True)
+        for plan, microseconds in zip(plans, times, strict=True)
     ]
     return sorted(found, key=lambda candidate: candidate.microseconds)[:_KEPT]
 

@@ -30,7 +30,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     plan = plan_kernel(group, config, device, (scratch.new_id(), scratch.new_id()))
     paths, tile = plan.paths, plan.tile
     copies = copy_operands(group, (plan.problem.w, plan.x_source), (paths.w, paths.x), device, scratch)
-    schedule = schedule_of(tile.walked_axes, tile.filter_tiles, plan.programs)
+    schedule = replace(schedule_of(tile.walked_axes, tile.filter_tiles, plan.programs), band=plan.band)
 
     args = Arguments()
     fetch = fetch_hook(args, paths.space, paths.epilogue.fetched)

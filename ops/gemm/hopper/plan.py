@@ -24,6 +24,8 @@ _LONG_SUM = 12  # steps, under which a consumer's epilogue ends before the other
 _FEWEST_REUSES = 2  # tiles of a program, for its filters to stay in shared memory
 _MOST_IDLE = 0.05  # the share of the SMs, or of the wgmmas, that may go to waste for that
 _FEWEST_BYTES_AHEAD = 64 * 1024  # in x's ring, to hide the latency of memory
+_CACHED_BYTES = 12 << 20  # of w, which the cache keeps while x and the results pass through it
+_CROWDING_BYTES = 64 * 1024  # of a staging buffer, two of which leave a pipeline of three stages
 _PROLOGUE_CHUNK_BYTES = 2048  # of a stage, which each of the prologue's warps holds at once
 
 
@@ -92,6 +94,14 @@ class KernelPlan:
         """The most that run. Taking every such tile in turn, each must keep to the filters that it has resident."""
         spare = self.device.multiprocessors % self.tile.filter_tiles if self.shared.pipeline.resident_steps else 0
         return self.device.multiprocessors - spare
+
+    @property
+    def band(self) -> int:
+        """The schedule's, for a product whose w is too large to stay in the cache from wave to wave. Otherwise 0."""
+        boxes = math.isqrt(self.programs * self.config.block_n // self.config.block_m)  # of a square wave
+        is_product = all(axis == ConvAxis() for axis in self.tile.axes[:-1]) and self.tile.axes[-1].taps == 1
+        is_wide = self.tile.filter_tiles * boxes > self.programs and self.paths.w.tensor.nbytes > _CACHED_BYTES
+        return boxes if is_product and is_wide and not self.shared.pipeline.resident_steps else 0
 
     @property
     def x_vectors(self) -> Vectors:
@@ -233,12 +243,16 @@ def _output_buffers(config: Config, paths: OperandPaths, tile: TileShape) -> Out
     inputs, outputs = epilogue.staged_inputs, epilogue.staged_outputs
     reuses_input = bool(inputs and outputs) and are_alike(inputs[0], outputs[0])
     one_for_both_outputs = len(outputs) == 2 and are_alike(*outputs)
-    if len(epilogue.returned) != 1 or reuses_input or epilogue.input_plane:
+    if len(epilogue.returned) != 1 or (reuses_input and len(inputs) > 1) or epilogue.input_plane:
         return OutputBuffers(reuses_input, one_for_both_outputs, False)
     # One buffer makes the consumers' epilogues wait for each other, and pays only where the pipeline is short of room.
     steps = tile.channel_steps * math.prod(axis.taps / axis.input_dilation for axis in tile.axes)
-    is_short_of_room = paths.computes_x or epilogue.returned[0].data_type.size == 4
-    return OutputBuffers(False, False, steps >= _LONG_SUM and is_short_of_room)
+    size = epilogue.returned[0].data_type.size
+    if reuses_input:
+        is_short_of_room = config.block_m * config.block_n * size >= _CROWDING_BYTES
+    else:
+        is_short_of_room = paths.computes_x or size == 4
+    return OutputBuffers(reuses_input, False, steps >= _LONG_SUM and is_short_of_room)
 
 
 def _staging_bytes(config: Config, paths: OperandPaths, buffers: OutputBuffers) -> int:
@@ -250,5 +264,6 @@ def _staging_bytes(config: Config, paths: OperandPaths, buffers: OutputBuffers) 
         del output_sizes[0]
     input_sizes = [view.tensor.data_type.size for view in paths.epilogue.staged_inputs]
     output_copies = 1 if buffers.one_for_both_consumers else config.consumers
-    per_element = config.consumers * sum(input_sizes) + output_copies * sum(output_sizes)
+    input_copies = output_copies if buffers.reuses_input else config.consumers
+    per_element = input_copies * sum(input_sizes) + output_copies * sum(output_sizes)
     return config.block_m * config.block_n * per_element

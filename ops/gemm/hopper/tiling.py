@@ -172,7 +172,10 @@ def _with_room_for_a_halo(boxes: Iterator[tuple[int, ...]], block_m: int, rows: 
 
 def schedule_of(axes: Sequence[ConvAxis], filter_tiles: int, programs: int) -> Schedule:
     """The schedule of all the tiles, whose costs are their taps, in the order in which the kernel numbers them."""
-    outermost = len(axes) - 1 if isinstance(axes[-1].outputs, Size) else 0
+    is_product = axes[-1].taps == axes[-1].input_dilation == 1 and all(
+        axis.tiles == axis.taps == 1 for axis in axes[:-1]
+    )
+    outermost = len(axes) - 1 if is_product or isinstance(axes[-1].outputs, Size) else 0
     counts = (list(map(len, live_taps(axis))) for position, axis in enumerate(axes) if position != outermost)
     taps = tuple(math.prod(taps) for taps in itertools.product(*counts) for _ in range(filter_tiles))
     return Schedule(taps, axes[outermost].tiles, programs, _TILE_OVERHEAD)
