@@ -19,12 +19,20 @@ def main() -> None:
     if not (options.is_module or os.path.exists(program)):
         parser.error(f"there is no file {program!r}")
     install()
+    _install_in_children()
     sys.argv = options.command
     if options.is_module:
         runpy.run_module(program, run_name="__main__", alter_sys=True)
     else:
         sys.path[0] = os.path.dirname(os.path.realpath(program))
         runpy.run_path(program, run_name="__main__")
+
+
+def _install_in_children() -> None:
+    """Put a `cudnn` that stands for this module on the path of the processes that the program starts."""
+    folder = os.path.join(os.path.dirname(__file__), "for_children")
+    sys.path.insert(1, folder)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
 
 
 if __name__ == "__main__":

@@ -34,6 +34,7 @@ class BuiltGraph:
         """All the tensors must have their uids."""
         self.nodes, self.cache, self._handle, self._bars = tuple(nodes), cache, handle, bars
         self.types, self.given, self.inferred = lowering.types, lowering.given, lowering.inferred
+        self._inferable = lowering.inferable
         self.uids = {each: each.get_uid() for each in lowering.inferred}
         self.bound_uids = sorted(self.uids[each] for each in lowering.bound)
         masks = {each: t for each, t in lowering.bound.items() if t.data_type is DataType.BOOLEAN and not t.is_by_value}
@@ -118,6 +119,8 @@ class BuiltGraph:
 
     def _lowered(self, packed: frozenset[tensor], overrides: Overrides) -> Lowering:
         given = dict(self.given)
+        if overrides:
+            given |= {each: given[each]._replace(dim=(), stride=()) for each in self._inferable}
         for uid, dim, stride in overrides:
             each = self.tensor_of(uid)
             given[each] = given[each]._replace(dim=dim, stride=stride)

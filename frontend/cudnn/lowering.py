@@ -59,6 +59,8 @@ class Lowering(Recorder):
         """In the order in which the nodes use the tensors."""
         self.bound: dict[tensor, Tensor] = {}
         """The descriptor that each real tensor's buffer is bound to."""
+        self.inferable: set[tensor] = set()
+        """The virtual tensors whose dims would have been the same if the program had not set them."""
         self.is_complete = True
         """Whether every callback has been traced."""
         self._described: dict[tensor, Tensor] = {}
@@ -177,6 +179,8 @@ class Lowering(Recorder):
     ) -> Tensor:
         """Fill in what is not set, and make the descriptor."""
         label, dim = self._label(operand), given.dim
+        if given.is_virtual and strides and dim and dim == tuple(shape):
+            self.inferable.add(operand)
         if not dim:
             dim = tuple(n // given.vector_count if a == given.vector_dimension else n for a, n in enumerate(shape))
         stride = given.stride or (tuple(strides(dim)) if strides else ())

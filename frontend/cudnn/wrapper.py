@@ -97,7 +97,7 @@ class Graph:
         found: list[tensor] = []
         for role, listed in zip(("input", "output"), references, strict=True):
             for position, reference in enumerate(listed):
-                each = self._find(reference)
+                each = self._find(reference, is_result=role == "output")
                 if each is None or each in found or each.get_is_virtual():
                     fault = "is not in the graph" if each is None else "is repeated" if each in found else "is virtual"
                     raise ValueError(f"the {role} at index {position} {fault}")
@@ -168,14 +168,16 @@ class Graph:
             self._operands[name] = value
         return value
 
-    def _find(self, reference: Any) -> tensor | None:
-        known = self._recording._built.uids
+    def _find(self, reference: Any, is_result: bool = False) -> tensor | None:
+        """Of several with one name, it prefers a real one, and then one that has the role."""
+        built = self._recording._built
+        known = {each: each.get_uid() for each in self._recording._made} | built.uids
         if isinstance(reference, tensor):
             return reference if reference in known else None
         if isinstance(reference, str):
             named = [each for each in known if each.get_name() == reference]
-            found = self._results.get(reference) or self._operands.get(reference)
-            return found or next((each for each in named if not each.get_is_virtual()), next(iter(named), None))
+            named.sort(key=lambda each: (each.get_is_virtual(), (each in built.written) is not is_result))
+            return self._results.get(reference) or self._operands.get(reference) or next(iter(named), None)
         if isinstance(reference, int):
             return next((each for each, uid in known.items() if uid == reference), None)
         return self._for_arrays.get(id(reference))

@@ -6,6 +6,7 @@ import torch
 
 from ...layouts import DataType
 from ...layouts.dtypes import convert
+from ...ops.attention.problem import Attention
 from ...ops.ir.tensor import Tensor
 from ...ops.passes.group import Group
 from ...ops.runtime.evaluator import evaluate
@@ -28,7 +29,7 @@ class ReferenceCheck:
         copies = min(_MOST_BUFFER_SETS, max(1, _CACHE_DEFEATING_BYTES // group.traffic))
         self.buffer_sets = [{uid: _sample(buffer, generator) for uid, buffer in buffers.items()} for _ in range(copies)]
         self._outputs = [tensor.storage for tensor in group.stored]
-        self._has_prologue = bool(group.prologue)
+        self._anchor, self._has_prologue = group.anchor, bool(group.prologue)
         self._expected = self._with_fresh_outputs()
         evaluate(group.operations, group.stored, self._expected, device)
 
@@ -36,7 +37,9 @@ class ReferenceCheck:
         """The fraction of a candidate's elements that differ from the reference, in its worst output."""
         actual = self._with_fresh_outputs()
         executor.run(actual)
-        if choice.uses_tf32 and self._has_prologue:  # TF32 rounds the prologue's results
+        if isinstance(self._anchor, Attention):  # a kernel rounds the weights before it knows their row's maximum
+            slack = max(1e-2 if choice.uses_tf32 else 1e-4, 4 * torch.finfo(self._anchor.operand_type.dtype).eps)
+        elif choice.uses_tf32 and self._has_prologue:  # TF32 rounds the prologue's results
             slack = 1e-2
         elif choice.transforms:  # they round even the samples' exact operands
             slack = 1e-3

@@ -7,22 +7,32 @@ import dataclasses
 import enum
 import inspect
 import re
+import types
 from pathlib import Path
 
 import pytest
 
 import tridnn.frontend as fe
 from tridnn import layouts
-from tridnn.frontend import int8, pytorch
+from tridnn.frontend import cudnn, int8, pytorch
+from tridnn.frontend.cudnn.recording import Method
 
 PINNED = Path(__file__).with_name("public_names.txt")
-MODULES = {"fe": fe, "fe.classic": fe.classic, "layouts": layouts, "pytorch": pytorch, "int8": int8}
-MADE_DIRECTLY = {"EngineConfigGenerator", "ExecutionPlanCache", "Handle", "Workspace"}  # like the builders
+MODULES = {"fe": fe, "fe.classic": fe.classic, "layouts": layouts, "pytorch": pytorch, "int8": int8, "cudnn": cudnn}
+MADE_DIRECTLY = {
+    "EngineConfigGenerator",
+    "ExecutionPlanCache",
+    "Handle",
+    "Workspace",
+    "pygraph",
+    "Graph",
+}  # like the builders
 OPERATORS = re.compile(r"__(call|len|[gl][te]|r?(add|sub|mul|truediv|pow)|matmul|and|or|neg|abs|invert)__")
 INTERNAL = re.compile(
     r"Operation\.(?!describe|inputs|outputs|output_tensor|ports|tag)|Tensor\.(scratch|view_key|unsqueeze)"
     r"|Symbol\.(of|operand|number|style)$|GraphBuilder\.(new_id|unsqueeze|pointwise_since)|\.(choices|program|groups|description)$"
-    r"|Handle\.(place|require_device)|Placement\.of$"
+    r"|Handle\.(place|require_device)|Placement\.of$|^tensor\.update$|kernel_cache\.(?!(de)?serialize)"
+    r"|GraphBuilder\.recorded|Tensor\.is_ragged"
 )
 
 
@@ -42,7 +52,8 @@ def members(kind):
         for name, value in vars(owner).items():
             if owner.__module__.startswith("tridnn") and not isinstance(value, kind | enum.property):
                 function = getattr(value, "__func__", value)
-                yield name, parameters_of(function) if inspect.isfunction(function) else ""
+                function = types.MethodType(value, kind) if isinstance(value, Method) else function
+                yield name, parameters_of(function) if inspect.isroutine(function) and callable(function) else ""
 
 
 def interface():

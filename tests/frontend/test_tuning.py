@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import math
 import sys
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from tridnn.frontend.search import timing, trial, tuning
 from tridnn.frontend.search.reference_check import ReferenceCheck
 from tridnn.frontend.storage import tuning_cache
 from tridnn.ops.runtime.executor import executor_for
-from tridnn.ops.selection import program_for
+from tridnn.ops.selection import program_for, survey
 
 
 @pytest.fixture(autouse=True)
@@ -213,3 +214,22 @@ def test_candidates_that_read_and_write_views_are_checked(handle, timings):
     right, doubled = (check.share_wrong(executor, choice) for executor in executors)
     assert right == 0
     assert doubled > 0.5
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_attentions_own_rounding_drops_no_candidate(handle, dtype, backward):
+    """A kernel rounds each weight before it knows the row's maximum, and the evaluator rounds it after."""
+    g = fe.GraphBuilder(handle)
+    q, k, v, o, do = (g.input([1, 1, 150, 32], dtype) for _ in range(5))
+    results = (
+        do.attention_backward(q, k, v, o, g.input([1, 1, 150, 1], torch.float32))[:3]
+        if backward
+        else [q.attention(k, v)]
+    )
+    for result in results:
+        result.output()
+    (group,) = g.build().groups
+    choices = survey(group, handle.description).choices[:2]
+    outcome = trial.try_choices(group, choices, handle, fe.SamplingTechnique.ONCE, math.inf)
+    assert (len(outcome.microseconds), outcome.dropped) == (2, {})

@@ -16,7 +16,7 @@ _DEFAULTS = {
     "scale": "number",
     "stats": ("Stats",),
     **dict.fromkeys(("bias", "d_bias", "alibi", "padding", "empty", "band", "dropout", "ragged", "gaps", "paged")),
-    **dict.fromkeys(("ragged_table", "score_mod", "block_mask", "sink", "keywords")),
+    **dict.fromkeys(("ragged_table", "score_mod", "block_mask", "sink", "keywords", "unused_lengths")),
 }
 BANDS = {
     "causal": ({"use_causal_mask": True}, (False, None, 0)),
@@ -27,8 +27,10 @@ BANDS = {
         {"diagonal_band_left_bound": 17, "diagonal_band_right_bound": 0, "diagonal_alignment": 1},
         (True, 17, 0),
     ),
+    "flag and bound": ({"use_causal_mask_bottom_right": True, "diagonal_band_right_bound": 1}, (True, None, 1)),
 }
 """The keywords, and what they mean: whether the diagonal is at the bottom right, and the two bounds."""
+SHARED_BANDS = list(BANDS)[:-1]  # only the backward pass takes the last
 _BATCH, _PAGE, _CAP = 3, 16, 2.0
 
 
@@ -42,6 +44,10 @@ class _Attention:
         self.lengths = [torch.full((_BATCH, 1, 1, 1), most) for most in o.lengths]
         if o.padding or o.ragged or o.paged:
             self._draw_lengths()
+        if o.unused_lengths:
+            self.keywords |= dict.fromkeys(
+                ("seq_len_q", "seq_len_kv"), s.input(self.lengths[0] - 9, dtype=torch.int32).tensor
+            )
         self.exists = [torch.arange(most)[:, None] < n for most, n in zip(o.lengths, self.lengths, strict=True)]
         self.q = self._operand("q", 0, o.heads[0], o.sizes[0])
         self.k = self._operand("k", 1, o.heads[1], o.sizes[0])
@@ -88,7 +94,8 @@ class _Attention:
             return terms.unflatten(1, (operand.shape[1], -1)).sum(2)
 
         if o.d_bias:
-            self._further_output("dBias", o.bias, s.dtype, lambda r: d_scores(r).sum_to_size(self._bias_dim()))
+            dim = self._bias_dim(o.bias if o.d_bias is True else o.d_bias)
+            self._further_output("dBias", dim, s.dtype, lambda r: d_scores(r).sum_to_size(dim))
         if o.sink:
             terms = (-(self.sink - self.stats).exp() * delta).where(self.exists[0], 0)
             self._further_output("dSink_token", self.sink.shape, torch.float32, terms.sum((0, 2), keepdim=True))
@@ -163,7 +170,6 @@ class _Attention:
         self.s.output(self.s.result(tensor, exact), dtype, starts=starts, exists=exists, is_defined=is_defined)
 
     def _further_output(self, name, dim, dtype, exact):
-        dim = self._bias_dim() if name == "dBias" else dim
         self.keywords[name] = self.s.g.tensor(dim=dim, stride=strides(dim, "rows"), data_type=dtype)
         self.s.output(self.s.result(self.keywords[name], exact))
 
@@ -211,12 +217,12 @@ class _Attention:
             self.keywords["score_mod_bprop"] = lambda g, d: g.relu(d, lower_clip=-0.05, upper_clip=0.05)
         return (scores / _CAP).tanh() * _CAP
 
-    def _bias_dim(self):
-        return [*(n if varies else 1 for n, varies in zip(self.shape, self.o.bias, strict=False)), *self.o.lengths]
+    def _bias_dim(self, varying):
+        return [*(n if varies else 1 for n, varies in zip(self.shape, varying, strict=False)), *self.o.lengths]
 
     def _biased(self, scores):
         if self.o.bias:
-            scores = scores + self._given("bias", self._bias_dim())
+            scores = scores + self._given("bias", self._bias_dim(self.o.bias))
         if self.o.alibi:
             self.keywords["use_alibi_mask"] = True
             scores = scores + alibi_bias(*self.shape[1:])

@@ -5,7 +5,7 @@ from functools import partial
 
 import layer_programs as layers
 import torch
-from attention_programs import BANDS, attention
+from attention_programs import SHARED_BANDS, attention
 from script import Script
 
 _BOTH_PASSES = {
@@ -24,7 +24,7 @@ _BOTH_PASSES = {
     "ALiBi": {"alibi": True, "band": "causal", "heads": (6, 6, 6)},
     "padding": {"padding": True},
     "empty samples": {"padding": True, "empty": True},
-    **{f"band, {name}": {"band": name} for name in BANDS},
+    **{f"band, {name}": {"band": name} for name in SHARED_BANDS},
     "bottom right with padding": {"band": "bottom right", "padding": True},
     "rows that see no key": {"band": "bottom right", "lengths": (56, 40)},
     "seeded dropout": {"dropout": "seeded"},
@@ -37,6 +37,7 @@ _BOTH_PASSES = {
     "some ragged": {"ragged": ("v", "o", "dQ", "dK"), "gaps": True},
     "ragged and empty": {"ragged": True, "empty": True},
     "soft cap": {"score_mod": "cap"},
+    "lengths for a score_mod alone": {"score_mod": "cap", "unused_lengths": True},
     "document mask": {"score_mod": "documents"},
     "score_mod with a bias": {"score_mod": "cap", "bias": (True, True)},
 }
@@ -58,6 +59,9 @@ _BACKWARD = {
     "dBias": {"bias": (False, True), "d_bias": True},
     "dBias by sample": {"bias": (True, True), "d_bias": True, "lengths": (64, 64)},
     "dBias under a score_mod": {"bias": (False, False), "d_bias": True, "score_mod": "cap"},
+    "dBias of another dim": {"bias": (True, False), "d_bias": (False, True)},
+    "dBias alone": {"d_bias": (False, True)},
+    "a flag and a bound": {"band": "flag and bound"},
     "deterministic": {"keywords": {"use_deterministic_algorithm": True}},
     "most tokens": {"ragged": True, "keywords": {"max_total_seq_len_q": 128, "max_total_seq_len_kv": 192}},
     "no score_mod_bprop": {"score_mod": "cap alone"},
@@ -138,7 +142,7 @@ def _random_attention(s):
         "scale": draw.choice(["number", "value"]),
     }
     choices = {
-        "band": list(BANDS),
+        "band": SHARED_BANDS,
         "bias": [(False, True)],
         "dropout": ["seeded"],
         "padding": [True],

@@ -59,6 +59,13 @@ def test_uids_skip_those_that_are_taken():
     assert g.get_execution_plan_count() == 0
 
 
+def test_an_output_does_not_take_an_expanded_operands_strides():
+    g = new_graph()
+    y = g.add(g.tensor([4, 8], [1, 4]), g.tensor([4, 8], [0, 1])).set_output(True)
+    g.validate()
+    assert y.get_stride() == [1, 4]
+
+
 def test_tensor_like():
     g = new_graph()
     scalar = g.tensor_like(torch.ones(1, 1, dtype=torch.half))

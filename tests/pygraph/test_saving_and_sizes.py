@@ -11,7 +11,7 @@ import torch
 from attention_programs import attention
 from programs import FIXED, script_of
 from script import DEVICE, Script
-from small_graphs import A, Linear, poisoned, whole
+from small_graphs import A, Linear, new_graph, poisoned, whole
 from support.damage import damaged
 
 import tridnn.frontend as fe
@@ -168,6 +168,13 @@ def test_shared_kernels_agree_with_a_graphs_own(title):
         own.execute(expected)
         for uid, x in expected.items():
             torch.testing.assert_close(data[uid], x, rtol=0, atol=float(x.abs().max()) / 64)
+
+
+def test_overrides_reach_a_virtual_tensor_whose_dim_was_set(handle):
+    g, x, y = new_graph(is_override_shape_enabled=True), whole(3, 16), poisoned(3, 16)
+    g.relu(g.neg(g.tensor([8, 16], uid=1)).set_dim([8, 16]).set_stride([16, 1])).set_output(True).set_uid(2)
+    g.execute({1: x, 2: y}, 0, None, [1, 2], [x.shape] * 2, [x.stride()] * 2)
+    assert torch.equal(y, (-x).relu())
 
 
 def test_overrides(handle):

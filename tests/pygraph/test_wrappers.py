@@ -61,6 +61,14 @@ def test_a_wrong_order(operands, inputs, cause):
         _convolution(*operands[:2], inputs=inputs, outputs=["relu.0::OUT_0"])
 
 
+def test_an_order_with_an_unused_input_and_a_shared_name():
+    with cudnn.Graph(handle="auto", **_TYPES) as graph:
+        x, unused = graph.tensor([8], name="x"), graph.tensor([2])
+        graph.neg(x).set_output(True).set_name("x")
+    graph.set_io_tuples(["x", unused], ["x"])
+    assert torch.equal(graph(values := whole(8), whole(2)), -values)
+
+
 def test_what_a_graph_does_not_allow(operands):
     x, w, _ = operands
     graph = _convolution(x, w, handle=None)
@@ -128,6 +136,9 @@ def test_the_experimental_attention_on_packed_sequences():
     for sample, keys in enumerate(tokens[:10].transpose(0, 1).double().split([4, 6], 1)):
         expected = F.scaled_dot_product_attention(x[sample, :, :3].double(), keys, keys)
         torch.testing.assert_close(found[sample], expected.float())
+    keys = x.detach().requires_grad_()
+    sdpa(x, keys, keys, cumulative_seq_len_kv=starts).sum().backward()
+    assert keys.grad.transpose(1, 2).flatten(0, 1).flatten(1).any(1).tolist() == [True] * 10 + [False] * 2
     with pytest.raises(NotImplementedError, match="no dropout"):
         sdpa(x, x, x, dropout_p=0.1)
 
@@ -143,13 +154,14 @@ def test_the_causal_convolution(monkeypatch):
 
 
 _IMPORTS = """
-import sys
+import subprocess, sys
 import cudnn
 from cudnn.datatypes import is_torch_available
-from cudnn.experimental.ops import scaled_dot_product_attention
+from cudnn.experimental.ops.sdpa import scaled_dot_product_attention
+from cudnn.ops.causal_conv1d import causal_conv1d
 from cudnn._compiled_module import convolution_mode
 print(cudnn.__name__, cudnn.wrapper.Graph is cudnn.Graph, __name__, sys.argv[1:])
-sys.exit(3)
+sys.exit(subprocess.call([sys.executable, "-c", "import cudnn.wrapper; exit(3 if cudnn.install else 0)"]))
 """
 
 

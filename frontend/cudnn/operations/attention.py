@@ -132,8 +132,10 @@ def _sdpa_backward(
         ports.read(port, operand)
     for port, gradient in graph.node.outputs.items():
         ports.write(port.lower(), gradient, (), None)
-    for port, result in (("d_bias", dBias), ("d_sink", dSink_token), ("rng_dump", rng_dump)):
-        ports.write(port, result, (), row_major)
+    ports.write("d_sink", dSink_token, (), row_major)
+    ports.write("rng_dump", rng_dump, (), row_major)
+    if dBias:
+        ports.write_bias_gradient(dBias)
     ports.add(SdpaBackward)
 
 

@@ -10,11 +10,12 @@ from ....layouts.errors import BadParamError
 from ....ops.attention.descriptor import DiagonalAlignment, SdpaDesc
 from ....ops.attention.problem import Attention
 from ....ops.attention.score_function import steps_of
-from ....ops.ir.pointwise import Pointwise
+from ....ops.ir.pointwise import Pointwise, broadcast_shape
 from ....ops.ir.tensor import Tensor
+from ....ops.reduction.operation import Reduction, ReductionDesc, ReductionMode
 from ...symbolic.symbol import Symbol
 from ..enums import diagonal_alignment
-from ..lowering import Lowering, Strides
+from ..lowering import Lowering, Strides, row_major
 from ..nodes import ScoreMod
 from ..tensors import tensor
 
@@ -40,7 +41,9 @@ class AttentionPorts:
 
     def __init__(self, graph: Lowering) -> None:
         self._graph, self._option = graph, graph.node.arguments.get
+        self._is_paged = bool(self._option("paged_attention_k_table") or self._option("paged_attention_v_table"))
         self._ragged: dict[str, tensor] = {}
+        self._summed_d_bias: Tensor | None = None
         self.fields: dict[str, Any] = {}
         for port in "qkv":
             self.read(port, graph.node.arguments[port])
@@ -63,6 +66,20 @@ class AttentionPorts:
         if result is not None:
             self._set(port, result, self._graph.write(result, shape, strides, may_be_ragged=True))
 
+    def write_bias_gradient(self, result: tensor) -> None:
+        """It is the scores' gradient, summed to its own dim, which need not be the bias's."""
+        graph, bias = self._graph, self.fields["bias"]
+        stored = graph.write(result, (), row_major)
+        if bias and bias.shape == stored.shape:
+            self.fields["d_bias"] = stored
+            return
+        given = Symbol.of(graph, bias or self._constant(0.0))
+        shape = broadcast_shape([given.tensor.shape, stored.shape])
+        if shape is None or len(stored.shape) != RANK:
+            raise BadParamError(f"{stored.name} has dim {list(stored.dim)}, expected the scores', or 1 on some axes")
+        self.fields["bias"] = given.to(DataType.FLOAT).expand(*shape).tensor
+        self.fields["d_bias"], self._summed_d_bias = Tensor.scratch(graph.new_id(), shape, DataType.FLOAT), stored
+
     def add(self, kind: type[A]) -> None:
         """Add the operation, with its lengths, its offsets and its callbacks."""
         offsets = tuple(self._offsets(self._ragged[port]) for port in sorted(self._ragged))
@@ -71,6 +88,9 @@ class AttentionPorts:
         if forward or backward:
             attention = self._with_callbacks(attention, forward, backward)
         self._graph.add_operation(attention)
+        if self._summed_d_bias:
+            total = ReductionDesc(ReductionMode.ADD, DataType.FLOAT)
+            self._graph.add_operation(Reduction(total, self.fields["d_bias"], self._summed_d_bias))
 
     def _set(self, port: str, operand: tensor, descriptor: Tensor) -> None:
         if len(descriptor.dim) != RANK:
@@ -87,19 +107,18 @@ class AttentionPorts:
         option = self._option
         alignment = option("diagonal_alignment", diagonal_alignment.TOP_LEFT)
         left, right = option("diagonal_band_left_bound"), option("diagonal_band_right_bound")
-        if right is None and (option("use_causal_mask") or option("use_causal_mask_bottom_right")):
-            right, alignment = 0, diagonal_alignment(int(option("use_causal_mask_bottom_right", False)))
+        if option("use_causal_mask") or option("use_causal_mask_bottom_right"):
+            right, alignment = right or 0, diagonal_alignment(int(option("use_causal_mask_bottom_right", False)))
         probability = (option("dropout") or [0.0])[0]
         if probability == 1:
             raise ValueError("the dropout probability is 1, expected less")
-        is_paged = option("paged_attention_k_table") or option("paged_attention_v_table")
         return SdpaDesc(
             DiagonalAlignment[alignment.name],
             option("sliding_window_length") if left is None else left,
             right,
             option("use_alibi_mask", False),
             0.0 if isinstance(probability, tensor) else probability,
-            max_seq_len_kv=option("paged_attention_max_seq_len_kv") if is_paged else None,
+            max_seq_len_kv=option("paged_attention_max_seq_len_kv") if self._is_paged else None,
         )
 
     def _dropout(self) -> dict[str, Tensor]:
@@ -121,6 +140,8 @@ class AttentionPorts:
                 raise ValueError("use_padding_mask needs both seq_len_q and seq_len_kv")
             if is_given and not (option("use_padding_mask") or option("score_mod")):
                 raise ValueError(f"seq_len_{side} is given, but neither use_padding_mask nor a score_mod")
+            if not (option("use_padding_mask") or ragged or self._is_paged):  # they are the score_mod's own business
+                continue
             if lengths := option(f"seq_len_{side}"):
                 found[f"seq_len_{side}"] = self._column(lengths).tensor
             elif totals := option(f"cu_seq_len_{side}"):

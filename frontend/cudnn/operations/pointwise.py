@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from ....layouts import Layout
 from ....ops.ir.pointwise import Pointwise, broadcast_shape
 from ....ops.ir.pointwise_descriptor import PointwiseDesc
 from ....ops.ir.pointwise_modes import PointwiseMode as M
 from ..enums import data_type
-from ..lowering import Lowering, Strides, ordered_like
+from ..lowering import Lowering, Strides, ordered_like, row_major
 from ..recording import Method, Recording
 from ..tensors import tensor
 
@@ -31,7 +32,10 @@ def _strides(graph: Lowering, inputs: list[tensor], shape: tuple[int, ...]) -> S
     """Those of the last input with the output's dim. Failing that, a virtual output is ordered like the first input."""
     output = graph.attributes(graph.node.outputs[_PORT])
     if whole := [each.stride for each in map(graph.attributes, inputs) if each.dim == (output.dim or shape)]:
-        return lambda _: whole[-1]
+        storable = [stride for stride in whole if not Layout.strided(output.dim or shape, stride).may_overlap]
+        if output.is_virtual or storable:
+            return lambda _: (whole if output.is_virtual else storable)[-1]
+        return row_major
     return ordered_like(graph.attributes(inputs[0]).stride) if output.is_virtual else None
 
 
