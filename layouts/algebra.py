@@ -61,7 +61,7 @@ class Layout:
     @classmethod
     def strided(cls, shape: Sequence[int], strides: Sequence[int]) -> "Layout":
         """The layout with one stride per axis."""
-        return cls.of(*([factor] for factor in zip(shape, strides, strict=True)))
+        return cls(tuple((Factor(n, stride),) if n > 1 else () for n, stride in zip(shape, strides, strict=True)))
 
     @cached_property
     def shape(self) -> tuple[int, ...]:

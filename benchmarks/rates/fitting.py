@@ -23,7 +23,7 @@ _SHARED = ("product_bytes", "shared_bytes", "launch_microseconds", "overlap")  #
 _FREE = [name for name in cost.Rates._fields if name not in _SHARED]
 _COMMON_ERROR = 0.7  # the share that is forgiven of an error in all of a layer's configs, which changes no ranking
 _SMALL_ERROR = 0.05  # beyond which an error counts in proportion, and not by its square
-_STIFFNESS = 0.05  # with which a rate keeps its value, so that one which these layers do not show stays as it is
+_STIFFNESS = 0.2  # with which a rate keeps its value, so that one which these layers do not show stays as it is
 
 
 def _timed_plans(rows: Sequence[Row]) -> list[tuple[list[KernelPlan], NDArray[np.float64]]]:

@@ -66,10 +66,10 @@ class Runner:
                 workspace = self.plan.executor.new_workspace()
         pick = self._pickers.get(tuple(data)) or self._new_picker(tuple(data))
         values = pick((*data.values(), workspace))
-        if self._guards.get(values):
-            addresses = tuple(map(_data_ptr, values))
-        elif type(values[0]) is int and values in self._raw:
+        if type(values[0]) is int and values in self._raw:
             addresses = values
+        elif self._guards.get(values):
+            addresses = tuple(map(_data_ptr, values))
         else:
             values = self._checked(values)
             addresses = tuple([value if type(value) is int else _data_ptr(value) for value in values])

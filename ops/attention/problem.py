@@ -261,8 +261,9 @@ class Attention(Operation):
         self._require_type(["seq_len_q", "seq_len_kv", "seed_desc", "offset_desc"], _INTEGERS)
         if self.desc.dropout_probability:
             self.require_ports("dropout", "seed_desc")
-        with self.naming_errors():
-            _ = self.function, self.gradient_function
+        if self.score_function or self.score_gradient:
+            with self.naming_errors():
+                _ = self.function, self.gradient_function
 
     def _require_type(self, ports: Sequence[str], types: Sequence[DataType]) -> None:
         for port in ports:

@@ -38,3 +38,12 @@ def zero_accumulator(SHAPE: gl.constexpr, DTYPE: gl.constexpr, LAYOUT: gl.conste
     """
     zeros = gl.zeros(SHAPE, DTYPE, LAYOUT)
     return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r,r", [zeros], zeros.dtype, is_pure=False, pack=1)
+
+
+@gluon.jit
+def pinned(sums: gl.tensor) -> gl.tensor:
+    """The same sums, whose uses LLVM cannot move above this line, and so not above a `scheduling_fence` before it.
+
+    Between their wait and that fence, ptxas can take a sum for the zero that it started as.
+    """
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [sums], sums.dtype, is_pure=False, pack=1)

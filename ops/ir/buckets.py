@@ -17,12 +17,12 @@ def bucket_of(batch: int) -> range:
 
 
 def typical_batches(largest: int) -> tuple[int, ...]:
-    """The sizes by which a bucket's configs are judged: its largest and, before that, up to two more."""
+    """The sizes by which a bucket's configs are judged: its largest and, before that, up to three more."""
     bucket = bucket_of(largest)
     if largest // 2 in bucket:
         return largest // 2, largest * 3 // 4, largest
     if largest > _LARGEST[-1]:  # a matmul's rows, which are seldom round, and decide how full its last wave is
-        return largest - len(bucket) * 2 // 3, largest - len(bucket) // 3, largest
+        return tuple(bucket[len(bucket) // 4 - 1 :: len(bucket) // 4])
     return (largest,)
 
 

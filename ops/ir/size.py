@@ -4,6 +4,7 @@ Engines plan for the largest batch of a bucket. A `Size` is an int with that bat
 that gives it for any other. Arithmetic carries the formula along, so one lowering serves the whole bucket.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -74,10 +75,9 @@ class Size(int):
     def __add__(self, other: int) -> int:
         if not isinstance(other, int):
             return NotImplemented
-        own, theirs = _linear(self), _linear(other)
-        if own and theirs and not isinstance(other, Size):
-            return self._following(own._replace(plus=own.plus + other))
-        if own and theirs and own.with_step(0, 0) == theirs.with_step(0, 0):
+        if (own := _linear(self)) and not isinstance(other, Size):
+            return _scaled(own, self.largest_batch, 1, other)
+        if own and (theirs := _linear(other)) and own.with_step(0, 0) == theirs.with_step(0, 0):
             return self._following(own.with_step(own.step + theirs.step, own.plus + theirs.plus))
         return self._estimate(int(self) + int(other))
 
@@ -85,7 +85,7 @@ class Size(int):
         if not isinstance(other, int):
             return NotImplemented
         if (own := _linear(self)) and not isinstance(other, Size):
-            return self._following(own.with_step(own.step * other, own.plus * other))
+            return _scaled(own, self.largest_batch, other, 0)
         return self._estimate(int(self) * int(other))
 
     __radd__, __rmul__ = __add__, __mul__
@@ -125,6 +125,12 @@ class Size(int):
 
     def _estimate(self, value: int) -> "Size":
         return Size(value, None, self.largest_batch)
+
+
+@functools.lru_cache(maxsize=4096)
+def _scaled(formula: SizeFormula, largest_batch: int, factor: int, addend: int) -> int:
+    """The size that is `factor` times a formula's, plus `addend`. Lowering asks for the same few again and again."""
+    return Size.of(formula.with_step(formula.step * factor, formula.plus * factor + addend), largest_batch)
 
 
 def _linear(size: int) -> SizeFormula | None:

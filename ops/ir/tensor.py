@@ -230,8 +230,9 @@ class Tensor:
                 f"{self.name}: stride {list(self.stride)} has {len(self.stride)} axes, "
                 f"expected {len(self.dim)} like dim {list(self.dim)}"
             )
-        vectors = 1 + sum((extent - 1) * step for extent, step in zip(self.dim, self.stride, strict=True))
-        if (size := max(self.packed_element_count, vectors * self.vector_count)) > MAX_ELEMENTS:
+        dim = list(map(int, self.dim))  # the arithmetic of Sizes is slow, and their largest values are enough here
+        vectors = 1 + sum((extent - 1) * int(step) for extent, step in zip(dim, self.stride, strict=True))
+        if (size := max(math.prod(dim), vectors) * self.vector_count) > MAX_ELEMENTS:
             raise NotSupportedError(
                 f"{self.name}: dim {list(self.dim)} with stride {list(self.stride)} covers {size} elements, "
                 f"and the limit is {MAX_ELEMENTS}"

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from ..ir.size import at_most
 
 HEADER_LENGTH = 4
+_PARTS_OF_A_COST = 256
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,12 @@ def balance(costs: Sequence[float], programs: int, overhead: float = 0, window: 
     if min(costs) == max(costs):
         return [range(program, len(costs), programs) for program in range(programs)]
     rows: list[list[int]] = [[] for _ in range(programs)]
-    loads = [(0.0, program) for program in range(programs)]
+    loads = list(range(programs))  # each is a program's work times `programs`, plus its number, for a fast heap
+    weights = {cost: round((cost + overhead) * _PARTS_OF_A_COST) * programs for cost in set(costs)}
     window = window or len(costs)
-    for tile in sorted(range(len(costs)), key=lambda tile: ((tile - len(costs)) // window, -costs[tile])):
-        load, program = loads[0]
-        rows[program].append(tile)
-        heapq.heapreplace(loads, (load + costs[tile] + overhead, program))
+    for end in reversed(range(len(costs), 0, -window)):
+        for tile in sorted(range(max(0, end - window), end), key=costs.__getitem__, reverse=True):
+            least = loads[0]
+            rows[least % programs].append(tile)
+            heapq.heapreplace(loads, least + weights[costs[tile]])
     return rows

@@ -205,6 +205,21 @@ def test_hopper_waits_for_sums_that_it_only_rounds(compiled):
         assert "wgmma.mma_async" in binary.ptx
 
 
+@needs_known_triton
+@pytest.mark.every_triton
+def test_hopper_reads_every_sum_that_it_negates(compiled):
+    g = fe.GraphBuilder(fe.Handle.for_target("h100"))
+    a, b, z = (g.input(dim, torch.half) for dim in ([3, 10, 32], [1, 32, 64], [3, 10, 64]))
+    (y := (-(a @ b) * z).erf()).output(torch.half)
+    y.reduce(fe.ReductionMode.AMAX, [-1]).output()
+    for binary, _ in compiled(g.build().ops, device.H100, "hopper_conv", slice(2)):
+        before, after = "\n".join(machine_code(binary)).rsplit("DEPBAR.LE gsb0, 0x0", 1)
+        width, first = map(int, re.findall(r"GMMA\.64x(\d+)x\S+ R(\d+)", before)[-1])
+        for register in range(first, first + width // 2):
+            first_use = re.search(rf".*\bR{register}\b.*", after)[0]
+            assert re.search(rf",.*\bR{register}\b", first_use), first_use
+
+
 @pytest.mark.parametrize("wanted", "yw")
 def test_depthwise_with_one_row_of_taps_and_one_column_a_thread(compiled, wanted):
     graph, _, _ = convolution(fe.Handle(), wanted, ([3, 6, 4], [6, 1, 4], {}), torch.float16)

@@ -166,7 +166,7 @@ class _Attention:
         if offsets is not None:
             tensor.set_ragged_offset(offsets)
         exists = True if offsets is None else self.exists[side]
-        is_defined = self.exists[side] & (self.lengths[1] > 0 if name == "stats" else True)
+        is_defined = self.exists[side] & (self.lengths[1] > 0)  # cuDNN 9.19 skips a sample without keys
         self.s.output(self.s.result(tensor, exact), dtype, starts=starts, exists=exists, is_defined=is_defined)
 
     def _further_output(self, name, dim, dtype, exact):

@@ -22,6 +22,14 @@ _FAULTS_OF_CUDNN = {
     "a fusion on an NCHW convolution whose result is NHWC": [45, 257],
     "a bias after a filter gradient": [172],
     "a bias after a layer norm's gradient, which faults the GPU": [170],
+    "a slice before several operations, on which execute fails": ["slice with steps", 82, 86, 97],
+    "the sink's gradient under dropout, or with ragged statistics": [165, 286],
+    "ragged statistics in decoding, which are partly unwritten": ["sdpa, ragged decoding"],
+    "gradients under a given mask": ["sdpa_backward, document mask", "sdpa_backward, given dropout"],
+    "lengths without the padding mask, by which it still skips": [
+        "sdpa, lengths for a score_mod alone",
+        "sdpa_backward, lengths for a score_mod alone",
+    ],
 }
 """The programs for which the first plan of cuDNN 9.19 does not give what float64 torch does."""
 

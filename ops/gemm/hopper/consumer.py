@@ -19,7 +19,7 @@ from ...hopper.pipeline import (
     wait_turn,
 )
 from ...hopper.tile_queue import TileQueue, tile_at
-from ...hopper.wgmma import as_matrix, zero_accumulator
+from ...hopper.wgmma import as_matrix, pinned, zero_accumulator
 from .boxes import stage_rows
 from .operands import Operands
 from .staging import buffer_for, load_plane, output_buffers_for, request_inputs, send_outputs, store_plane
@@ -165,7 +165,7 @@ def consumer(
                 request_inputs(inputs, input_buffers, input_barriers, origin, G)
 
             scheduling_fence(order_barriers)  # or ptxas may round the sums before the wait for them
-            given = (acc,) + fetched
+            given = (pinned(acc),) + fetched
             for i in gl.static_range(len(inputs)):
                 mbarrier.wait(input_barriers[i], phase)
                 given += (as_matrix(input_buffers[i], G.block_m, G.block_n, G.transposed).load(LAYOUT),)

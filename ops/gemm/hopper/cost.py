@@ -31,35 +31,41 @@ class Rates(NamedTuple):
     """Rows x columns x bytes of depth that wgmma multiplies per cycle."""
     shared_bytes: float = 310
     """Bytes per cycle that shared memory moves."""
-    box_bytes: float = 200
+    box_bytes: float = 438
     """Bytes per cycle that TMA loads."""
-    box_row: float = 1.7
+    box_row: float = 1.24
     """Cycles per row of a box of x, or per line of memory in an interleaved one."""
-    vector_row: float = 1.0
+    vector_row: float = 1.4
     """Cycles per vector of NCHW_VECT_C, where they are not interleaved."""
-    filter_row: float = 1.6
+    filter_row: float = 1.15
     """Cycles per row of a box of w."""
     ragged_row: float = 4.1
     """Further cycles for a row that the tensor ends in the middle of."""
-    step: float = 18
+    step: float = 14.6
     """Cycles that any step of the main loop takes."""
-    thin_step: float = 45
+    thin_step: float = 10.2
     """Further cycles for a step of a single wgmma per 32 bytes of depth, which hides less of that."""
     shallow: float = 1.15
-    """How much longer a step takes in a pipeline of too few stages."""
-    epilogue: float = 1000
+    """How much longer a step takes where a prologue has too few stages of x."""
+    latency: float = 1410
+    """Cycles from a stage's release until it is full again. The other stages' steps hide them."""
+    cache_bytes: float = 56.1
+    """Bytes per cycle and SM that the cache delivers, where all the SMs load at once."""
+    epilogue: float = 803
     """Cycles that any tile's epilogue takes."""
-    per_sum: float = 3.2
+    input_latency: float = 1890
+    """Further cycles where the consumers share a buffer, for its input to arrive and its output to leave."""
+    per_sum: float = 3.42
     """Cycles for each accumulator element that a thread holds."""
-    per_operation: float = 0.83
+    per_operation: float = 0.782
     """Cycles per accumulator element, for each operation of the epilogue."""
-    per_exchanged_column: float = 7
+    per_exchanged_column: float = 7.36
     """Cycles for each filter of a tile and each reduction, where the pixels lie across the threads."""
-    per_unstaged_tensor: float = 88
+    per_unstaged_tensor: float = 125
     """Cycles per accumulator element, for each full-size tensor that goes through pointers."""
-    per_scattered_byte: float = 3.4
+    per_scattered_byte: float = 2.81
     """Cycles per accumulator element, for each 8-bit tensor that a transposed tile stages."""
-    per_spilled_register: float = 0.3
+    per_spilled_register: float = 0.161
     """Cycles per accumulator element, for each register that the sums and the per-channel vectors need and lack."""
     per_plane_vector: float = 30
     """Cycles for each vector of a plane that a thread moves."""
@@ -105,10 +111,8 @@ def microseconds(plan: KernelPlan) -> list[float]:
     """
     device, problem, tile = plan.device, plan.problem, plan.tile
     largest = largest_batch_of(*(axis.outputs for axis in tile.axes))
-    per_tap, epilogue = (
-        plan.shared.pipeline.column_taps * tile.channel_steps * _step_cycles(plan),
-        _epilogue_cycles(plan),
-    )
+    steps, epilogue = plan.shared.pipeline.column_taps * tile.channel_steps, _epilogue_cycles(plan)
+    per_tap, bytes_per_tap = steps * _step_cycles(plan), steps * sum(_step_bytes(plan))
     copying_x = repack_microseconds(plan.x_source, plan.paths.x.tensor, device)
     copying_w = 0 if problem.w_is_weights else repack_microseconds(problem.w, plan.paths.w.tensor, device)
     found = []
@@ -117,8 +121,12 @@ def microseconds(plan: KernelPlan) -> list[float]:
         waves, taps = _busiest_program(axes, tile.filter_tiles, plan.programs)
         cycles = taps * per_tap + waves * epilogue
         if plan.config.consumers == 2:
-            cycles = max(taps * per_tap, (cycles - epilogue) / 2) + epilogue
-        found.append(copying_x * batch / largest + copying_w + with_memory(cycles, _traffic(plan, batch), device))
+            in_turns = (waves - 1) * epilogue if plan.shared.buffers.one_for_both_consumers else 0
+            cycles = max(taps * per_tap, (cycles - epilogue) / 2, in_turns) + epilogue
+        loaded = tile.filter_tiles * math.prod(axis.tiles * mean_taps(axis) for axis in axes) * bytes_per_tap
+        cycles = _longer(cycles, loaded / (RATES.cache_bytes * device.multiprocessors))
+        running = with_memory(cycles, _traffic(plan, batch), device)
+        found.append(copying_x * batch / largest + copying_w + running)
     return found
 
 
@@ -139,14 +147,22 @@ def _longer(a: float, b: float) -> float:
     return (a**4 + b**4) ** 0.25
 
 
+def _step_bytes(plan: KernelPlan) -> tuple[float, int]:
+    """What one step of the main loop loads of x, and of w."""
+    pixels = sum(load.pixels for load in plan.tile.loads) / plan.shared.pipeline.column_taps
+    filters = 0 if plan.shared.pipeline.resident_steps else plan.config.block_n
+    block_c = plan.tile.block_c
+    return pixels * block_c * plan.paths.x.tensor.data_type.size, filters * block_c * plan.problem.operand_type.size
+
+
 def _step_cycles(plan: KernelPlan) -> float:
     """For one step of the main loop, which takes as long as its wgmmas or its loads."""
     config, size = plan.config, plan.problem.operand_type.size
     pixels = sum(load.pixels for load in plan.tile.loads) / plan.shared.pipeline.column_taps
-    step_bytes, x_bytes = plan.tile.block_c * size, pixels * plan.tile.block_c * plan.paths.x.tensor.data_type.size
+    step_bytes, (x_bytes, w_bytes) = plan.tile.block_c * size, _step_bytes(plan)
     shape = (config.block_n, config.block_m) if config.transposed else (config.block_m, config.block_n)
     filters = 0 if plan.shared.pipeline.resident_steps else config.block_n  # that a step loads
-    multiplying = instruction_cycles(*shape, step_bytes, size, x_bytes + filters * step_bytes)
+    multiplying = instruction_cycles(*shape, step_bytes, size, x_bytes + w_bytes)
     rows = pixels * plan.tile.block_c / (plan.paths.x.lanes or plan.tile.block_c)
     if plan.x_vectors.units:
         rows = _lines(plan) * x_bytes / plan.tile.axes[-1].box / (plan.paths.x.lanes * size)
@@ -164,15 +180,11 @@ def _step_cycles(plan: KernelPlan) -> float:
     cycles = RATES.step + _longer(multiplying, loading)
     if plan.shared.pipeline.resident_steps and shape[0] == 16 * config.warps:
         cycles += RATES.thin_step
-    return cycles * RATES.shallow if _is_shallow(plan) else cycles
-
-
-def _is_shallow(plan: KernelPlan) -> bool:
-    """Whether the pipeline is too short to hide its loads. With a prologue, three roles each want a stage of x."""
     pipeline = plan.shared.pipeline
-    if plan.paths.computes_x and pipeline.x_stages < MIN_STAGES:
-        return True
-    return plan.problem.operand_type.size == 1 and pipeline.stages == MIN_STAGES
+    if plan.paths.computes_x and pipeline.x_stages < MIN_STAGES:  # three roles each want a stage of x
+        cycles *= RATES.shallow
+    steps_per_stage = pipeline.column_taps / len(pipeline.loads) if pipeline.resident_steps else 1
+    return _longer(cycles, RATES.latency / ((pipeline.stages - 1) * steps_per_stage))
 
 
 def _lines(plan: KernelPlan) -> float:
@@ -201,7 +213,9 @@ def _epilogue_cycles(plan: KernelPlan) -> float:
             RATES.per_plane_vector / plan.plane_vector + RATES.per_plane_row / plan.tile.axes[-1].box
         )
     exchanged = 0 if config.transposed else len(plan.group.reductions) * config.block_n
-    return RATES.epilogue + config.accumulator_registers * per_sum + exchanged * RATES.per_exchanged_column
+    buffers = plan.shared.buffers
+    waiting = RATES.input_latency if buffers.reuses_input and buffers.one_for_both_consumers else 0
+    return RATES.epilogue + waiting + config.accumulator_registers * per_sum + exchanged * RATES.per_exchanged_column
 
 
 def _spilled_registers(plan: KernelPlan) -> int:

@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ....hopper.pipeline import PipelineState, consumer_release, scheduling_fence, state_after
 from ....hopper.tile_queue import TileQueue, tile_at
-from ....hopper.wgmma import indices_along, zero_accumulator
+from ....hopper.wgmma import indices_along, pinned, zero_accumulator
 from ...scores import (
     LOG2E,
     RESULT,
@@ -237,7 +237,7 @@ def consumer(
         if P.sums_weights:
             store_result(
                 args,
-                sums[1],
+                pinned(sums[1]),
                 tile,
                 SECOND_RESULT,
                 shared.dv_outputs,
@@ -248,7 +248,7 @@ def consumer(
                 STORE_DV,
             )
         if P.sums_ds:
-            gradient = sums[0] * tile.sample.scale
+            gradient = pinned(sums[0]) * tile.sample.scale
             store_result(
                 args, gradient, tile, RESULT, shared.ds_outputs, ds_buffers, G.k_size, len(dv_buffers), G, STORE_DS
             )

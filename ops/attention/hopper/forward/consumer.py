@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ....hopper.compat import thread_barrier
 from ....hopper.pipeline import consumer_release, pass_turn, scheduling_fence, state_after, wait_turn
 from ....hopper.tile_queue import TileQueue, tile_at
-from ....hopper.wgmma import zero_accumulator
+from ....hopper.wgmma import pinned, zero_accumulator
 from ...scores import RESULT, finish_softmax
 from ..tiles import ROWS, Ring, Tile, full_stage, own_state, tile_of
 from ..warpgroup import accumulator_layout, as_left_operand, own_part, staging_buffers, start_products, store_result
@@ -146,5 +146,6 @@ def consumer(
         acc, _ = hopper.warpgroup_mma_wait(0, deps=(running, sums.weights))
         consumer_release(shared.v.pipeline, last.stage, True)
         scheduling_fence(shared.order_barriers)  # or ptxas may round the sums before the wait for them
+        acc = pinned(acc)
         store_result(args, by_row(acc, factors), tile, RESULT, shared.outputs, buffers, G.v_size, 0, G, EPILOGUE)
     tma.store_wait(0)
