@@ -22,7 +22,7 @@ Program = Callable[[Any, Any, int, int], list[Any]]
 
 
 def _input(g: Any, *dim: int, dtype: torch.dtype = torch.bfloat16, order: Sequence[int] | None = None) -> Any:
-    stride = torch.empty_permuted(dim, order or tuple(range(len(dim))), device="meta").stride()
+    stride = torch.empty_permuted(dim, tuple(order or range(len(dim))), device="meta").stride()
     return g.tensor(dim=dim, stride=stride, data_type=dtype)
 
 

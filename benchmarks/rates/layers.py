@@ -34,7 +34,8 @@ class _WithStatistics(Bare):
 def _drawn(kind: str, draw: random.Random) -> Case:
     """Its batch is the largest of a bucket, which is the one that estimates are for."""
     if kind == "product":
-        return Product(draw.choice(_ROWS), *draw.choices(_WIDTHS, k=2), epilogue=draw.choice(_EPILOGUES))
+        M, (K, N) = draw.choice(_ROWS), draw.choices(_WIDTHS, k=2)
+        return Product(M, K, N, epilogue=draw.choice(_EPILOGUES))
     N, H = draw.choice((1, 4, 16, 16, 64, 64, 128, 256)), draw.choice((7, 8, 14, 16, 20, 28, 32, 40, 56, 64, 80, 112))
     C, K = draw.choices(_CHANNELS, k=2)
     R, stride = draw.choice(((1, 1), (1, 1), (3, 1), (3, 1), (3, 1), (3, 2)))

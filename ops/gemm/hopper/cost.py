@@ -25,7 +25,7 @@ _FEW_WAVES = 6  # up to which the schedule is worked out, since its unevenness t
 
 
 class Rates(NamedTuple):
-    """The cost model's constants, fitted to measurements on an H100."""
+    """The cost model's constants, which `python -m benchmarks.rates fit` works out from an H100's timings."""
 
     product_bytes: float = 4700
     """Rows x columns x bytes of depth that wgmma multiplies per cycle."""
