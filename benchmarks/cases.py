@@ -19,6 +19,7 @@ GROUPS = {
     "other": "Other layers",
     "fusions": "Fusions",
     "odd": "Odd sizes",
+    "hard": "Hard layers from other networks",
     "matmul": "Matmul, against cuBLAS",
 }
 
@@ -49,6 +50,15 @@ _OTHER = (
     (Layer(32, 32, 64, 32, 15, nchw=True), "exact fp32"),
 )
 _ODD = (Layer(37, 48, 45, 96, 3, W=31), Layer(51, 320, 14, 320, 3, W=18), Layer(33, 96, 30, 320, 1, W=22))
+_HARD = (
+    Bare("hard", Layer(64, 144, 56, 144, 5, stride=2, groups=144)),
+    Fused("hard", Layer(64, 1152, 7, 192, 1, residual=True), torch.float16),
+    Bare("hard", Layer(8, 512, 7, 2048, 1), "x"),
+    Bare("hard", Layer(64, 240, 28, 40, 1), "x"),
+    Bare("hard", Layer(2, 1280, 8, 1280, 3), "x"),
+    Bare("hard", Layer(8, 512, 7, 2048, 1), "w"),
+    Bare("hard", Layer(2, 320, 64, 320, 3), "w"),
+)
 _PRODUCTS = (
     Product(4096, 4096, 4096),
     Product(8192, 8192, 8192),
@@ -71,7 +81,7 @@ def jobs(groups: tuple[str, ...]) -> list[list[Case]]:
     found += [[Bare("gradients", layer, result)] for result in "xw" for layer in _CORE[0:8:2]]
     found += [[Bare("narrow", layer, result)] for layer in _NARROW for result in "yxw"]
     found += [[Bare("other", layer, kind=kind)] for layer, kind in _OTHER]
-    found += [[product] for product in _PRODUCTS]
+    found += [[case] for case in (*_HARD, *_PRODUCTS)]
     return [job for job in found if any(case.group in groups for case in job)]
 
 

@@ -17,6 +17,11 @@ _PEERS = {"bf16": "tridnn fp16", "x32": "cuDNN NHWC", "matmul": "cuBLAS"}
 
 
 def ratio(row: Row) -> float:
+    """Of the untuned plan."""
+    return row["peer_us"] / row["untuned_us"]
+
+
+def tuned_ratio(row: Row) -> float:
     return row["peer_us"] / row["tridnn_us"]
 
 
@@ -25,13 +30,14 @@ def by_group(rows: Sequence[Row]) -> dict[str, list[Row]]:
 
 
 def summary(rows: Sequence[Row]) -> str:
-    lines = ["| Group | Geometric mean | Worst case |", "|---|--:|--:|"]
+    lines = ["| Group | Geometric mean | Worst case | Mean, tuned | Worst case, tuned |", "|---|--:|--:|--:|--:|"]
     for title, members in by_group(rows).items():
-        ratios = list(map(ratio, members))
-        lines.append(f"| {title} | {statistics.geometric_mean(ratios):.2f} | {min(ratios):.2f} |")
-    shares = [row["tridnn_us"] / row["untuned_us"] for row in rows]
-    untuned = f"{statistics.geometric_mean(shares):.2f} | {min(shares):.2f}"
-    return "\n".join([*lines, f"| All cases untuned, against tuned | {untuned} |"])
+        cells = [title]
+        for ratio_of in (ratio, tuned_ratio):
+            ratios = list(map(ratio_of, members))
+            cells += [f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"]
+        lines.append(table_line(cells))
+    return "\n".join(lines)
 
 
 def table_line(cells: Sequence[object]) -> str:
@@ -42,13 +48,13 @@ def _table(rows: Sequence[Row]) -> str:
     """The rows of one group, each with its case's sizes."""
     group = rows[0]["group"]
     labels = {case.name: case.label for case in cases_of([group])}
-    figures = ["tridnn", _PEERS.get(group, "cuDNN"), "Ratio", "Share of the floor"]
+    figures = ["tridnn", _PEERS.get(group, "cuDNN"), "Ratio", "Ratio, tuned", "Share of the floor"]
     if group == "x32":
         figures.append("cuDNN int8x32")
     lines = [table_line([*_SIZES, "Note", *figures]), "|" + "--:|" * len(_SIZES) + "---|" + "--:|" * len(figures)]
     for row in rows:
-        cells = [*labels.get(row["case"], Label(note=row["case"])), f"{row['tridnn_us']:.1f}", f"{row['peer_us']:.1f}"]
-        cells += [f"{ratio(row):.2f}", f"{row['floor_us'] / row['tridnn_us']:.0%}"]
+        cells = [*labels.get(row["case"], Label(note=row["case"])), f"{row['untuned_us']:.1f}", f"{row['peer_us']:.1f}"]
+        cells += [f"{ratio(row):.2f}", f"{tuned_ratio(row):.2f}", f"{row['floor_us'] / row['untuned_us']:.0%}"]
         if group == "x32":
             cells.append(f"{row['cudnn_x32_us']:.0f}" if row.get("cudnn_x32_us") else "")
         lines.append(table_line(cells))
@@ -74,7 +80,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_yticks(range(len(groups)), [title.split(",")[0] for title in groups])
     axes.invert_yaxis()
-    axes.set_xlabel("cuDNN's time over tridnn's: a dot per case, and the geometric mean")
+    axes.set_xlabel("The peer's time over tridnn's, untuned: a dot per case, and the geometric mean")
     axes.set_title(f"{results['gpu']}, cuDNN {results['cudnn']}")
     figure.savefig(path, dpi=110)
 

@@ -1,6 +1,7 @@
 """Random attention, for sketches and for layers, and the intervals of its results."""
 
 import math
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -277,15 +278,21 @@ def _add(layer, kind, options, ports, results, of):
             latest.update(known=known, results=of(Reference(options, values, layer.dtype, tf32)))
         return latest["results"]
 
-    layer.operations.append(operation(kind, **options.setters(ports | results, layer.dtype)))
+    given = ports | results
+    rng_dump = given.pop("rng_dump", None)  # the builders have no setter for it
+    layer.operations.append(replace(operation(kind, **options.setters(given, layer.dtype)), rng_dump=rng_dump))
     for port, desc in results.items():
         layer.rules[desc] = lambda known, port=port: intervals(known)[port]
 
 
 def _add_forward(layer, options, ports, results):
-    _add(
-        layer, "SDPA_FORWARD", options, ports, results, lambda it: dict(zip(("o", "stats"), it.forward(), strict=True))
-    )
+    def of(reference):
+        found = dict(zip(("o", "stats"), reference.forward(), strict=True))
+        if "rng_dump" in results:
+            found["rng_dump"] = Interval.exactly((reference.dropout.high != 0).double()).to(reference.working)
+        return found
+
+    _add(layer, "SDPA_FORWARD", options, ports, results, of)
 
 
 def attention_layer(layer):
@@ -293,6 +300,8 @@ def attention_layer(layer):
     results = {"o": layer.result((*ports["q"].shape[:3], ports["v"].shape[3]))}
     if layer.chance(0.5):
         results["stats"] = layer.tensor((*ports["q"].shape[:3], 1), layer.working)
+    if options.settings["dropout_probability"] and layer.chance(0.75):
+        results["rng_dump"] = layer.tensor(options.shape, layer.working)
     _add_forward(layer, options, ports, results)
     return results["o"]
 
