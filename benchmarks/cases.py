@@ -11,7 +11,7 @@ from .products import Product
 
 GROUPS = {
     "fp16": "fp16 core layers",
-    "bf16": "bf16 core layers, against tridnn's fp16",
+    "bf16": "bf16 core layers, against tridnn's tuned fp16",
     "int8": "int8 core layers",
     "x32": "int8x32 core layers, against cuDNN's NHWC int8",
     "gradients": "Gradients",

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 from support.processes import python
 
-from benchmarks import report
+from benchmarks import attention, report
 from benchmarks.networks.report import int8_table
 from benchmarks.networks.report import table as network_table
+from benchmarks.rates import fitting
 
 ROOT = Path(__file__).parents[2]
 DOCS = sorted(ROOT.glob("docs/**/*.md"))
@@ -82,14 +83,20 @@ def test_the_readme_links_every_page():
     assert set(DOCS) - {target for target, _ in links_of(ROOT / "README.md")} == set()
 
 
-def test_the_tables_are_those_of_the_saved_results():
-    rows = json.loads((ROOT / "benchmarks" / "results" / "h100.json").read_text())["rows"]
-    page = (ROOT / "docs" / "reference" / "performance.md").read_text()
-    assert report.summary(rows) in page
-    assert report.tables(rows) in page
-    networks = json.loads((ROOT / "benchmarks" / "results" / "networks.json").read_text())["rows"]
-    assert network_table(networks) in page
-    assert int8_table(json.loads((ROOT / "benchmarks" / "results" / "int8.json").read_text())["rows"]) in page
+@pytest.mark.parametrize(
+    ("name", "table_of"),
+    [
+        ("h100", report.summary),
+        ("h100", report.tables),
+        ("rates", fitting.table),
+        ("attention", attention.table),
+        ("networks", network_table),
+        ("int8", int8_table),
+    ],
+)
+def test_the_tables_are_those_of_the_saved_results(name, table_of):
+    rows = json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text())["rows"]
+    assert table_of(rows) in (ROOT / "docs" / "reference" / "performance.md").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=relative_name)
