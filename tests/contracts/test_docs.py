@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from support.processes import python
 
-from benchmarks import attention, report
-from benchmarks.networks.report import int8_table
+from benchmarks import attention, pygraph, report
+from benchmarks.networks.report import int8_table, memory_table
 from benchmarks.networks.report import table as network_table
 from benchmarks.rates import fitting
 
@@ -92,6 +92,9 @@ def test_the_readme_links_every_page():
         ("attention", attention.table),
         ("networks", network_table),
         ("int8", int8_table),
+        ("training", network_table),
+        ("training", memory_table),
+        ("pygraph", pygraph.tables),
     ],
 )
 def test_the_tables_are_those_of_the_saved_results(name, table_of):
