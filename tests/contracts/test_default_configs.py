@@ -1,4 +1,4 @@
-"""The benchmark's cases keep their untuned H100 configs, so that a change of one is noticed.
+"""The benchmark's cases keep their untuned H100 configs, since the published figures rest on them.
 
 After measuring a change of these, pin it by running this file with the repository's root on PYTHONPATH.
 """
