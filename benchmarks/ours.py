@@ -21,6 +21,7 @@ class Ours:
     def __init__(self, case: Case, handle: fe.Handle | None = None) -> None:
         self.case, self._is_x32 = case, case.group == "x32"
         self.allow = [fe.NumericalNote.WINOGRAD, fe.NumericalNote.FFT] * case.is_exact_fp32  # as cuDNN may
+        self.allow += [fe.NumericalNote.REDUCED_PRECISION_REDUCTION] * (case.dtype is torch.float8_e4m3fn)  # and does
         g, x32 = fe.GraphBuilder(handle or fe.Handle()), self._is_x32
         self._symbols = {
             name: g.input_like(t, vectorized=x32 and t.ndim == 5, reordered=x32 and name in ("w", "bias"))

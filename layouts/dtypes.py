@@ -51,7 +51,7 @@ class DataType(enum.Enum):
 
     @classmethod
     def for_compute(cls, value: object, what: str) -> "DataType":
-        """A compute type, from a DataType or a torch dtype. FP8 products always accumulate in full FLOAT."""
+        """A compute type, from a DataType or a torch dtype. FAST_FLOAT_FOR_FP8 is FLOAT to all but products."""
         return cls.FLOAT if value is cls.FAST_FLOAT_FOR_FP8 else cls.of(value, what)
 
     @classmethod

@@ -14,6 +14,7 @@ from .attention.recognition import recognize_attention
 from .engine.notes import NumericalNote
 from .engine.protocol import Declined, Engine
 from .fusion.batch import batched
+from .gemm.problem import Product
 from .ir.graph import Graph
 from .ir.tensor import Scratch
 from .passes.canonical import canonical_form
@@ -51,6 +52,11 @@ class Choice:
     @property
     def uses_tf32(self) -> bool:
         return bool(getattr(self.config, "tf32", False))
+
+    @property
+    def uses_fp8(self) -> bool:
+        """Whether it multiplies on the FP8 instructions, whose sums keep fewer digits than float32's."""
+        return NumericalNote.REDUCED_PRECISION_REDUCTION in self.notes
 
     @property
     def transforms(self) -> frozenset[NumericalNote]:
@@ -104,9 +110,15 @@ def _rank(choice: Choice) -> float:
     return 1.2 * choice.microseconds + 10 if choice.unfused else choice.microseconds
 
 
-def survey(group: Group, device: Device) -> Survey:
-    """Ask every engine that knows this kind of group. Raises NotSupportedError, with their reasons, if all decline."""
-    return Survey(group, device, _ranked_choices(_Question(canonical_form(group), group), device))
+def survey(group: Group, device: Device, fast_fp8: bool = False) -> Survey:
+    """Ask every engine that knows this kind of group. Raises NotSupportedError, with their reasons, if all decline.
+
+    Choices that use the FP8 instructions are left out, unless the caller or the product's compute type asks for them.
+    """
+    choices = _ranked_choices(_Question(canonical_form(group), group), device)
+    if not (fast_fp8 or (isinstance(group.anchor, Product) and group.anchor.asks_for_fast_fp8)):
+        choices = tuple(choice for choice in choices if not choice.uses_fp8)
+    return Survey(group, device, choices)
 
 
 def estimates_folder() -> Path:
@@ -160,9 +172,9 @@ def _ask(group: Group, device: Device, engines: Sequence[Engine]) -> tuple[list[
     return choices, declined
 
 
-def knob_ranges(engine: Engine, group: Group, device: Device) -> dict[str, tuple[int, ...]]:
+def knob_ranges(engine: Engine, group: Group, device: Device, fast_fp8: bool = False) -> dict[str, tuple[int, ...]]:
     """The values of each field of the engine's configs. Empty if it declines the group."""
-    configs = [choice.config for choice in survey(group, device).choices if choice.engine == engine]
+    configs = [choice.config for choice in survey(group, device, fast_fp8).choices if choice.engine == engine]
     if not configs:
         return {}
     ranges = {}
@@ -174,8 +186,9 @@ def knob_ranges(engine: Engine, group: Group, device: Device) -> dict[str, tuple
 
 def choice_with(engine: Engine, knobs: Mapping[str, int], group: Group, device: Device) -> Choice:
     """The engine's best choice with these knobs. Raises, with the cause, unless they are in range and work together."""
-    found = survey(group, device)
-    ranges = knob_ranges(engine, group, device)
+    fast_fp8 = knobs.get("fp8") == 1
+    found = survey(group, device, fast_fp8)
+    ranges = knob_ranges(engine, group, device, fast_fp8)
     own = sorted((choice for choice in found.choices if choice.engine == engine), key=lambda choice: choice.uses_tf32)
     if not own:
         reason = found.declined.get(engine.name, "it serves other operations")

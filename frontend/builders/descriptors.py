@@ -33,6 +33,10 @@ class _ComputingBuilder(Builder):
     def _compute_type(self, owner: str) -> DataType:
         return DataType.for_compute(self._fields.get("compute_type", DataType.FLOAT), f"{owner} compute_type")
 
+    def _product_compute_type(self, owner: str) -> DataType:
+        is_fast = self._fields.get("compute_type") is DataType.FAST_FLOAT_FOR_FP8
+        return DataType.FAST_FLOAT_FOR_FP8 if is_fast else self._compute_type(owner)
+
 
 class ConvDescBuilder(_ComputingBuilder):
     """Builds a `ConvDesc`. All fields have defaults: as in cuDNN, the mode is CONVOLUTION, which flips the filter."""
@@ -62,7 +66,7 @@ class ConvDescBuilder(_ComputingBuilder):
         count = given.get("spatial_dim_count")
         least = {"spatial_stride": 1, "dilation": 1, "pre_padding": 0, "post_padding": 0}
         return ConvDesc(
-            self._compute_type(owner),
+            self._product_compute_type(owner),
             fields.instance(given.get("math_mode", ConvolutionMode.CONVOLUTION), ConvolutionMode, f"{owner} math_mode"),
             None if count is None else fields.integer(count, f"{owner} spatial_dim_count", least=1),
             **{name: fields.integers(given.get(name, ()), f"{owner} {name}", least[name]) for name in least},
@@ -138,7 +142,7 @@ class MatMulDescBuilder(_ComputingBuilder):
         raise NotSupportedError("the padding value belongs to matmul size overrides, which are not supported")
 
     def build(self) -> MatMulDesc:
-        return MatMulDesc(self._compute_type("the matmul's"))
+        return MatMulDesc(self._product_compute_type("the matmul's"))
 
 
 class ReductionDescBuilder(_ComputingBuilder):

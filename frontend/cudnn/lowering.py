@@ -87,9 +87,13 @@ class Lowering(Recorder):
             raise ValueError("the graph has no output; call set_output(True) on each result that it should store")
         return Graph.of(recorded.pruned(recorded.outputs).operations, may_leave_unread=True)
 
+    def chosen_compute_type(self, own: data_type) -> data_type:
+        """An operation's own, or else the graph's."""
+        return self.types.compute if own is data_type.NOT_SET else own
+
     def compute_type(self, own: data_type) -> DataType:
         """An operation's. Without one of its own or of the graph's, it is FLOAT."""
-        chosen = self.types.compute if own is data_type.NOT_SET else own
+        chosen = self.chosen_compute_type(own)
         if chosen is data_type.NOT_SET:
             return DataType.FLOAT
         return DataType.for_compute(_own_type(chosen, "the compute type"), "the compute type")

@@ -68,7 +68,8 @@ class Options:
         return config
 
     def _choices(self, group: Group) -> tuple[Choice, ...]:
-        eligible = [c for c in survey(group, self.handle.description).choices if self._is_eligible(group, c)]
+        found = survey(group, self.handle.description, NumericalNote.REDUCED_PRECISION_REDUCTION in self._allow)
+        eligible = [choice for choice in found.choices if self._is_eligible(group, choice)]
         wanted = [choice for choice in eligible if not self._reject(self._alone(group, choice))]
         self._rejected.append(sorted(choice.tag for choice in {*eligible} - {*wanted}))
         if not wanted:

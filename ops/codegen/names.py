@@ -22,13 +22,16 @@ _TYPE_NAMES = {
 }
 
 
-def kernel_name(method: str, group: Group, tile: Iterable[int], tf32: bool = False) -> str:
+def kernel_name(
+    method: str, group: Group, tile: Iterable[int], tf32: bool = False, operands: DataType | None = None
+) -> str:
     """The method, the operation, the type and the tile, as in `hopper_fprop_f16_128x128x64`.
 
-    A group without an anchor is named for its first few operations, and for the type of its first result.
+    `operands` is the type that is multiplied, where that may not be the anchor's. A group without an anchor is named
+    for its first few operations, and for the type of its first result.
     """
     if group.anchor:
-        operation, data_type = group.anchor.label, group.anchor.operand_type
+        operation, data_type = group.anchor.label, operands or group.anchor.operand_type
     else:
         computing = (op for op in group.epilogue if not (isinstance(op, Pointwise) and op.is_copy))
         labels = list(dict.fromkeys(op.tag.lower().removesuffix("_fwd") for op in computing))

@@ -16,7 +16,7 @@ from ..ir.size import cdiv
 from ..ir.tensor import Scratch, Tensor
 from ..passes.group import Group
 from ..program.device import Device
-from ..program.launch import Launch, Pointer
+from ..program.launch import Hook, Launch, Pointer
 from .operations import ConvolutionBackwardFilter
 from .spaces import filter_space
 
@@ -69,6 +69,12 @@ def split_k_microseconds(group: Group, splits: int, device: Device) -> float:
     return LAUNCH_MICROSECONDS + memory_microseconds(splits * split_bytes(group), device)
 
 
+def filter_epilogue(group: Group, arguments: Arguments, device: Device, scratch: Scratch) -> Hook:
+    """The hook that finishes dw's sums, whose coordinates are the filter, the tap and the channel."""
+    conv = group.anchor_as(ConvolutionBackwardFilter)
+    return lower_epilogue(group, arguments, filter_space(conv.problem), (), device, scratch, conv.blend).hook
+
+
 def reduce_split_k(group: Group, splits: int, device: Device, scratch: Scratch) -> tuple[Tensor, Launch]:
     """A temporary for the partials, as splits x filters x taps x channels, and the launch that reduces it."""
     conv = group.anchor_as(ConvolutionBackwardFilter)
@@ -80,7 +86,7 @@ def reduce_split_k(group: Group, splits: int, device: Device, scratch: Scratch) 
     partials = scratch.tensor([splits, size], conv.operand_type.register_type)
     constants = {
         "G": Constants(size, problem.taps, problem.group_channels, splits, at_once, _TILE // at_once),
-        "EPILOGUE": lower_epilogue(group, arguments, filter_space(problem), (), device, scratch, conv.blend).hook,
+        "EPILOGUE": filter_epilogue(group, arguments, device, scratch),
         "USE_PDL": device.has_pdl,
     }
     programs = cdiv(size, _TILE // at_once)

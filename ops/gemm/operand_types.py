@@ -24,7 +24,7 @@ def operand_type(a: Tensor, b: Tensor, compute_type: DataType) -> DataType:
         allowed = [DataType.FLOAT, DataType.DOUBLE]
         if common.size == 2:
             allowed.append(common)
-    if compute_type not in allowed:
+    if DataType.for_compute(compute_type, "the compute type") not in allowed:
         raise BadParamError(
             f"the compute type is {compute_type}, expected {' or '.join(map(str, allowed))} for {common} data"
         )

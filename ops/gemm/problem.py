@@ -7,8 +7,8 @@ flipped filter over dy with its elements set apart by the stride. A matmul has a
 import abc
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from ...layouts import DataType
 from ..codegen.hooks import Space
@@ -71,6 +71,18 @@ class ImplicitGemmProblem:
         return group.anchor_as(Product).gemm_problem(group)  # type: ignore[type-abstract]
 
     @property
+    def has_fp8_operands(self) -> bool:
+        return self.x.data_type.is_fp8 and self.w.data_type.is_fp8 and self.operand_type is DataType.HALF
+
+    def in_fp8(self) -> "ImplicitGemmProblem":
+        """The problem of the FP8 instructions, which take each operand in its own type."""
+        return replace(self, operand_type=self.w.data_type)
+
+    def type_of(self, operand: Tensor) -> DataType:
+        """The type in which an operand is multiplied."""
+        return operand.data_type if self.operand_type.is_fp8 else self.operand_type
+
+    @property
     def pixel_axes(self) -> list[int]:
         """The tensor axes that M runs over."""
         return [axis for axes in self.x_axes[:-1] for axis in axes]
@@ -101,6 +113,12 @@ class ImplicitGemmProblem:
 
 class Product(Anchor):
     """An anchor that sums products of two tensors: a convolution in any direction, or a matmul."""
+
+    desc: Any
+
+    @property
+    def asks_for_fast_fp8(self) -> bool:
+        return self.desc.compute_type is DataType.FAST_FLOAT_FOR_FP8
 
     @abc.abstractmethod
     def gemm_problem(self, group: Group) -> ImplicitGemmProblem:

@@ -123,9 +123,10 @@ def pass_turn(
     RESOURCE: gl.constexpr,
     CONSUMER: gl.constexpr,
     CONSUMERS: gl.constexpr = 2,
+    is_done: gl.tensor = True,
 ) -> None:
-    """Pass a resource from this consumer to the next."""
-    mbarrier.arrive(order_barriers.index(CONSUMERS * RESOURCE + (CONSUMER + 1) % CONSUMERS))
+    """Pass a resource from this consumer to the next, if it `is_done` with it."""
+    mbarrier.arrive(order_barriers.index(CONSUMERS * RESOURCE + (CONSUMER + 1) % CONSUMERS), pred=is_done)
 
 
 @gluon.jit

@@ -30,6 +30,17 @@ def indices_along(AXIS: gl.constexpr, COUNT: gl.constexpr, LAYOUT: gl.constexpr)
 
 
 @gluon.jit
+def strips(tile: gl.tensor, COLUMNS: gl.constexpr) -> gl.tuple:
+    """A tile in the accumulator's layout, cut into strips of this many columns. Nothing leaves its thread."""
+    if tile.shape[1] > COLUMNS:
+        left, right = gl.split(tile.reshape([tile.shape[0], 2, tile.shape[1] // 2]).permute([0, 2, 1]))
+        found = strips(left, COLUMNS) + strips(right, COLUMNS)
+    else:
+        found = (tile,)
+    return found
+
+
+@gluon.jit
 def zero_accumulator(SHAPE: gl.constexpr, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """An accumulator of zeros, in registers of its own.
 

@@ -5,12 +5,13 @@ import torch
 import torch.nn.functional as F
 from support.directions import convolution
 from support.geometries import GEOMETRIES
-from support.graphs import assert_matches, engine_of, plan_of, run, short_graph, with_knobs
+from support.graphs import assert_matches, engine_of, plan_of, reference_conv, run, short_graph, with_knobs
 
 import tridnn.frontend as fe
 from tridnn.layouts import to_vect_c
 from tridnn.ops.engine.protocol import Declined
 from tridnn.ops.hopper.support import require_hopper
+from tridnn.ops.program.schedule import HEADER_LENGTH, Schedule
 
 pytestmark = pytest.mark.gpu
 
@@ -267,3 +268,108 @@ def test_four_staged_inputs_and_three_sums(handle, transposed):
     knobs = {"block_m": 128, "block_n": 64, "consumers": 2, "warps": 4, "transposed": transposed}
     results = plan_with(graph, "hopper_conv", knobs)(values)
     assert all(torch.equal(results[y].double().cpu(), exact) for y, exact in zip(outputs, expected, strict=True))
+
+
+LONE = {"block_m": 128, "block_n": 256, "consumers": 1, "warps": 8, "transposed": 0}
+SMALL = {"block_m": 64, "block_n": 64, "consumers": 1, "warps": 4, "transposed": 0}
+
+
+def is_cut(plan):
+    """Whether any program's header names a helper."""
+    (schedule,) = (leaf for launch in plan.launches for leaf in launch.leaves if isinstance(leaf, Schedule))
+    return any(schedule.values[HEADER_LENGTH - 1 : HEADER_LENGTH * schedule.programs : HEADER_LENGTH])
+
+
+@pytest.mark.parametrize("shape", [TRANSPOSED, UPRIGHT, LONE, SMALL], ids=["transposed", "upright", "lone", "small"])
+@pytest.mark.parametrize(
+    ("wanted", "shapes", "dtype", "layout", "knobs"),
+    [
+        ("y", ([3, 1024, 7, 7], [200, 1024, 3, 3], {"pre": [1, 1]}), torch.float16, "nhwc", {"halo": 1, "parts": 16}),
+        ("y", ([9, 1400, 9, 5], [96, 1400, 3, 3], {"pre": [2, 2]}), torch.bfloat16, "nchw", {"halo": 0, "parts": 5}),
+        ("y", ([37, 1024, 7, 6], [256, 1024, 3, 3], {"pre": [1, 1]}), torch.int8, "x32", {"halo": 0, "parts": 8}),
+        ("x", ([2, 64, 9, 8], [4096, 64, 3, 1], {"stride": [2, 2]}), torch.float16, "nhwc", {"halo": 0, "parts": 7}),
+    ],
+)
+def test_sums_in_pieces(handle, wanted, shapes, dtype, layout, knobs, shape):
+    graph, values, expected = convolution(handle, wanted, shapes, dtype, layout, alpha=2**-12, beta=1.0)
+    assert is_cut(plan_with(graph, "hopper_conv", shape | knobs))
+    check_knobs(graph, values, expected, shape | knobs)
+
+
+@pytest.mark.parametrize("shape", [UPRIGHT | {"block_n": 128}, LONE | {"block_n": 128}], ids=["two", "lone"])
+@pytest.mark.parametrize("residual", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("rows", [100, 1200, 2500, 5300])
+def test_pieces_beside_whole_tiles_need_no_clean_workspace(handle, rows, residual, shape):
+    """The same workspace serves again and again, with other data, and is never zeroed."""
+    a, b = (torch.randint(-1, 2, extents).half() for extents in ([rows, 8200], [8200, 1000]))
+    z = torch.randint(-99, 99, [rows, 1000]).to(residual)
+
+    def layer(a, b, z):
+        return (y := (a @ b + z).to(residual)).output(residual), y.max(0).output()
+
+    graph, data, (y, largest) = short_graph(handle, layer, a, b, z)
+    plan = plan_with(graph, "hopper_conv", shape | {"parts": 16})
+    assert is_cut(plan)
+    workspace = torch.randint(256, [plan.workspace_size], dtype=torch.uint8, device=handle.device)
+    a, b, z = data.values()
+    for _ in range(20):
+        results, exact = plan(data, workspace), a.random_(-1, 2).double() @ b.double() + z
+        assert torch.equal(plan(data, workspace)[y].double(), exact)
+        assert torch.equal(plan(data, workspace)[largest].flatten().double(), exact.amax(0))
+        assert not torch.equal(results[y].double(), exact)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "knobs"),
+    [
+        (([4, 320, 40, 41], [320, 320, 3, 3], {"pre": [1, 1]}), {"halo": 1, "block_m": 64, "block_n": 64, "warps": 4}),
+        (([40, 200, 28, 28], [264, 200, 1, 1], {}), {"halo": 0, "block_m": 128, "block_n": 128, "warps": 8}),
+        (LARGE["dilated, flipped"], {"halo": 0, "block_m": 64, "block_n": 32, "warps": 4}),
+    ],
+)
+@pytest.mark.parametrize("layout", ["nhwc", "nchw"])
+@pytest.mark.parametrize("parts", [1, 13])
+def test_a_filter_gradient_in_one_launch(handle, parts, layout, shapes, knobs):
+    graph, values, expected = convolution(handle, "w", shapes, torch.bfloat16, layout, beta=0.5)
+    knobs = knobs | {"splits": 1, "parts": parts}
+    assert is_cut(plan_with(graph, "hopper_filter_gradient", knobs)) == (parts > 1)
+    check_knobs(graph, values, expected, knobs, "hopper_filter_gradient")
+
+
+@pytest.mark.parametrize(("dtype", "block_n"), [(torch.float16, 256), (torch.float32, 128)], ids=str)
+@pytest.mark.parametrize("columns", [1000, 1096])
+def test_an_output_in_halves(handle, columns, dtype, block_n):
+    a, b = (torch.randint(-1, 2, extents).half() for extents in ([9000, 2056], [2056, columns]))
+    graph, data, y = short_graph(handle, lambda a, b: (a @ b).output(dtype), a, b)
+    plan = plan_with(graph, "hopper_conv", LONE | {"block_n": block_n})
+    assert plan.launches[-1].constants["G"].buffers.in_halves
+    a, b = data.values()
+    assert torch.equal(plan(data)[y].double(), a.double() @ b.double())
+
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+@pytest.mark.parametrize("shape", [UPRIGHT, TRANSPOSED | {"block_m": 128}, LONE | {"block_n": 128}], ids="123")
+@pytest.mark.parametrize(("x_type", "w_type"), [(E4M3, E4M3), (E4M3, E5M2), (E5M2, E4M3)], ids=str)
+@pytest.mark.parametrize(("channels", "knobs"), [(48, {"halo": 0}), (128, {"halo": 1}), (400, {"halo": 1, "parts": 2})])
+def test_the_fp8_instructions(handle, channels, knobs, x_type, w_type, shape):
+    """Small whole numbers are summed exactly. The second layer has a resident filter, and the first no promotion."""
+    x, w = (torch.randint(-2, 3, s).double() for s in ([40, channels, 29, 31], [96, channels, 3, 3]))
+    operands = (t.contiguous(memory_format=torch.channels_last).to(dtype) for t, dtype in ((x, x_type), (w, w_type)))
+    graph, data, y = short_graph(handle, lambda x, w: x.conv(w, padding=1).output(torch.float16), *operands)
+    plan = plan_with(graph, "hopper_conv", shape | knobs | {"fp8": 1})
+    assert fe.NumericalNote.REDUCED_PRECISION_REDUCTION in plan.numerical_notes
+    assert_matches(plan(data)[y].cpu(), reference_conv(x, w, pre=[1, 1]))
+
+
+@pytest.mark.parametrize("depth", [1024, 4096, 65536])
+@pytest.mark.parametrize("draw", [torch.rand, torch.randn])
+def test_the_error_of_fp8_sums_does_not_grow_with_their_length(handle, draw, depth, record_property):
+    a, b = draw(256, depth).to(E4M3), draw(256, depth).to(E4M3).T
+    graph, data, y = short_graph(handle, lambda a, b: (a @ b).output(torch.float32), a, b)
+    plan = plan_with(graph, "hopper_conv", LONE | {"block_n": 128, "parts": 1, "fp8": 1})
+    a, b = (operand.double() for operand in data.values())
+    error = ((plan(data)[y] - a @ b).abs() / (a.abs() @ b.abs())).max().item()
+    record_property("error", error)
+    assert error < 2**-7

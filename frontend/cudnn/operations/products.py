@@ -31,13 +31,15 @@ def _factors(graph: Lowering, a: Tensor, b: Tensor, compute_type: data_type) -> 
         if types == {DataType.INT8}
         else promote(*types, graph.compute_type(compute_type), DataType.FLOAT)
     )
+    if all(kind.is_fp8 for kind in types) and graph.chosen_compute_type(compute_type) is data_type.FAST_FLOAT_FOR_FP8:
+        sums = DataType.FAST_FLOAT_FOR_FP8
     with contextlib.suppress(Error):
         operand_type(a, b, sums)
         return a, b, sums
     floats = [kind for kind in types if kind.is_float and not kind.is_fp8]
     common = floats[0] if len(floats) == 1 else sums if floats or DataType.INT8 in types else DataType.DOUBLE
     a, b = (x if x.data_type is common and not x.is_by_value else graph.converted(x, common) for x in (a, b))
-    return a, b, promote(sums, common)
+    return a, b, promote(DataType.for_compute(sums, "the compute type"), common)
 
 
 def _convolve(

@@ -1,8 +1,9 @@
 """The Hopper kernel for the filter gradient.
 
 M is filters, N is channels, and the reduction runs over boxes of dy's pixels, each beside the box of x that a tap moves
-it to. A program takes one tile at one tap, or with a halo at a column of taps, over its share of the boxes. One
-producer warp loads, and the rest are one consumer. `split_k.py` adds up the shares.
+it to. A tile is at one tap, or with a halo at a column of taps. The kernel is persistent: one producer warp loads, and
+the rest are one consumer. Where a few programs share a tile's boxes, the last of them finishes it (`stream_k.py`).
+Where many do, `split_k.py` adds up their shares.
 """
 
 from typing import NamedTuple
@@ -22,18 +23,24 @@ from ...hopper.pipeline import (
     consumer_release,
     consumer_wait,
     first_state,
+    make_order_barriers,
     make_pipeline,
     producer_acquire,
     producer_commit,
+    scheduling_fence,
+    state_after,
 )
-from ...hopper.wgmma import as_block, as_matrix, indices_along, zero_accumulator
+from ...hopper.stream_k import Exchange, Piece, add_pieces, piece_of, read_exchange, send_piece
+from ...hopper.tile_queue import TileQueue, read_queue, tile_at
+from ...hopper.wgmma import as_block, as_matrix, indices_along, pinned, strips, zero_accumulator
 
 
 class Work(NamedTuple):
-    """What one program sums: its boxes of pixels, its first filter and channel, and its tap along each axis."""
+    """What a program sums at once: its boxes of pixels, its first filter and channel, and its tap along each axis."""
 
-    first_box: gl.tensor
-    end_box: gl.tensor
+    piece: Piece
+    """Its steps are the boxes."""
+    split: gl.tensor
     k: gl.tensor
     c: gl.tensor
     t: gl.tensor
@@ -49,24 +56,54 @@ class Operands(NamedTuple):
     pipeline: Pipeline
 
 
+class Results(NamedTuple):
+    """Where the consumer's sums go."""
+
+    args: gl.tuple
+    """The epilogue's pointers and scalars."""
+    partials: gl.tuple
+    """With splits, the pointer to their partials. There is then no epilogue."""
+    exchange: Exchange
+    """Empty unless sums are cut into pieces."""
+
+
 @gluon.jit
-def tma_producer(
-    x: tma.tensor_descriptor, dy: tma.tensor_descriptor, work: Work, operands: Operands, G: gl.constexpr
-) -> None:
+def work_of(number: gl.tensor, boxes: gl.tensor, G: gl.constexpr) -> Work:
+    """Neighbouring tiles sum over the same boxes, so x and dy come from memory once."""
+    TAPS: gl.constexpr = G.d.taps * G.h.taps * G.w.taps
+    piece = piece_of(number, boxes, G.parts)
+    tap = piece.tile % TAPS
+    tile = piece.tile // TAPS % (G.filter_tiles * G.channel_tiles)
+    split = piece.tile // (TAPS * G.filter_tiles * G.channel_tiles)
+    if G.splits > 1:
+        first = split * (boxes // G.splits) + gl.minimum(split, boxes % G.splits)
+        end = (split + 1) * (boxes // G.splits) + gl.minimum(split + 1, boxes % G.splits)
+        piece = Piece(piece.tile, first, end, piece.starts, piece.finishes)
+    k, c = tile // G.channel_tiles * G.block_m, tile % G.channel_tiles * G.block_n
+    return Work(piece, split, k, c, tap // (G.h.taps * G.w.taps), tap // G.w.taps % G.h.taps, tap % G.w.taps)
+
+
+@gluon.jit
+def tma_producer(maps: gl.tuple, queue: TileQueue, boxes: gl.tensor, operands: Operands, G: gl.constexpr) -> None:
     """The role of the one warp that loads."""
     fence_untracked()
+    x, dy = maps
     ELEMENTS: gl.constexpr = G.block_pixels * G.block_m + G.pipeline.x_rows * G.block_n
-    channel = work.k // G.group_filters * G.group_channels + work.c
     state = first_state()
-    for box in range(work.first_box, work.end_box):
-        n, o, p, q = box_origin(box, G)
-        corner = (n, input_origin(o, work.t, G.d), input_origin(p, work.r, G.h), input_origin(q, work.s, G.w), channel)
-        producer_acquire(operands.pipeline, state)
-        full = producer_commit(operands.pipeline, state, ELEMENTS * dy.dtype.primitive_bitwidth // 8)
-        tma_load(dy, map_coordinates((n, o, p, q, work.k)), full, operands.dy_stages.index(state.stage))
-        pixels = as_block(stage_rows(operands.x_stages, state.stage, 0, G.block_pixels, G.pipeline), x)
-        tma_load(x, map_coordinates(corner), full, pixels)
-        state = advance(state, G.pipeline.stages)
+    number = queue.first
+    for position in range(queue.length):
+        work = work_of(number, boxes, G)
+        number = tile_at(queue, position + 1)
+        channel = work.k // G.group_filters * G.group_channels + work.c
+        for box in range(work.piece.first, work.piece.end):
+            n, o, p, q = box_origin(box, G)
+            pixel = (n, input_origin(o, work.t, G.d), input_origin(p, work.r, G.h), input_origin(q, work.s, G.w))
+            producer_acquire(operands.pipeline, state)
+            full = producer_commit(operands.pipeline, state, ELEMENTS * dy.dtype.primitive_bitwidth // 8)
+            tma_load(dy, map_coordinates((n, o, p, q, work.k)), full, operands.dy_stages.index(state.stage))
+            pixels = as_block(stage_rows(operands.x_stages, state.stage, 0, G.block_pixels, G.pipeline), x)
+            tma_load(x, map_coordinates(pixel + (channel,)), full, pixels)
+            state = advance(state, G.pipeline.stages)
 
 
 @gluon.jit
@@ -77,17 +114,16 @@ def wait_for_wgmmas(running: gl.tuple, LEFT: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def consumer(partial: gl.tensor, work: Work, operands: Operands, G: gl.constexpr) -> None:
-    """The role of the warps that multiply. They store their sums, one tile for each tap, to `partial`."""
-    fence_untracked()
+def multiply(operands: Operands, first: gl.tensor, end: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    """The sums of these steps, in one accumulator for each tap. Steps count over all of the program's tiles."""
     P: gl.constexpr = G.pipeline
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [G.warps, 1], [16, G.block_n, 16])
     running: gl.tuple = ()
     for _ in gl.static_range(P.column_taps):
         running += (hopper.warpgroup_mma_init(zero_accumulator([G.block_m, G.block_n], gl.float32, LAYOUT)),)
-    state = first_state()
-    previous = -1
-    for box in range(work.first_box, work.end_box):
+    state = state_after(first, P.stages)
+    previous = 0
+    for step in range(first, end):
         consumer_wait(operands.pipeline, state)
         gradients = as_matrix(operands.dy_stages.index(state.stage), G.block_pixels, G.block_m, True)
         started: gl.tuple = ()
@@ -96,17 +132,65 @@ def consumer(partial: gl.tensor, work: Work, operands: Operands, G: gl.constexpr
             inputs = as_matrix(pixels, G.block_pixels, G.block_n, False)
             started += (hopper.warpgroup_mma(gradients, inputs, running[below], is_async=True),)
         running = [hopper.warpgroup_mma_init(sums) for sums in wait_for_wgmmas(started, P.column_taps)]
-        consumer_release(operands.pipeline, previous, box > work.first_box)
+        consumer_release(operands.pipeline, previous, step > first)
         previous = state.stage
         state = advance(state, P.stages)
-
     totals = wait_for_wgmmas(running, 0)
-    filters, channels = work.k + indices_along(0, G.block_m, LAYOUT), work.c + indices_along(1, G.block_n, LAYOUT)
-    TAPS: gl.constexpr = G.d.taps * G.h.taps * P.column_taps * G.w.taps
-    for below in gl.static_range(P.column_taps):
-        tap = (work.t * (G.h.taps * P.column_taps) + work.r + below) * G.w.taps + work.s
-        offsets = (filters * TAPS + (TAPS - 1 - tap if G.flips else tap)) * G.group_channels + channels
-        gl.store(partial + offsets, totals[below], mask=(filters < G.K) & (channels < G.group_channels))
+    consumer_release(operands.pipeline, previous, end > first)
+    return totals
+
+
+@gluon.constexpr_function
+def along_the_rows(columns: int, warps: int) -> gl.BlockedLayout:
+    """The layout of a tile in which a warp stores whole lines. In wgmma's it stores eight pieces of 32 bytes."""
+    across = min(32, columns // 4)
+    return gl.BlockedLayout([1, 4], [32 // across, across], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def store_sums(results: Results, work: Work, totals: gl.tuple, G: gl.constexpr, EPILOGUE: gl.constexpr) -> None:
+    """Pass each tap's sums through the epilogue, or store them as their split's partial."""
+    LAYOUT: gl.constexpr = along_the_rows(G.strip, G.warps)
+    TAPS: gl.constexpr = G.d.taps * G.h.taps * len(totals) * G.w.taps
+    filters = work.k + indices_along(0, G.block_m, LAYOUT)
+    for below in gl.static_range(len(totals)):
+        tap = (work.t * (G.h.taps * len(totals)) + work.r + below) * G.w.taps + work.s
+        tap = TAPS - 1 - tap if G.flips else tap
+        cut = strips(totals[below], G.strip)
+        for i in gl.static_range(len(cut)):
+            sums = gl.convert_layout(cut[i], LAYOUT)
+            channels = work.c + i * G.strip + indices_along(1, G.strip, LAYOUT)
+            k_ok, c_ok = filters < G.K, channels < G.group_channels
+            if EPILOGUE is None:
+                offsets = ((work.split * G.K + filters) * TAPS + tap) * G.group_channels + channels
+                gl.store(results.partials[0] + offsets, sums, mask=k_ok & c_ok)
+            else:
+                EPILOGUE(results.args, (sums,), (filters, tap, channels), (k_ok, tap < TAPS, c_ok), ())
+
+
+@gluon.jit
+def consumer(
+    results: Results, queue: TileQueue, boxes: gl.tensor, operands: Operands, G: gl.constexpr, EPILOGUE: gl.constexpr
+) -> None:
+    """The role of the warps that multiply."""
+    fence = make_order_barriers(0)
+    fence_untracked()
+    number = queue.first
+    first = 0
+    for position in range(queue.length):
+        work = work_of(number, boxes, G)
+        number = tile_at(queue, position + 1)
+        end = first + work.piece.end - work.piece.first
+        totals = multiply(operands, first, end, G)
+        scheduling_fence(fence)  # or ptxas may round the sums before the wait for them
+        totals = [pinned(sums) for sums in totals]
+        if G.parts == 1 or work.piece.finishes:
+            if G.parts > 1 and not work.piece.starts:
+                totals = add_pieces(results.exchange, totals, G.parts)
+            store_sums(results, work, totals, G, EPILOGUE)
+        else:
+            send_piece(results.exchange, totals)
+        first = end
 
 
 @gluon.jit
@@ -114,34 +198,26 @@ def hopper_filter_gradient_kernel(
     args: gl.tuple,
     x: tma.tensor_descriptor,
     dy: tma.tensor_descriptor,
-    partials: gl.tensor,
+    partials: gl.tuple,
+    schedule: gl.tensor,
+    workspace: gl.tuple,
     G: gl.constexpr,
+    EPILOGUE: gl.constexpr,
     USE_PDL: gl.constexpr,
 ) -> None:
-    # Neighbouring programs sum over the same boxes, so x and dy come from memory once.
-    TAPS: gl.constexpr = G.d.taps * G.h.taps * G.w.taps
-    tap = gl.program_id(0) % TAPS
-    tile = gl.program_id(0) // TAPS % (G.filter_tiles * G.channel_tiles)
-    split = gl.program_id(0) // (TAPS * G.filter_tiles * G.channel_tiles)
-    boxes = size_of(G.boxes, args)
-    work = Work(
-        split * (boxes // G.splits) + gl.minimum(split, boxes % G.splits),
-        (split + 1) * (boxes // G.splits) + gl.minimum(split + 1, boxes % G.splits),
-        tile // G.channel_tiles * G.block_m,
-        tile % G.channel_tiles * G.block_n,
-        tap // (G.h.taps * G.w.taps),
-        tap // G.w.taps % G.h.taps,
-        tap % G.w.taps,
-    )
+    queue, boxes = read_queue(schedule), size_of(G.boxes, args)
     operands = Operands(
         allocate_x_stages(x.dtype, G.pipeline, G.block_n, G.block_n),
         untracked(gl.allocate_shared_memory(dy.dtype, [G.pipeline.stages] + dy.block_type.shape, dy.layout)),
         make_pipeline(G.pipeline.stages),
     )
-    partial = partials + split * (G.K * TAPS * G.pipeline.column_taps * G.group_channels)
+    results = Results(args, partials, read_exchange(schedule, workspace))
     pdl_wait(USE_PDL)
     gl.warp_specialize(
-        [(consumer, (partial, work, operands, G)), (tma_producer, (x, dy, work, operands, G))],
+        [
+            (consumer, (results, queue, boxes, operands, G, EPILOGUE)),
+            (tma_producer, ((x, dy), queue, boxes, operands, G)),
+        ],
         [1],
         [TMA_PRODUCER_REGISTERS],
     )

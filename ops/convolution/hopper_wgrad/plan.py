@@ -1,7 +1,7 @@
 """How the Hopper wgrad kernel is set up for one group and one config."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...engine.protocol import Declined
@@ -12,6 +12,7 @@ from ...gemm.hopper.tiling import choose_box, loads_of
 from ...gemm.hopper.views import AxisMerge, axis_merges, image_view, is_ready, merged_conv_axes
 from ...gemm.problem import ConvAxis, ImplicitGemmProblem
 from ...hopper.budgets import MAX_ACCUMULATOR_REGISTERS, MAX_STAGES, MIN_STAGES, RESERVED_SHARED_BYTES
+from ...hopper.pieces import exchange_steps
 from ...hopper.tma import SWIZZLE_BYTES, TmaView
 from ...ir.size import SizeFormula, cdiv, formula_of
 from ...ir.tensor import Tensor
@@ -19,6 +20,7 @@ from ...passes.group import Group
 from ...program.device import Device
 from ..operations import ConvolutionBackwardFilter
 
+_REARRANGING_BYTES = 32 * 1024  # of shared memory, through which the sums pass to be stored
 OPERAND_BYTES = 2  # wgmma transposes 16-bit operands, and no others
 
 
@@ -34,6 +36,9 @@ class Config(NamedTuple):
     warps: int
     halo: int
     splits: int = 1
+    """The shares of the pixels whose partials a second launch adds up (split-K)."""
+    parts: int = 1
+    """Without splits, the parts of the pixels between which the last wave's tiles may be cut (stream-K)."""
 
 
 class Constants(NamedTuple):
@@ -56,13 +61,19 @@ class Constants(NamedTuple):
     channel_tiles: int
     boxes: SizeFormula
     splits: int
+    parts: int
     warps: int
+    strip: int
+    """The channels whose sums are rearranged for their stores at once."""
 
 
 @dataclass(frozen=True)
 class KernelPlan:
     """All that follows from a group, a config and a device."""
 
+    group: Group
+    config: Config
+    device: Device
     sources: tuple[Tensor, Tensor]
     """x and dy, as the group has them."""
     views: tuple[TmaView, TmaView]
@@ -78,9 +89,28 @@ class KernelPlan:
 
     @property
     def tiles(self) -> int:
-        """The programs of one split."""
+        """Of one split."""
         G = self.constants
         return G.filter_tiles * G.channel_tiles * G.d.taps * G.h.taps * G.w.taps
+
+    @property
+    def sums(self) -> int:
+        """Of one tile."""
+        return self.constants.pipeline.column_taps * self.config.block_m * self.config.block_n
+
+    @property
+    def exchange_tiles(self) -> float:
+        """What being cut adds to a piece, as a share of a tile's time."""
+        config = self.config
+        return (
+            exchange_steps(config.block_m, self.sums // config.block_m, config.block_pixels * OPERAND_BYTES)
+            / self.boxes
+        )
+
+    def cut(self, splits: int, parts: int) -> "KernelPlan":
+        """The same plan with its sums shared in another way."""
+        config = self.config._replace(splits=splits, parts=parts)
+        return replace(self, config=config, constants=self.constants._replace(splits=splits, parts=parts))
 
 
 def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[int, int] = ESTIMATING_IDS) -> KernelPlan:
@@ -112,9 +142,11 @@ def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[in
         channel_tiles=cdiv(sizes.group_channels, config.block_n),
         boxes=formula_of(math.prod(axis.tiles for axis in axes)),
         splits=config.splits,
+        parts=config.parts,
         warps=config.warps,
+        strip=min(config.block_n, _REARRANGING_BYTES // (4 * config.block_m)),
     )
-    return KernelPlan(sources, views, axes, constants)
+    return KernelPlan(group, config, device, sources, views, axes, constants)
 
 
 def _operand_views(
@@ -150,7 +182,7 @@ def _pipeline_shape(config: Config, axes: tuple[ConvAxis, ...], device: Device) 
     if config.halo and config.block_n * OPERAND_BYTES > SWIZZLE_BYTES[-1]:
         raise Declined(f"a halo is at most {SWIZZLE_BYTES[-1] // OPERAND_BYTES} channels wide")
     stage_bytes = (load.pixels * config.block_n + config.block_pixels * config.block_m) * OPERAND_BYTES
-    stages = min(MAX_STAGES, (device.shared_bytes - RESERVED_SHARED_BYTES) // stage_bytes)
+    stages = min(MAX_STAGES, (device.shared_bytes - RESERVED_SHARED_BYTES - _REARRANGING_BYTES) // stage_bytes)
     if stages < MIN_STAGES:
         raise Declined("its tiles leave too little shared memory for the pipeline")
     return PipelineShape(stages, stages, load.pixels, (load,), len(load.taps))

@@ -1,9 +1,11 @@
 """The Hopper engine's knobs, and the combinations of them that are worth an estimate."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...engine.protocol import Declined
 from ...hopper.budgets import MAX_ACCUMULATOR_REGISTERS
+from ...program.schedule import MOST_PARTS
 
 
 class Config(NamedTuple):
@@ -25,6 +27,12 @@ class Config(NamedTuple):
     repack: int = 0
     """Whether x is copied to channels-last even though it could be read in place. The copy runs its prologue."""
     tf32: int = 0
+    parts: int = 1
+    """The parts of the channels between which the last wave's tiles may be cut, for several SMs to share (stream-K)."""
+    height: int = 0
+    """The most rows that a box may have, or 0 for any number."""
+    fp8: int = 0
+    """Whether FP8 operands go to the tensor cores as they are, and not widened."""
 
     @property
     def accumulator_registers(self) -> int:
@@ -32,7 +40,7 @@ class Config(NamedTuple):
         return self.block_m * self.block_n // (32 * self.warps)
 
 
-KNOBS = {
+KNOBS: dict[str, Sequence[int]] = {
     "block_m": (64, 128, 256),
     "block_n": (16, 32, 64, 128, 256),
     "consumers": (1, 2),
@@ -41,6 +49,8 @@ KNOBS = {
     "halo": (0, 1),
     "width": (1, 2, 4, 8, 16, 32),
     "repack": (0, 1),
+    "height": (0, 1, 2, 4, 8, 16),
+    "parts": range(1, MOST_PARTS + 1),
 }
 
 TILES: tuple[Config, ...] = (
@@ -58,6 +68,7 @@ TILES: tuple[Config, ...] = (
     Config(128, 256, consumers=1, warps=8),
     Config(128, 256, consumers=1, warps=8, transposed=1),
     Config(128, 128, consumers=1, warps=8),
+    Config(64, 64, consumers=2, warps=4),
     Config(64, 64, consumers=1, warps=4),
     Config(64, 32, consumers=1, warps=4),
     Config(64, 16, consumers=1, warps=4),

@@ -53,6 +53,8 @@ class OutputBuffers(NamedTuple):
     """Both staged outputs leave through one buffer, one after the other."""
     one_for_both_consumers: bool
     """Both consumers use the same buffer, in turns."""
+    in_halves: bool = False
+    """The one output's buffer holds half its filters, and is used twice."""
 
 
 class Constants(NamedTuple):
@@ -80,6 +82,9 @@ class Constants(NamedTuple):
     block_c: int
     filter_tiles: int
     channel_steps: int
+    parts: int
+    promotion_steps: int
+    """The steps after which the FP8 instructions' sums are added to float32 ones, or 0 if there is no need."""
     consumers: int
     """1, or 2 that take tiles in turn, so that one's epilogue runs under the other's wgmmas."""
     warps: int

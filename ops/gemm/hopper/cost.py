@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ...engine.cost import memory_microseconds
 from ...hopper.budgets import CONSUMER_REGISTERS, MIN_STAGES
+from ...hopper.pieces import busiest_share
 from ...ir.buckets import typical_batches
 from ...ir.operation import Operation
 from ...ir.pointwise import Pointwise
@@ -71,6 +72,14 @@ class Rates(NamedTuple):
     """Cycles for each vector of a plane that a thread moves."""
     per_plane_row: float = 500
     """Cycles for each row of a plane's box, shared among that row's pixels."""
+    exchange: float = 2000
+    """Cycles until a piece's sums have reached the program that finishes its tile."""
+    per_exchanged: float = 8
+    """Cycles for every 256 sums of a piece that a program sends or adds."""
+    promotion: float = 150
+    """Cycles for which the tensor cores stand still when FP8's sums are promoted."""
+    per_promoted: float = 2
+    """Further cycles for every 256 sums."""
     prologue_step: float = 280
     """Cycles for the prologue's barriers and fence. They are hidden where one load of x serves several steps."""
     per_element: float = 10
@@ -95,7 +104,7 @@ def instruction_cycles(rows: int, columns: int, depth_bytes: int, size: int, wri
     Each instruction reads 64 rows and all its columns, so narrow ones are bound by shared memory.
     """
     volume, width = rows * columns * depth_bytes, min(columns, 128 * size)
-    return _longer(volume / RATES.product_bytes, (volume * (1 / 64 + 1 / width) + written) / RATES.shared_bytes)
+    return longer(volume / RATES.product_bytes, (volume * (1 / 64 + 1 / width) + written) / RATES.shared_bytes)
 
 
 def with_memory(cycles: float, traffic: int, device: Device) -> float:
@@ -118,14 +127,17 @@ def microseconds(plan: KernelPlan) -> list[float]:
     found = []
     for batch in typical_batches(largest):
         axes = tuple(axis_at(axis, batch) for axis in tile.walked_axes)
-        waves, taps = _busiest_program(axes, tile.filter_tiles, plan.programs)
+        if plan.config.parts > 1:
+            waves, taps, exchanging = _busiest_in_pieces(plan, axes)
+        else:
+            (waves, taps), exchanging = _busiest_program(axes, tile.filter_tiles, plan.programs), 0
         cycles = taps * per_tap + waves * epilogue
         if plan.config.consumers == 2:
             in_turns = (waves - 1) * epilogue if plan.shared.buffers.one_for_both_consumers else 0
             cycles = max(taps * per_tap, (cycles - epilogue) / 2, in_turns) + epilogue
         loaded = tile.filter_tiles * math.prod(axis.tiles * mean_taps(axis) for axis in axes) * bytes_per_tap
-        cycles = _longer(cycles, loaded / (RATES.cache_bytes * device.multiprocessors))
-        running = with_memory(cycles, _traffic(plan, batch), device)
+        cycles = longer(cycles, loaded / (RATES.cache_bytes * device.multiprocessors))
+        running = with_memory(cycles, _traffic(plan, batch), device) + exchanging / device.cycles_per_microsecond
         found.append(copying_x * batch / largest + copying_w + running)
     return found
 
@@ -142,7 +154,7 @@ def _traffic(plan: KernelPlan, batch: int) -> int:
     return traffic - int((1 - read) * estimate_at(x.packed_element_count, batch) * x.data_type.size)
 
 
-def _longer(a: float, b: float) -> float:
+def longer(a: float, b: float) -> float:
     """Two things at once take a little more than the longer of them."""
     return (a**4 + b**4) ** 0.25
 
@@ -177,14 +189,16 @@ def _step_cycles(plan: KernelPlan) -> float:
         computing = elements * (RATES.per_element + operations * RATES.per_prologue_operation)
         waiting = RATES.prologue_step if plan.shared.pipeline.column_taps == 1 else 0
         loading = max(loading, waiting + computing * (RATES.byte_share if size == 1 else 1))
-    cycles = RATES.step + _longer(multiplying, loading)
+    cycles = RATES.step + longer(multiplying, loading)
     if plan.shared.pipeline.resident_steps and shape[0] == 16 * config.warps:
         cycles += RATES.thin_step
+    if plan.promotion_steps:
+        cycles += (RATES.promotion + config.block_m * config.block_n / 256 * RATES.per_promoted) / plan.promotion_steps
     pipeline = plan.shared.pipeline
     if plan.paths.computes_x and pipeline.x_stages < MIN_STAGES:  # three roles each want a stage of x
         cycles *= RATES.shallow
     steps_per_stage = pipeline.column_taps / len(pipeline.loads) if pipeline.resident_steps else 1
-    return _longer(cycles, RATES.latency / ((pipeline.stages - 1) * steps_per_stage))
+    return longer(cycles, RATES.latency / ((pipeline.stages - 1) * steps_per_stage))
 
 
 def _lines(plan: KernelPlan) -> float:
@@ -225,6 +239,18 @@ def _spilled_registers(plan: KernelPlan) -> int:
         return 0
     vectors = plan.paths.epilogue.vector_bytes * config.block_n // 16
     return max(0, config.accumulator_registers + vectors + _OTHER_REGISTERS - CONSUMER_REGISTERS[plan.warpgroups])
+
+
+def _busiest_in_pieces(plan: KernelPlan, axes: tuple[ConvAxis, ...]) -> tuple[int, float, float]:
+    """The epilogues of the program with the most work, the sum of its taps, and the cycles that pieces add."""
+    config, steps = plan.config, plan.tile.channel_steps
+    tiles, tile_taps = plan.tile.filter_tiles * math.prod(axis.tiles for axis in axes), math.prod(map(mean_taps, axes))
+    share = busiest_share(tiles, plan.programs, config.parts, plan.exchange_taps / max(tile_taps, 1))
+    taps = tile_taps * (share.whole + cdiv(share.parts * steps, config.parts) / steps)
+    dearest_part = math.prod(cdiv(axis.taps, axis.input_dilation) for axis in axes) / config.parts
+    moved = share.helpers + (share.pieces == 1 or config.consumers == 1)  # or the other consumer hides the sending
+    exchanging = RATES.exchange + moved * config.block_m * config.block_n / 256 * RATES.per_exchanged
+    return share.whole + bool(share.parts), max(taps, dearest_part), exchanging if share.helpers else 0
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,7 +1,10 @@
 """The `hopper_conv` engine: which groups the kernel takes, and which of its configs are worth trying."""
 
 import contextlib
+import itertools
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ....layouts import DataType
 from ...codegen.hooks import INT32_LIMIT
@@ -17,10 +20,15 @@ from . import cost
 from .config import KNOBS, PLANE_TILES, TILES, Config, check_registers
 from .lowering import lower
 from .paths import full_size, has_pixels_adjacent, operand_paths
-from .plan import KernelPlan, channels_per_step, plan_kernel
+from .plan import KernelPlan, channels_per_step, check_parts, plan_kernel
 
 _OPERAND_TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.INT8, DataType.FLOAT)
 _KEPT = 14
+_PARTS = (2, 3, 4, 6, 8, 12, 16)
+_FEWEST_STEPS_TO_CUT = 8
+_MOST_WAVES_TO_CUT = 5
+_MOST_CUT = 32  # plans
+_CUT_SLACK = 1.08  # times the estimate for whole tiles, within which tuning may try pieces
 
 
 def require_operands(problem: ImplicitGemmProblem, types: tuple[DataType, ...]) -> None:
@@ -44,22 +52,24 @@ def _require_shape(group: Group, problem: ImplicitGemmProblem) -> None:
 
 
 def _configs(group: Group, problem: ImplicitGemmProblem) -> Iterator[Config]:
-    """Each tile with each variant, which is a halo, a width and whether to repack."""
-    tiles, variants = TILES, [(0, 1, 0), (1, 1, 0)]
+    """Each tile with each way to load x."""
+    tiles, ways = TILES, list[dict[str, int]]([{}])
     with contextlib.suppress(Declined):
         paths = operand_paths(group, problem, TILES[0])
         if paths.x.lanes:
-            variants = [(halo, *rest) for halo in (0, 1) for rest in ((1, 0), (2, 0), (4, 0), (8, 0), (1, 1))]
+            ways = [{"width": width} for width in (1, 2, 4, 8)] + [{"repack": 1}]
+            rows = problem.conv_axes[2].outputs
+            if 1 < (height := math.gcd(rows, 16)) < 16:  # boxes are then powers of two, and this one divides the rows
+                ways += [way | {"height": height, "halo": 1} for way in ways]
         elif any(has_pixels_adjacent(tensor, problem) for tensor in full_size(group.stored, group)):
-            tiles, variants = PLANE_TILES, [(halo, width, 0) for halo in (0, 1) for width in (16, 32)]
+            tiles, ways = PLANE_TILES, [{"width": 16}, {"width": 32}]
         elif problem.group_channels <= channels_per_step(problem, TILES[0], paths):
-            variants += [(1, 8, 0)]  # a pixel is one line of memory or less, so neighbours are worth having
+            ways += [{"width": 8, "halo": 1}]  # a pixel is at most a line of memory, so neighbours are worth having
         if paths.computes_x and not paths.x.lanes:
-            variants += [(halo, width, 1) for halo, width, _ in variants]
+            ways += [way | {"repack": 1} for way in ways]
     tf32 = int(problem.operand_type is DataType.FLOAT)
-    for tile in tiles:
-        for halo, width, repack in variants:
-            yield tile._replace(halo=halo, width=width, repack=repack, tf32=tf32)
+    for fp8, tile, halo, way in itertools.product(range(1 + problem.has_fp8_operands), tiles, (0, 1), ways):
+        yield tile._replace(**{"halo": halo, "tf32": tf32, "fp8": fp8} | way)
 
 
 def kernel_plans(group: Group, device: Device) -> list[KernelPlan]:
@@ -76,22 +86,52 @@ def kernel_plans(group: Group, device: Device) -> list[KernelPlan]:
         except Declined as reason:
             refusals.append(str(reason))
             continue
-        kernel = config._replace(width=0, repack=plan.paths.copies_x), plan.tile.axes  # several knobs can give one
+        kernel = (
+            config._replace(width=0, height=0, repack=plan.paths.copies_x),
+            plan.tile.axes,
+        )  # several knobs can give one
         plans.setdefault(kernel, plan)
     if not plans:
         raise Declined(refusals[0])
     return list(plans.values())
 
 
+def in_pieces(plan: KernelPlan) -> Iterator[KernelPlan]:
+    """The same plan with its sums cut in each way that may pay."""
+    if plan.tile.steps < _FEWEST_STEPS_TO_CUT or plan.tile.count > _MOST_WAVES_TO_CUT * plan.programs:
+        return
+    for parts in dict.fromkeys(min(parts, plan.tile.channel_steps) for parts in _PARTS):
+        cut = replace(plan, config=plan.config._replace(parts=parts))
+        with contextlib.suppress(Declined):
+            check_parts(cut)
+            if parts > 1:
+                yield cut
+
+
+def _candidate(plan: KernelPlan, microseconds: float) -> Candidate:
+    notes = {NumericalNote.TENSOR_CORE}
+    if plan.config.fp8:
+        notes.add(NumericalNote.REDUCED_PRECISION_REDUCTION)
+    unfused = plan.paths.copies_x and bool(plan.group.prologue_of(plan.problem.x))
+    return Candidate(plan.config, microseconds, frozenset(notes), unfused)
+
+
+def _best_of(plans: list[KernelPlan]) -> list[Candidate]:
+    """The most promising of these plans and of their best cuts. One has whole tiles, which need no workspace."""
+    estimates = [(plan, cost.microseconds(plan)) for plan in plans]
+    for plan, whole in sorted(estimates, key=lambda pair: pair[1][-1])[:_MOST_CUT]:
+        cuts = [(cut, cost.microseconds(cut)) for cut in in_pieces(plan)]
+        cuts = [(cut, times) for cut, times in cuts if sum(times) < _CUT_SLACK * sum(whole)]
+        estimates += sorted(cuts, key=lambda pair: sum(pair[1]))[:1]
+    kept, times = zip(*estimates, strict=True)
+    ranked = sorted(map(_candidate, kept, over_bucket(times)), key=lambda candidate: candidate.microseconds)
+    best_whole = next(candidate for candidate in ranked if candidate.config.parts == 1)
+    return ranked[:_KEPT] if best_whole in ranked[:_KEPT] else [*ranked[: _KEPT - 1], best_whole]
+
+
 def candidates(group: Group, device: Device) -> list[Candidate]:
-    plans = kernel_plans(group, device)
-    notes, has_prologue = frozenset({NumericalNote.TENSOR_CORE}), bool(group.prologue_of(plans[0].problem.x))
-    times = over_bucket(list(map(cost.microseconds, plans)))
-    found = [
-        Candidate(plan.config, microseconds, notes, unfused=plan.paths.copies_x and has_prologue)
-        for plan, microseconds in zip(plans, times, strict=True)
-    ]
-    return sorted(found, key=lambda candidate: candidate.microseconds)[:_KEPT]
+    by_math = itertools.groupby(kernel_plans(group, device), lambda plan: plan.config.fp8)
+    return [candidate for _, plans in by_math for candidate in _best_of(list(plans))]
 
 
 def check(group: Group, config: Config, device: Device) -> None:

@@ -16,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ...codegen.language import pdl_wait
 from ...hopper.budgets import PROLOGUE_PRODUCER_REGISTERS, TMA_PRODUCER_REGISTERS
 from ...hopper.pipeline import make_order_barriers
+from ...hopper.stream_k import read_exchange
 from ...hopper.tile_queue import read_queue
 from .consumer import TURNS, EpilogueTensors, consumer
 from .operands import allocate_operands
@@ -33,6 +34,7 @@ def hopper_conv_kernel(
     inputs: gl.tuple,
     outputs: gl.tuple,
     schedule: gl.tensor,
+    workspace: gl.tuple,
     G: gl.constexpr,
     PROLOGUE_FETCH: gl.constexpr,
     PROLOGUE: gl.constexpr,
@@ -43,10 +45,10 @@ def hopper_conv_kernel(
     USE_PDL: gl.constexpr,
 ) -> None:
     queue = read_queue(schedule)
-    operands = allocate_operands(w, G)
+    operands = allocate_operands(x, w, G)
     order = make_order_barriers(TURNS)
     common_buffers = (first_output_buffer(outputs, G),) if G.buffers.one_for_both_consumers else ()
-    tensors = EpilogueTensors(args, inputs, outputs, common_buffers)
+    tensors = EpilogueTensors(args, inputs, outputs, common_buffers, read_exchange(schedule, workspace))
     pdl_wait(USE_PDL)
     # Each role but the first is given its warps and registers. No variable can hold the roles' constexprs.
     if G.consumers == 2 and PROLOGUE is not None:

@@ -11,12 +11,14 @@ from ...fusion.epilogue import lower_epilogue
 from ...fusion.partials import Band
 from ...fusion.pointwise import repack
 from ...hopper.budgets import CONSUMER_REGISTERS, LAUNCH_REGISTERS, WARPGROUP
+from ...hopper.pieces import exchange_workspace
 from ...hopper.tma import TmaView
 from ...ir.size import formula_of
 from ...ir.tensor import Scratch, Tensor
 from ...passes.group import Group
 from ...program.device import Device
 from ...program.launch import Argument, Hook, Launch
+from ...program.schedule import Schedule
 from .config import Config
 from .constants import Constants, kernel_axis
 from .plan import KernelPlan, plan_kernel
@@ -30,7 +32,9 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     plan = plan_kernel(group, config, device, (scratch.new_id(), scratch.new_id()))
     paths, tile = plan.paths, plan.tile
     copies = copy_operands(group, (plan.problem.w, plan.x_source), (paths.w, paths.x), device, scratch)
-    schedule = replace(schedule_of(tile.walked_axes, tile.filter_tiles, plan.programs), band=plan.band)
+    schedule = _schedule(plan)
+    sums = plan.problem.operand_type.register_type
+    workspace = exchange_workspace(schedule, config.block_m * config.block_n, sums, scratch)
 
     args = Arguments()
     fetch = fetch_hook(args, paths.space, paths.epilogue.fetched)
@@ -50,12 +54,18 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
     main = Launch(
         hopper_conv_kernel,
         schedule.programs,
-        (x, w, args.collected(), inputs, outputs, schedule),
+        (x, w, args.collected(), inputs, outputs, schedule, workspace),
         constants,
         config.warps,
         registers=LAUNCH_REGISTERS[plan.warpgroups],
         extra_warps=WARPGROUP * config.consumers + plan.prologue_warps,
-        name=kernel_name("hopper", group, (config.block_m, config.block_n, tile.block_c), bool(config.tf32)),
+        name=kernel_name(
+            "hopper",
+            group,
+            (config.block_m, config.block_n, tile.block_c),
+            bool(config.tf32),
+            plan.problem.operand_type,
+        ),
     )
     return [*copies, main, *epilogue.finishing]
 
@@ -69,6 +79,14 @@ def copy_operands(
         if view.tensor is not source:
             launches += repack(source, view.tensor, device, scratch, group.prologue_of(source))
     return launches
+
+
+def _schedule(plan: KernelPlan) -> Schedule:
+    tile = plan.tile
+    schedule = replace(schedule_of(tile.walked_axes, tile.filter_tiles, plan.programs), band=plan.band)
+    if plan.config.parts == 1:
+        return schedule
+    return replace(schedule, parts=plan.config.parts, overhead=plan.exchange_taps)
 
 
 def _constants(plan: KernelPlan) -> Constants:
@@ -94,6 +112,8 @@ def _constants(plan: KernelPlan) -> Constants:
         block_c=tile.block_c,
         filter_tiles=tile.filter_tiles,
         channel_steps=tile.channel_steps,
+        parts=config.parts,
+        promotion_steps=plan.promotion_steps,
         consumers=config.consumers,
         warps=config.warps,
         consumer_registers=CONSUMER_REGISTERS[plan.warpgroups],
@@ -119,11 +139,12 @@ def _tensor_maps(plan: KernelPlan) -> tuple[Argument, ...]:
     rows, columns = (tile.block_c, block_n) if paths.filters_last else (block_n, tile.block_c)
     w = paths.w.tensor_map([1, rows], rows, columns)
     box, steps = [axis.box for axis in tile.axes], [axis.input_dilation for axis in tile.axes]
+    stored = block_n // 2 if plan.shared.buffers.in_halves else block_n
     return (
         tuple(replace(each, rounds_to_tf32=rounds) for each in x),
         replace(w, rounds_to_tf32=rounds),
         tuple(image_map(view, box, block_m, block_n, steps) for view in paths.epilogue.staged_inputs),
-        tuple(image_map(view, box, block_m, block_n, steps, written=True) for view in paths.epilogue.staged_outputs),
+        tuple(image_map(view, box, block_m, stored, steps, written=True) for view in paths.epilogue.staged_outputs),
     )
 
 

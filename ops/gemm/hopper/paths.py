@@ -138,7 +138,7 @@ def _w_path(group: Group, problem: ImplicitGemmProblem, copy_id: int) -> tuple[T
 def _prologue_input(group: Group, problem: ImplicitGemmProblem, config: Config) -> Tensor | None:
     """The one full-size input of x's prologue, if the kernel can make x of it as it lands."""
     full = [tensor for tensor in group.prologue_inputs(problem.x) if tensor.shape == problem.x.shape]
-    if len(full) != 1 or problem.operand_type is DataType.FLOAT or config.consumers * config.warps < 8:
+    if len(full) != 1 or problem.operand_type is DataType.FLOAT or config.fp8 or config.consumers * config.warps < 8:
         return None
     (source,) = full
     fits = source.data_type.size <= problem.operand_type.size and source.data_type is not DataType.BOOLEAN
@@ -163,7 +163,7 @@ def _x_path(group: Group, problem: ImplicitGemmProblem, config: Config, copy_id:
     if in_place and (x_is_ready or not in_place.lanes or _computes_in_vectors(in_place, problem, config)):
         x = in_place.tensor
     else:
-        x = channels_last(problem.x, problem.channel_axes, problem.operand_type, copy_id)
+        x = channels_last(problem.x, problem.channel_axes, problem.type_of(problem.x), copy_id)
     others = full_size([*_epilogue_inputs(group, problem), *group.stored], group)
     stageable = [tensor for tensor in others if view_under(merges[-1], tensor)]
     for merge in merges:

@@ -1,6 +1,7 @@
 """How the Hopper kernel is set up for one group and one config: its paths, its tile and its shared memory."""
 
 import contextlib
+import functools
 import math
 from dataclasses import dataclass
 
@@ -8,11 +9,13 @@ import triton
 
 from ...engine.protocol import Declined
 from ...hopper.budgets import MAX_ACCUMULATOR_REGISTERS, MAX_STAGES, MIN_STAGES, RESERVED_SHARED_BYTES, WARPGROUP
+from ...hopper.pieces import exchange_steps
 from ...hopper.tma import SWIZZLE_BYTES, TmaView, Vectors
 from ...ir.size import cdiv, known_divisor
 from ...ir.tensor import Tensor
 from ...passes.group import Group
 from ...program.device import Device
+from ...program.schedule import MOST_CUT_TILES
 from ..problem import ConvAxis, ImplicitGemmProblem
 from .config import Config
 from .constants import Load, OutputBuffers, PipelineShape
@@ -21,11 +24,15 @@ from .tiling import choose_box, loads_in_use, loads_of, mean_taps
 from .views import merged_conv_axes
 
 _LONG_SUM = 12  # steps, under which a consumer's epilogue ends before the other's begins
+_DEEP_PIPELINE = 6  # stages, past which another is not worth a wait in the epilogue
+_FEWEST_STEPS_FOR_HALVES = 8
 _FEWEST_REUSES = 2  # tiles of a program, for its filters to stay in shared memory
 _MOST_IDLE = 0.05  # the share of the SMs, or of the wgmmas, that may go to waste for that
 _FEWEST_BYTES_AHEAD = 64 * 1024  # in x's ring, to hide the latency of memory
 _CACHED_BYTES = 12 << 20  # of w, which the cache keeps while x and the results pass through it
 _CROWDING_BYTES = 64 * 1024  # of a staging buffer, two of which leave a pipeline of three stages
+PROMOTION_INTERVAL = 1024
+"""The most products that the FP8 instructions add up in their own precision."""
 _PROLOGUE_CHUNK_BYTES = 2048  # of a stage, which each of the prologue's warps holds at once
 
 
@@ -52,6 +59,11 @@ class TileShape:
     def steps(self) -> int:
         """Of a tile that skips no taps."""
         return self.channel_steps * math.prod(axis.taps for axis in self.axes)
+
+    @property
+    def live_steps(self) -> float:
+        """Of those, the ones that meet x in a strided dgrad's average tile."""
+        return self.steps / math.prod(axis.input_dilation for axis in self.axes)
 
 
 @dataclass(frozen=True)
@@ -104,6 +116,21 @@ class KernelPlan:
         return boxes if is_product and is_wide and not self.shared.pipeline.resident_steps else 0
 
     @property
+    def exchange_taps(self) -> float:
+        """What being cut adds to a piece, in the unit of the schedule's costs."""
+        config, tile = self.config, self.tile
+        steps = exchange_steps(config.block_m, config.block_n, tile.block_c * self.problem.operand_type.size)
+        return steps / (tile.channel_steps * self.shared.pipeline.column_taps)
+
+    @property
+    def promotion_steps(self) -> int:
+        """The steps after which the FP8 instructions' sums are added to float32 ones, or 0 if there is no need."""
+        if not self.config.fp8 or self.tile.steps * self.tile.block_c <= PROMOTION_INTERVAL:
+            return 0
+        column_taps = self.shared.pipeline.column_taps
+        return PROMOTION_INTERVAL // (self.tile.block_c * column_taps) * column_taps
+
+    @property
     def x_vectors(self) -> Vectors:
         columns = self.tile.axes[-1]
         return self.paths.x.vectors(columns.box, columns.stride)
@@ -117,11 +144,15 @@ class KernelPlan:
 
 def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[int, int] = ESTIMATING_IDS) -> KernelPlan:
     """Raises Declined where the group and the config do not fit."""
-    problem = ImplicitGemmProblem.of(group)
+    problem = ImplicitGemmProblem.of(group).in_fp8() if config.fp8 else ImplicitGemmProblem.of(group)
 
     def planned(paths: OperandPaths, is_resident: bool) -> KernelPlan:
         tile = tile_shape(problem, config, paths, skips_padding=not is_resident)
-        shared = shared_memory_plan(group, problem, config, paths, tile, device, is_resident)
+        buffers = _output_buffers(config, paths, tile)
+        sized = functools.partial(shared_memory_plan, group, problem, config, paths, tile, device, is_resident)
+        shared = sized(buffers)
+        if shared.pipeline.stages < _DEEP_PIPELINE and _can_store_in_halves(config, paths, tile, buffers):
+            shared = max(shared, sized(buffers._replace(in_halves=True)), key=lambda plan: plan.pipeline.stages)
         return KernelPlan(group, problem, config, device, paths, tile, shared)
 
     paths = operand_paths(group, problem, config, copy_ids)
@@ -131,10 +162,33 @@ def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[in
         if max(len(paths.epilogue.staged_inputs), len(paths.epilogue.staged_outputs)) <= MOST_STAGED[1]:
             raise
         streamed = planned(operand_paths(group, problem, config, copy_ids, MOST_STAGED[1]), is_resident=False)
-    if _gains_by_resident_filter(streamed):
+    if config.fp8:
+        _check_promotion(streamed)
+    if config.parts > 1:
+        check_parts(streamed)
+    elif _gains_by_resident_filter(streamed):
         with contextlib.suppress(Declined):
             return planned(streamed.paths, is_resident=True)
     return streamed
+
+
+def _check_promotion(plan: KernelPlan) -> None:
+    if plan.shared.pipeline.column_taps * plan.tile.block_c > PROMOTION_INTERVAL:
+        raise Declined(f"a halo's column of taps has more than the {PROMOTION_INTERVAL} products that FP8 may add up")
+    if plan.promotion_steps and 2 * plan.config.accumulator_registers > MAX_ACCUMULATOR_REGISTERS:
+        raise Declined(
+            f"its two sets of sums would take more than {MAX_ACCUMULATOR_REGISTERS} registers of each thread"
+        )
+
+
+def check_parts(plan: KernelPlan) -> None:
+    """Raise Declined unless the plan's sums can be cut into its config's parts."""
+    if plan.paths.computes_x or plan.shared.pipeline.resident_steps:
+        raise Declined("it cuts no sum beside a prologue or a resident filter")
+    if plan.config.parts > plan.tile.channel_steps:
+        raise Declined(f"its channels take {plan.tile.channel_steps} step(s), which are fewer than its parts")
+    if plan.tile.count > MOST_CUT_TILES:
+        raise Declined(f"it cuts sums among at most {MOST_CUT_TILES} tiles")
 
 
 def _gains_by_resident_filter(streamed: KernelPlan) -> bool:
@@ -174,7 +228,9 @@ def tile_shape(problem: ImplicitGemmProblem, config: Config, paths: OperandPaths
     views = (paths.x, *paths.epilogue.staged_inputs, *paths.epilogue.staged_outputs)
     must_be_full = any(view.lanes for view in views)
     conv_axes = tuple(axis._replace(skips_padding=skips_padding) for axis in merged_conv_axes(problem, paths.merge))
-    n, d, h, w = axes = choose_box(conv_axes, config.block_m, must_be_full, config.width, bool(config.halo))
+    n, d, h, w = axes = choose_box(
+        conv_axes, config.block_m, must_be_full, config.width, bool(config.halo), config.height
+    )
     block_c = channels_per_step(problem, config, paths)
     return TileShape(
         axes=axes,
@@ -194,9 +250,9 @@ def shared_memory_plan(
     tile: TileShape,
     device: Device,
     is_resident: bool,
+    buffers: OutputBuffers,
 ) -> SharedMemoryPlan:
     """The deepest pipeline that fits. A stage of x is loaded with the first step that reads it."""
-    buffers = _output_buffers(config, paths, tile)
     room = device.shared_bytes - RESERVED_SHARED_BYTES - _staging_bytes(config, paths, buffers)
     if group.reductions:  # the warps of a consumer exchange their sums, of up to 8 bytes
         room -= config.consumers * 8 * config.warps * max(config.block_n, config.block_m)
@@ -246,13 +302,20 @@ def _output_buffers(config: Config, paths: OperandPaths, tile: TileShape) -> Out
     if len(epilogue.returned) != 1 or (reuses_input and len(inputs) > 1) or epilogue.input_plane:
         return OutputBuffers(reuses_input, one_for_both_outputs, False)
     # One buffer makes the consumers' epilogues wait for each other, and pays only where the pipeline is short of room.
-    steps = tile.channel_steps * math.prod(axis.taps / axis.input_dilation for axis in tile.axes)
     size = epilogue.returned[0].data_type.size
     if reuses_input:
         is_short_of_room = config.block_m * config.block_n * size >= _CROWDING_BYTES
     else:
         is_short_of_room = paths.computes_x or size == 4
-    return OutputBuffers(reuses_input, False, steps >= _LONG_SUM and is_short_of_room)
+    return OutputBuffers(reuses_input, False, tile.live_steps >= _LONG_SUM and is_short_of_room)
+
+
+def _can_store_in_halves(config: Config, paths: OperandPaths, tile: TileShape, buffers: OutputBuffers) -> bool:
+    """Whether a lone output may use its own buffer twice, with half of its filters still making whole lines."""
+    outputs = paths.epilogue.staged_outputs
+    if len(outputs) != 1 or config.transposed or any(buffers) or tile.live_steps < _FEWEST_STEPS_FOR_HALVES:
+        return False
+    return config.block_n // 2 * outputs[0].tensor.data_type.size >= SWIZZLE_BYTES[-1]
 
 
 def _staging_bytes(config: Config, paths: OperandPaths, buffers: OutputBuffers) -> int:
@@ -266,4 +329,5 @@ def _staging_bytes(config: Config, paths: OperandPaths, buffers: OutputBuffers) 
     output_copies = 1 if buffers.one_for_both_consumers else config.consumers
     input_copies = output_copies if buffers.reuses_input else config.consumers
     per_element = input_copies * sum(input_sizes) + output_copies * sum(output_sizes)
-    return config.block_m * config.block_n * per_element
+    elements = config.block_m * config.block_n
+    return elements * per_element - (elements * output_sizes[0] // 2 if buffers.in_halves else 0)

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from ...codegen.language import size_of
 from ...hopper.compat import fence_untracked, thread_barrier, tma_load
 from ...hopper.pipeline import PipelineState, advance, first_state, full_barrier, producer_acquire, producer_commit
+from ...hopper.stream_k import piece_of
 from ...hopper.tile_queue import TileQueue, tile_at
 from ...hopper.wgmma import as_block, indices_along
 from .boxes import box_pixels, input_origin, map_coordinates, stage_rows, typed_stage_rows
@@ -204,14 +205,15 @@ def walk_steps(
 ) -> None:
     """Visit each column of taps of each of the program's tiles: to load it, or with a PROLOGUE to compute it."""
     fence_untracked()
-    tile = queue.first
+    number = queue.first
     state, x_state = first_state(), first_state()
     step = 0
     fetched = () if PROLOGUE is None else fetch_vectors(tensors[1], 0, G, FETCH)
     for position in range(queue.length):
-        # A prologue may use the tile only for the bounds of the loops below, and Triton would then not carry it.
-        n, o, p, q, k = tile_origin(tile if PROLOGUE is None else tile_at(queue, position), G)
-        tile = tile_at(queue, position + 1)
+        # A prologue may use the number only for the bounds of the loops below, and Triton would then not carry it.
+        piece = piece_of(number if PROLOGUE is None else tile_at(queue, position), G.channel_steps, G.parts)
+        number = tile_at(queue, position + 1)
+        n, o, p, q, k = tile_origin(piece.tile, G)
         first_channel = k // G.group_filters * G.group_channels
         if PROLOGUE is not None and G.group_channels < G.C:
             fetched = fetch_vectors(tensors[1], first_channel, G, FETCH)
@@ -223,7 +225,7 @@ def walk_steps(
                 for s in range(w_first, w_end, G.w.input_dilation):
                     pixel = (n, input_origin(o, t, G.d), input_origin(p, r, G.h), input_origin(q, s, G.w))
                     tap = (t * (G.h.taps * G.pipeline.column_taps) + r) * G.w.taps + s
-                    for c in range(0, G.group_channels, G.block_c):
+                    for c in range(piece.first * G.block_c, piece.end * G.block_c, G.block_c):
                         corner = pixel + (first_channel + c,)
                         if PROLOGUE is None:
                             first = (tap, k, c, step)

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ...hopper.compat import store_row_major, swizzled, thread_barrier, tma_load, tma_store
-from ...hopper.wgmma import as_matrix
+from ...hopper.wgmma import as_matrix, strips
 from .boxes import map_coordinates
 from .steps import tile_coordinates
 
@@ -43,14 +43,40 @@ def output_buffers_for(outputs: gl.tuple, common: gl.tuple, input_buffers: gl.tu
 
 
 @gluon.jit
-def request_inputs(inputs: gl.tuple, buffers: gl.tuple, barriers: gl.tuple, origin: gl.tuple, G: gl.constexpr) -> None:
-    """Start the TMA loads of a tile's staged inputs, once their buffers are free."""
+def request_inputs(
+    inputs: gl.tuple, buffers: gl.tuple, barriers: gl.tuple, origin: gl.tuple, are_needed: gl.tensor, G: gl.constexpr
+) -> None:
+    """Start the TMA loads of a tile's staged inputs, once their buffers are free.
+
+    If they are not needed their barriers complete at once, so that the phases still follow the tiles.
+    """
     if G.buffers.reuses_input:
         tma.store_wait(0)
     thread_barrier()
     for i in gl.static_range(len(inputs)):
-        mbarrier.expect(barriers[i], G.box_pixels * G.block_n * inputs[i].dtype.primitive_bitwidth // 8)
-        tma_load(inputs[i], map_coordinates(origin, G.input_vectors[i]), barriers[i], buffers[i])
+        if G.parts == 1 or are_needed:
+            mbarrier.expect(barriers[i], G.box_pixels * G.block_n * inputs[i].dtype.primitive_bitwidth // 8)
+            tma_load(inputs[i], map_coordinates(origin, G.input_vectors[i]), barriers[i], buffers[i])
+        else:
+            mbarrier.arrive(barriers[i])
+
+
+@gluon.jit
+def send_tile(
+    output: tma.tensor_descriptor,
+    buffer: gl.shared_memory_descriptor,
+    tile: gl.tensor,
+    origin: gl.tuple,
+    VECTORS: gl.constexpr,
+    G: gl.constexpr,
+) -> None:
+    if G.transposed:
+        as_matrix(buffer, G.block_m, tile.shape[0], True).store(tile)
+    else:
+        store_row_major(as_matrix(buffer, G.block_m, tile.shape[1], False), tile)
+    hopper.fence_async_shared()
+    thread_barrier()
+    tma_store(output, map_coordinates(origin, VECTORS), buffer)
 
 
 @gluon.jit
@@ -62,14 +88,17 @@ def send_outputs(
         if G.buffers.one_for_both_outputs and i > 0:
             tma.store_wait(0)
             thread_barrier()
-        matrix, tile = as_matrix(buffers[i], G.block_m, G.block_n, G.transposed), gl.broadcast(results[i], like)[0]
-        if G.transposed:
-            matrix.store(tile)
+        tile = gl.broadcast(results[i], like)[0]
+        if G.buffers.in_halves:
+            HALF: gl.constexpr = G.block_n // 2
+            left, right = strips(tile, HALF)
+            send_tile(outputs[i], buffers[i], left, origin, G.output_vectors[i], G)
+            tma.store_wait(0)
+            thread_barrier()
+            n, d, h, w, k = origin
+            send_tile(outputs[i], buffers[i], right, (n, d, h, w, k + HALF), G.output_vectors[i], G)
         else:
-            store_row_major(matrix, tile)
-        hopper.fence_async_shared()
-        thread_barrier()
-        tma_store(outputs[i], map_coordinates(origin, G.output_vectors[i]), buffers[i])
+            send_tile(outputs[i], buffers[i], tile, origin, G.output_vectors[i], G)
 
 
 @gluon.constexpr_function

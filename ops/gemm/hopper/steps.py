@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...codegen.language import size_of
+from ...hopper.stream_k import Piece
 from ...hopper.wgmma import indices_along
 from .boxes import box_origin, box_pixels
 
@@ -37,10 +38,10 @@ def tap_count(origin: gl.tensor, A: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def step_count(origin: gl.tuple, G: gl.constexpr) -> gl.tensor:
-    """The steps of a tile's main loop, each of which takes one stage of w."""
+def step_count(origin: gl.tuple, piece: Piece, G: gl.constexpr) -> gl.tensor:
+    """The steps of a piece's main loop, each of which takes one stage of w."""
     taps = tap_count(origin[1], G.d) * tap_count(origin[2], G.h) * tap_count(origin[3], G.w)
-    return taps * (G.channel_steps * G.pipeline.column_taps)
+    return taps * ((piece.end - piece.first) * G.pipeline.column_taps)
 
 
 @gluon.jit

@@ -103,11 +103,12 @@ def loads_in_use(loads: Sequence[Load], steps: int) -> int:
 
 @functools.lru_cache(maxsize=256)
 def choose_box(
-    conv_axes: tuple[ConvAxis, ...], block_m: int, exact: bool, width: int, halo: bool
+    conv_axes: tuple[ConvAxis, ...], block_m: int, exact: bool, width: int, halo: bool, height: int = 0
 ) -> tuple[ConvAxis, ...]:
     """The box of at most `block_m` pixels that leaves the least work. An `exact` box has just that many.
 
     Thin boxes skip more padding and wide ones read longer runs, so `width` asks for at least that many columns.
+    A tall halo saves loads even where it hangs over the image, so `height` allows at most that many rows.
     """
     rows = conv_axes[2]
     if halo and (rows.input_dilation > 1 or not 1 < rows.taps <= _MOST_HALO_TAPS or not halo_rows(rows)):
@@ -132,7 +133,7 @@ def choose_box(
         useful_width = min(box[-1], width, int(conv_axes[-1].outputs))
         return -useful_width, taps + _TILE_OVERHEAD * tiles, *(-size for size in reversed(box))
 
-    boxes = _boxes(conv_axes, block_m, exact)
+    boxes = (box for box in _boxes(conv_axes, block_m, exact) if not height or box[2] <= height)
     best = min(_with_room_for_a_halo(boxes, block_m, rows) if halo else boxes, key=rank, default=None)
     if best is None:
         raise Declined("its halo would be larger than the box")

@@ -63,4 +63,4 @@ def merged_conv_axes(problem: ImplicitGemmProblem, merge: AxisMerge) -> tuple[Co
 
 def is_ready(operand: Tensor, group: Group, problem: ImplicitGemmProblem) -> bool:
     """Whether an operand's bytes can go to the tensor cores as they are."""
-    return operand.data_type is problem.operand_type and not group.prologue_of(operand)
+    return operand.data_type is problem.type_of(operand) and not group.prologue_of(operand)

@@ -1,0 +1,73 @@
+"""How long the Hopper wgrad kernel takes."""
+
+from typing import NamedTuple
+
+from ...engine.cost import memory_microseconds
+from ...gemm.copies import repack_microseconds
+from ...gemm.hopper.cost import instruction_cycles, longer, with_memory
+from ...hopper.pieces import busiest_share
+from ...ir.size import cdiv
+from ..split_k import split_bytes
+from .plan import OPERAND_BYTES, KernelPlan
+
+_CACHED_BYTES = 24 << 20  # of x and dy, which programs may then read at different times
+
+
+class Rates(NamedTuple):
+    """The cost model's constants, which `python -m benchmarks.rates fit` works out from an H100's timings."""
+
+    multiplying: float = 1.0
+    """The time of its wgmmas, whose operands are both transposed, over that of the fprop kernel's."""
+    lone_warpgroup: float = 1.1
+    """How much longer they take if only four warps issue them."""
+    loaded_bytes: float = 60
+    """Bytes per cycle that one SM loads from the cache."""
+    step: float = 15
+    """Cycles that any step of the main loop takes."""
+    piece: float = 1000
+    """Cycles to start and to end a tile, or a piece of one."""
+    per_partial: float = 12
+    """Cycles for each sum that a thread stores as a split's partial."""
+    per_result: float = 16
+    """Cycles for each sum that a thread passes through the epilogue."""
+    exchange: float = 2000
+    """Cycles until a piece's sums have reached the program that finishes its tile."""
+    per_exchanged: float = 8
+    """Cycles for each sum of a piece that a thread sends or adds."""
+    rereading: float = 2
+    """How often x and dy come from memory, where they exceed the cache and the programs are out of step."""
+    reducing_microseconds: float = 2
+    """For the launch that adds the partials, whatever their size."""
+    reducing_share: float = 0.8
+    """The time to read partials from the cache, over that from memory."""
+
+
+RATES = Rates()
+
+
+def microseconds(plan: KernelPlan) -> float:
+    """The estimate for the kernel, the copies before it and the launch after it."""
+    G, device, traffic = plan.constants, plan.device, plan.group.traffic
+    share = busiest_share(plan.tiles * G.splits, device.multiprocessors, G.parts, plan.exchange_tiles)
+    steps = share.whole * cdiv(plan.boxes, G.splits) + cdiv(share.parts * plan.boxes, G.splits * G.parts)
+    sums = plan.sums / 256  # as if eight warps held them, since the SM's path to the cache sets the pace
+    ending = RATES.piece + sums * (RATES.per_partial if G.splits > 1 else RATES.per_result)
+    cycles = steps * _step_cycles(plan) + (share.whole + bool(share.parts)) * ending
+    if share.helpers:
+        cycles += RATES.exchange + (1 + share.helpers) * sums * RATES.per_exchanged + (share.pieces - 1) * RATES.piece
+    if share.pieces > 1 and not share.whole and traffic > _CACHED_BYTES:
+        traffic = int(traffic * RATES.rereading)
+    pairs = zip(plan.sources, plan.views, strict=True)
+    others = sum(repack_microseconds(source, view.tensor, device) for source, view in pairs)
+    if G.splits > 1:
+        reading = RATES.reducing_share * memory_microseconds(G.splits * split_bytes(plan.group), device)
+        others += RATES.reducing_microseconds + reading
+    return others + with_memory(cycles, traffic, device)
+
+
+def _step_cycles(plan: KernelPlan) -> float:
+    G, taps = plan.constants, plan.constants.pipeline.column_taps
+    loaded = (G.pipeline.x_rows * G.block_n + G.block_pixels * G.block_m) * OPERAND_BYTES
+    wgmma = instruction_cycles(G.block_m, G.block_n, G.block_pixels * OPERAND_BYTES, OPERAND_BYTES, loaded / taps)
+    multiplying = taps * wgmma * RATES.multiplying * (RATES.lone_warpgroup if G.warps == 4 else 1)
+    return RATES.step + longer(multiplying, loaded / RATES.loaded_bytes)
