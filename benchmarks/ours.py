@@ -16,15 +16,19 @@ from .case import BUFFER_SETS, Case, Data, Run, Tensors
 
 
 class Ours:
-    """In the x32 group, activations are NCHW_VECT_C, and the filter and bias are in cuDNN's reordered form."""
+    """In the x32 group, activations are NCHW_VECT_C, and the filter and bias are in cuDNN's reordered form.
 
-    def __init__(self, case: Case, handle: fe.Handle | None = None) -> None:
+    With `plain_weights` those two are left as they are, so that no launch of the plan is for them alone.
+    """
+
+    def __init__(self, case: Case, handle: fe.Handle | None = None, plain_weights: bool = False) -> None:
         self.case, self._is_x32 = case, case.group == "x32"
+        self._reordered = ("w", "bias") if self._is_x32 and not plain_weights else ()
         self.allow = [fe.NumericalNote.WINOGRAD, fe.NumericalNote.FFT] * case.is_exact_fp32  # as cuDNN may
         self.allow += [fe.NumericalNote.REDUCED_PRECISION_REDUCTION] * (case.dtype is torch.float8_e4m3fn)  # and does
         g, x32 = fe.GraphBuilder(handle or fe.Handle()), self._is_x32
         self._symbols = {
-            name: g.input_like(t, vectorized=x32 and t.ndim == 5, reordered=x32 and name in ("w", "bias"))
+            name: g.input_like(t, vectorized=x32 and t.ndim == 5, reordered=name in self._reordered)
             for name, t in self.packed(case.activations | case.weights).items()
         }
         for name, result in case.in_tridnn(SimpleNamespace(**self._symbols)).items():
@@ -35,9 +39,12 @@ class Ours:
     def packed(self, tensors: Tensors) -> Tensors:
         if not self._is_x32:
             return tensors
-        found = {name: layouts.to_vect_c(t, 32) if t.dtype == torch.int8 else t for name, t in tensors.items()}
+        plain = self.case.weights.keys() - self._reordered
+        found = tensors | {
+            name: layouts.to_vect_c(t, 32) for name, t in tensors.items() if name not in plain and t.dtype == torch.int8
+        }
         reorder = {"w": layouts.reorder_filter_int8x32, "bias": layouts.reorder_bias_int8x32}
-        return found | {name: function(found[name]) for name, function in reorder.items()}
+        return found | {name: reorder[name](found[name]) for name in self._reordered}
 
     def default_config(self) -> fe.EngineConfig:
         """The untuned one, with TF32 just where the case asks for it."""

@@ -14,7 +14,7 @@ from .attention.recognition import recognize_attention
 from .engine.notes import NumericalNote
 from .engine.protocol import Declined, Engine
 from .fusion.batch import batched
-from .gemm.problem import Product
+from .gemm.problem import asks_for_fast_fp8
 from .ir.graph import Graph
 from .ir.tensor import Scratch
 from .passes.canonical import canonical_form
@@ -25,6 +25,9 @@ from .program.device import Backend, Device
 from .program.program import Program, Step, steps_at
 from .registry import ENGINES
 from .runtime import store
+
+_ONLY_BY_NAME = {"parts": 1, "height": 0, "fp8": 0}
+"""Knobs that have these values unless they are named, so that programs and files from before them keep their bits."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,7 @@ def survey(group: Group, device: Device, fast_fp8: bool = False) -> Survey:
     Choices that use the FP8 instructions are left out, unless the caller or the product's compute type asks for them.
     """
     choices = _ranked_choices(_Question(canonical_form(group), group), device)
-    if not (fast_fp8 or (isinstance(group.anchor, Product) and group.anchor.asks_for_fast_fp8)):
+    if not (fast_fp8 or asks_for_fast_fp8(group)):
         choices = tuple(choice for choice in choices if not choice.uses_fp8)
     return Survey(group, device, choices)
 
@@ -186,6 +189,8 @@ def knob_ranges(engine: Engine, group: Group, device: Device, fast_fp8: bool = F
 
 def choice_with(engine: Engine, knobs: Mapping[str, int], group: Group, device: Device) -> Choice:
     """The engine's best choice with these knobs. Raises, with the cause, unless they are in range and work together."""
+    if knobs:
+        knobs = {name: value for name, value in _ONLY_BY_NAME.items() if name in engine.config._fields} | dict(knobs)
     fast_fp8 = knobs.get("fp8") == 1
     found = survey(group, device, fast_fp8)
     ranges = knob_ranges(engine, group, device, fast_fp8)

@@ -1,1 +1,1 @@
-"""The rates of the Hopper kernel's cost model: the timings that they come from, and their fit."""
+"""The rates of the cost models: the timings that they come from, and their fit."""

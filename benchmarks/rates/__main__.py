@@ -1,4 +1,4 @@
-"""Time random layers' configs on an H100, or fit the Hopper kernel's cost model to such timings."""
+"""Time random layers' configs on an H100, or fit the cost models to such timings."""
 
 import argparse
 import json
@@ -25,7 +25,11 @@ def main() -> None:
         from . import fitting  # needs SciPy
 
         rows = json.loads(options.file.read_text())["rows"]
-        print(fitting.fitted(rows) if options.command == "fit" else fitting.table(rows))
+        if options.command == "judge":
+            print(fitting.table(rows))
+            return
+        for engine, rates in fitting.all_fitted(rows):
+            print(f"{engine}: {rates}", flush=True)
         return
     output = saving.output_path(options) if options.command == "measure" else None
     handle = fe.Handle() if output else fe.Handle.for_target("h100")

@@ -1,7 +1,11 @@
 """Fit the rates to saved timings, and judge the first choices by them. Neither needs a GPU."""
 
+import contextlib
+import functools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -9,60 +13,103 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 import tridnn.frontend as fe
-from tridnn.ops.gemm.hopper import cost
-from tridnn.ops.gemm.hopper.engine import HOPPER_CONV, kernel_plans
-from tridnn.ops.gemm.hopper.plan import KernelPlan
-from tridnn.ops.selection import Choice, survey
+from tridnn.ops.convolution.depthwise import cost as depthwise_cost
+from tridnn.ops.convolution.depthwise import plan as depthwise_plan
+from tridnn.ops.convolution.hopper_wgrad import cost as wgrad_cost
+from tridnn.ops.convolution.hopper_wgrad import plan as wgrad_plan
+from tridnn.ops.gemm.hopper import cost, plan
+from tridnn.ops.passes.group import Group
 
 from ..report import Row, table_line
 from .layers import cases, is_held_out
-from .timings import group_of, title
+from .timings import FITTED, choices_of, group_of, title
 
 _H100 = fe.Handle.for_target("h100")
-_SHARED = ("product_bytes", "shared_bytes", "launch_microseconds", "overlap")  # with wgrad, which is not timed here
-_FREE = [name for name in cost.Rates._fields if name not in _SHARED]
 _COMMON_ERROR = 0.7  # the share that is forgiven of an error in all of a layer's configs, which changes no ranking
 _SMALL_ERROR = 0.05  # beyond which an error counts in proportion, and not by its square
-_STIFFNESS = 0.2  # with which a rate keeps its value, so that one which these layers do not show stays as it is
+_STIFFNESS = 0.1  # with which a rate keeps its value, so that one which these layers do not show stays as it is
+
+Estimate = Callable[[], float]
+"""Gives one config's time at the rates of the moment."""
 
 
-def _timed_plans(rows: Sequence[Row]) -> list[tuple[list[KernelPlan], NDArray[np.float64]]]:
-    """For each layer of the fit, the kernel's plans and the logarithms of their times."""
+class Model(NamedTuple):
+    """One engine's cost model: the module with its `RATES`, and the estimate for a group and some knobs' values."""
+
+    module: ModuleType
+    estimate: Callable[[Group, list[int]], Estimate]
+
+
+def _hopper(group: Group, knobs: list[int]) -> Estimate:
+    planned = plan.plan_kernel(group, plan.Config(*knobs), _H100.description)
+    return lambda: cost.microseconds(planned)[-1]
+
+
+def _wgrad(group: Group, knobs: list[int]) -> Estimate:
+    planned = wgrad_plan.plan_kernel(group, wgrad_plan.Config(*knobs), _H100.description)
+    return functools.partial(wgrad_cost.microseconds, planned)
+
+
+def _depthwise(group: Group, knobs: list[int]) -> Estimate:
+    return functools.partial(depthwise_cost.microseconds, group, depthwise_plan.Config(*knobs), _H100.description)
+
+
+_MODELS = (Model(cost, _hopper), Model(wgrad_cost, _wgrad), Model(depthwise_cost, _depthwise))
+MODELS = dict(zip(FITTED, _MODELS, strict=True))
+
+
+def _timed(rows: Sequence[Row], engine: str) -> list[tuple[list[Estimate], NDArray[np.float64]]]:
+    """For each layer of the fit, the estimates of an engine's configs and the logarithms of their times.
+
+    The best config of an engine that is not fitted is among them, since the two engines' estimates are compared.
+    """
     known, found = cases(), []
     for row in (row for position, row in enumerate(rows) if not is_held_out(position)):
-        plans = kernel_plans(group_of(known[row["case"]], _H100).for_bucket, _H100.description)
-        titled = {title(Choice(HOPPER_CONV, plan.config)): plan for plan in plans}
-        if timed := [name for name in row["us"] if name in titled]:
-            found.append(([titled[name] for name in timed], np.log([row["us"][name] for name in timed])))
+        group, estimates = group_of(known[row["case"]], _H100), dict[str, Estimate]()
+        for name in row["us"]:
+            if name.split()[0] == engine:
+                estimates[name] = MODELS[engine].estimate(group.for_bucket, list(map(int, name.split()[1:])))
+        for choice in choices_of(group, _H100) if estimates else ():
+            if choice.engine.name not in FITTED and title(choice) in row["us"]:
+                estimates[title(choice)] = functools.partial(float, choice.microseconds)
+        if estimates:
+            found.append((list(estimates.values()), np.log([row["us"][name] for name in estimates])))
     return found
 
 
-def fitted(rows: Sequence[Row]) -> cost.Rates:
+def fitted(rows: Sequence[Row], engine: str) -> Any:
     """The rates that explain the timings best, from the present ones on. Configs near a layer's best count most."""
-    layers, start = _timed_plans(rows), cost.RATES
+    layers, module = _timed(rows, engine), MODELS[engine].module
+    start = module.RATES
 
-    def rates_at(steps: NDArray[np.float64]) -> cost.Rates:
-        values = np.exp(steps) * [getattr(start, name) for name in _FREE]
-        return start._replace(**dict(zip(_FREE, map(float, values), strict=True)))
+    def rates_at(steps: NDArray[np.float64]) -> Any:
+        return start._make(map(float, np.exp(steps) * start))
 
     def errors(steps: NDArray[np.float64]) -> NDArray[np.float64]:
         found = [_STIFFNESS * steps]
-        with mock.patch.object(cost, "RATES", rates_at(steps)):
-            for plans, measured in layers:
-                error = np.log([cost.microseconds(plan)[-1] for plan in plans]) - measured
+        with mock.patch.object(module, "RATES", rates_at(steps)):
+            for estimates, measured in layers:
+                error = np.log([estimate() for estimate in estimates]) - measured
                 weights = np.exp(2 * (measured.min() - measured))
                 found.append(weights * (error - _COMMON_ERROR * np.average(error, weights=weights)))
         return np.concatenate(found)
 
-    best = least_squares(errors, np.zeros(len(_FREE)), loss="soft_l1", f_scale=_SMALL_ERROR, ftol=1e-3)
-    return cost.Rates(*(float(f"{rate:.3g}") for rate in rates_at(best.x)))
+    best = least_squares(errors, np.zeros(len(start)), loss="soft_l1", f_scale=_SMALL_ERROR, ftol=1e-3)
+    return start._make(float(f"{rate:.3g}") for rate in rates_at(best.x))
+
+
+def all_fitted(rows: Sequence[Row]) -> Iterator[tuple[str, Any]]:
+    """Each engine with its rates, which hold for the engines after it. The wgrad model builds on the first one."""
+    with contextlib.ExitStack() as stack:
+        for engine, model in MODELS.items():
+            yield engine, stack.enter_context(mock.patch.object(model.module, "RATES", fitted(rows, engine)))
 
 
 def shares(rows: Sequence[Row]) -> list[float]:
     """For each layer, its best time over that of the first choice. One that was not timed gives way to the next."""
     known, found = cases(), []
     for row in rows:
-        titles = map(title, survey(group_of(known[row["case"]], _H100), _H100.description).choices)
+        titles = map(title, choices_of(group_of(known[row["case"]], _H100), _H100))
         found.append(min(row["us"].values()) / next(row["us"][name] for name in titles if name in row["us"]))
     return found
 

@@ -11,12 +11,17 @@ from ..case import Case, like
 from ..layers import Bare, Fused, Layer
 from ..products import Epilogue, Product
 
-_COUNT = 150
 _CHANNELS = (32, 64, 96, 128, 128, 160, 192, 256, 256, 320, 384, 512, 512, 640, 768, 1024, 1280, 2048)
+_DEPTHWISE_CHANNELS = (32, 72, 96, 120, 128, 192, 240, 256, 384, 480, 672, 960)
 _WIDTHS = (384, 512, 768, 1024, 1280, 1536, 2048, 2304, 3072, 4096, 5120)
 _ROWS = (64, 256, 512, 1024, 1536, 2560, 3584, 4096, 6144, 8192, 10240, 12288, 16384, 24576, 49152)
 _EPILOGUES: tuple[Epilogue, ...] = ("", "", "bias, GELU", "bias, fp32 residual")
-_KINDS = ("fp16", "product", "int8", "dgrad", "fp16", "product", "x32", "statistics")
+_KINDS = (
+    *("fp16", "product", "int8", "dgrad", "fp16", "product", "x32", "statistics") * 19,
+    *("wgrad", "depthwise", "wgrad", "x32", "depthwise", "wgrad", "fp8", "long sum") * 15,
+    *("expansion", "large", "expansion", "large wgrad", "large", "depthwise wgrad", "large int8") * 12,
+    *("nchw",) * 16,
+)
 
 
 class _WithStatistics(Bare):
@@ -31,27 +36,54 @@ class _WithStatistics(Bare):
         return dict(zip(self.outputs, (y, *y.gen_stats()), strict=True))
 
 
+def _backbone(kind: str, draw: random.Random) -> Case:
+    """A layer of a backbone at a large batch, where the channels grow as the image shrinks."""
+    N, H = draw.choice((64, 128, 256)), draw.choice((8, 10, 12, 16, 20, 24, 32, 40, 48, 64))
+    C = 64 * max(1, round(draw.uniform(0.6, 1.6) * 56 / H))
+    if kind == "expansion":
+        layer = Layer(N, C, H, draw.choice((2, 3, 4)) * C, 1, residual=draw.random() < 0.7)
+        return Fused("fp16", layer, torch.float16)
+    if kind == "depthwise wgrad":
+        return Bare("depthwise", Layer(N, 3 * C // 2, H, 3 * C // 2, draw.choice((3, 3, 5, 7)), groups=3 * C // 2), "w")
+    layer = Layer(N, C, H, draw.choice((1, 1, 2)) * C, 3, draw.choice((1, 1, 2)))
+    if kind == "nchw":
+        return Fused(kind, layer._replace(N=N // 2, nchw=True, residual=draw.random() < 0.5), torch.float16)
+    if kind == "large wgrad":
+        return Bare("wgrad", layer, "w")
+    return Fused("fp16", layer, torch.float16) if kind == "large" else Fused("int8", layer, torch.int8)
+
+
 def _drawn(kind: str, draw: random.Random) -> Case:
     """Its batch is the largest of a bucket, which is the one that estimates are for."""
     if kind == "product":
         M, (K, N) = draw.choice(_ROWS), draw.choices(_WIDTHS, k=2)
         return Product(M, K, N, epilogue=draw.choice(_EPILOGUES))
+    if kind == "long sum":
+        return Product(draw.choice((16, 64, 128, 256, 512, 1024)), 2 * draw.choice(_WIDTHS[4:]), draw.choice(_WIDTHS))
+    if kind == "fp8":
+        return Product(draw.choice(_ROWS), draw.choice(_WIDTHS), draw.choice(_WIDTHS), torch.float8_e4m3fn)
+    if kind in ("expansion", "large", "large wgrad", "large int8", "depthwise wgrad", "nchw"):
+        return _backbone(kind, draw)
     N, H = draw.choice((1, 4, 16, 16, 64, 64, 128, 256)), draw.choice((7, 8, 14, 16, 20, 28, 32, 40, 56, 64, 80, 112))
     C, K = draw.choices(_CHANNELS, k=2)
     R, stride = draw.choice(((1, 1), (1, 1), (3, 1), (3, 1), (3, 1), (3, 2)))
     layer = Layer(N, C, H, K, R, stride)
     if kind == "statistics":
         return _WithStatistics(layer)
-    if kind == "dgrad":
-        return Bare(kind, layer, "x")
+    if kind in ("dgrad", "wgrad"):
+        return Bare(kind, layer, "x" if kind == "dgrad" else "w")
+    if kind == "depthwise":
+        R, stride = draw.choice(((3, 1), (3, 1), (3, 2), (5, 1), (5, 2), (7, 1)))
+        C = draw.choice(_DEPTHWISE_CHANNELS)
+        return Bare(kind, Layer(N, C, H, C, R, stride, groups=C), draw.choice("yyxw"))
     return Fused(kind, layer._replace(residual=draw.random() < 0.3), torch.float16 if kind == "fp16" else torch.int8)
 
 
 def cases() -> dict[str, Case]:
     """By title. Each needs from half a microsecond to 150 at the least."""
     draw, found = random.Random(0), dict[str, Case]()
-    while len(found) < _COUNT:
-        case = _drawn(_KINDS[len(found) % len(_KINDS)], draw)
+    while len(found) < len(_KINDS):
+        case = _drawn(_KINDS[len(found)], draw)
         if 0.5 < case.floor < 150:
             found[f"{case.group}: {case.name}"] = case
     return found

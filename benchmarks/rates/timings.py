@@ -12,18 +12,24 @@ from tridnn.ops.selection import Choice, program_for, survey
 from ..case import Case
 from ..ours import Ours
 
-_HOPELESS = 1.7  # times the best estimate
+FITTED = ("hopper_conv", "hopper_filter_gradient", "depthwise")
+_HOPELESS = 1.6  # times the best estimate
 
 
 def group_of(case: Case, handle: fe.Handle) -> Group:
-    (group,) = Ours(case, handle).graph.groups
+    (group,) = Ours(case, handle, plain_weights=True).graph.groups
     return group
 
 
+def choices_of(group: Group, handle: fe.Handle) -> list[Choice]:
+    """Those that the benchmark allows, best first."""
+    return [choice for choice in survey(group, handle.description, fast_fp8=True).choices if not choice.transforms]
+
+
 def _likely(group: Group, handle: fe.Handle) -> list[Choice]:
-    """The Hopper engine's that may win, and the best of any other engine."""
-    choices = [choice for choice in survey(group, handle.description).choices if not choice.transforms]
-    others = [choice for choice in choices if choice.engine.name != "hopper_conv"]
+    """The fitted engines' that may win, and the best of any other engine."""
+    choices = choices_of(group, handle)
+    others = [choice for choice in choices if choice.engine.name not in FITTED]
     kept = [choice for choice in choices if choice not in others[1:]]
     return [choice for choice in kept if choice.microseconds < _HOPELESS * choices[0].microseconds]
 

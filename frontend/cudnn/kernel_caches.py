@@ -10,6 +10,7 @@ from typing import Any
 
 from ...layouts.errors import BadParamError, NotSupportedError
 from ...ops.engine.protocol import Declined
+from ...ops.gemm.problem import asks_for_fast_fp8
 from ...ops.ir.buckets import bucket_of
 from ...ops.passes.batching import with_batches
 from ...ops.passes.group import Group
@@ -124,7 +125,8 @@ def create_kernel_cache() -> kernel_cache:
 
 
 def _operations(graph: OperationGraph | EngineConfig) -> tuple[str, ...]:
-    return tuple(group.describe() for group in graph.groups)
+    """What graphs must have in common to share their choices."""
+    return tuple(group.describe() + " in fast FP8" * asks_for_fast_fp8(group) for group in graph.groups)
 
 
 class _WidenedGroups(tuple[Group, ...]):

@@ -15,8 +15,6 @@ from ...ops.selection import Choice, choice_with
 from . import document
 
 _ENGINES = {engine.name: engine for engine in ENGINES}
-_LATER_KNOBS = {"parts": 1, "height": 0, "fp8": 0}
-"""Knobs that tridnn 0.1.0 did not save, with the values that keep its plans' bits."""
 
 
 def encode_choices(choices: Sequence[Choice]) -> list[dict[str, Any]]:
@@ -37,8 +35,7 @@ def decode_choices(value: object, groups: Sequence[Group], device: Device) -> tu
         if name not in _ENGINES:
             raise NotSupportedError(f"{what}: the engine is {name[:40]!r}, expected one of {', '.join(_ENGINES)}")
         knobs = fields.instance(given["knobs"], dict, f"{what}: knobs")
-        unsaved = {knob: value for knob, value in _LATER_KNOBS.items() if knob in _ENGINES[name].config._fields}
-        choices.append(choice_with(_ENGINES[name], unsaved | knobs, group, device))
+        choices.append(choice_with(_ENGINES[name], knobs, group, device))
     return tuple(choices)
 
 

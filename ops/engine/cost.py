@@ -8,7 +8,7 @@ from ..program.device import Device
 LAUNCH_MICROSECONDS = 2.0
 
 
-def memory_microseconds(traffic: int, device: Device) -> float:
+def memory_microseconds(traffic: float, device: Device) -> float:
     """The time to move this many bytes."""
     return traffic / device.bytes_per_microsecond
 
@@ -16,6 +16,11 @@ def memory_microseconds(traffic: int, device: Device) -> float:
 def overlapped(computing: float, memory: float) -> float:
     """The time of two kinds of work that mostly hide each other."""
     return max(computing, memory) + min(computing, memory) / 10
+
+
+def longer(a: float, b: float) -> float:
+    """Two things at once take a little more than the longer of them."""
+    return (a**4 + b**4) ** 0.25
 
 
 def over_bucket(estimates: Sequence[Sequence[float]]) -> list[float]:

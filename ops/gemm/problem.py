@@ -116,10 +116,6 @@ class Product(Anchor):
 
     desc: Any
 
-    @property
-    def asks_for_fast_fp8(self) -> bool:
-        return self.desc.compute_type is DataType.FAST_FLOAT_FOR_FP8
-
     @abc.abstractmethod
     def gemm_problem(self, group: Group) -> ImplicitGemmProblem:
         """The implicit GEMM, on what lies behind the group's views. A wgrad gives that of its forward convolution."""
@@ -127,3 +123,8 @@ class Product(Anchor):
 
 class ChannelProduct(Product):
     """A product whose result is that of its `gemm_problem`: an fprop, a dgrad or a matmul, and not a wgrad."""
+
+
+def asks_for_fast_fp8(group: Group) -> bool:
+    """Whether a group has a product whose compute type admits the FP8 instructions."""
+    return isinstance(group.anchor, Product) and group.anchor.desc.compute_type is DataType.FAST_FLOAT_FOR_FP8

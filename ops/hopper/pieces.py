@@ -10,7 +10,7 @@ from ..program.schedule import Schedule
 
 # The schedule follows from these, and so do a saved plan's bits. They are not among the rates that are fitted.
 _EXCHANGE_CYCLES = 3000
-_SUMS_PER_CYCLE = 16
+_SUMS_PER_CYCLE = 12
 _PRODUCT_BYTES_PER_CYCLE = 4096
 _CYCLES_PER_ROW = 2
 

@@ -15,11 +15,10 @@ from triton.experimental.gluon import language as gl
 from ..program.schedule import HEADER_LENGTH
 from .budgets import MAX_ACCUMULATOR_REGISTERS
 from .compat import thread_barrier
-from .wgmma import indices_along
 
 _HEADER_LENGTH = gl.constexpr(HEADER_LENGTH)
 _LOADED_REGISTERS = gl.constexpr(MAX_ACCUMULATOR_REGISTERS)
-_RAISED = gl.constexpr(0x7FA5C3E1_7F96D2B4)  # two signalling NaNs, which no arithmetic leaves in a workspace
+_RAISED = gl.constexpr(0x7FA5C3E1_7F96D2B4)  # two signalling NaNs
 _WAIT_AND_CLEAR = gl.constexpr(
     f"""{{
     .reg .pred waiting;
@@ -83,20 +82,33 @@ def read_exchange(schedule: gl.tensor, workspace: gl.tuple) -> Exchange:
 
 
 @gluon.jit
-def slot_offsets(sums: gl.tensor) -> gl.tensor:
-    """Where an accumulator's elements lie in a slot: in strips of 8 columns, so that a warp moves whole lines."""
-    LAYOUT: gl.constexpr = sums.type.layout
-    rows, columns = indices_along(0, sums.shape[0], LAYOUT), indices_along(1, sums.shape[1], LAYOUT)
-    return columns // 8 * (8 * sums.shape[0]) + rows * 8 + columns % 8
+def in_slot_order(sums: gl.tensor) -> gl.tensor:
+    """An accumulator as one row, in which each thread's sums come in fours and a warp's are adjacent."""
+    ROWS: gl.constexpr = sums.shape[0]
+    COLUMNS: gl.constexpr = sums.shape[1]
+    return sums.reshape([ROWS // 16, 2, 8, COLUMNS // 8, 4, 2]).permute([0, 3, 2, 4, 1, 5]).reshape([ROWS * COLUMNS])
+
+
+@gluon.jit
+def in_accumulator_order(row: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """The inverse of `in_slot_order`. Neither moves a sum out of its register."""
+    ROWS: gl.constexpr = like.shape[0]
+    COLUMNS: gl.constexpr = like.shape[1]
+    tile = row.reshape([ROWS // 16, COLUMNS // 8, 8, 4, 2, 2]).permute([0, 4, 2, 1, 3, 5]).reshape([ROWS, COLUMNS])
+    return gl.convert_layout(tile, like.type.layout, assert_trivial=True)
 
 
 @gluon.jit
 def send_piece(exchange: Exchange, accumulators: gl.tuple) -> None:
-    """Store the sums of a piece that another program finishes, and raise this program's flag."""
+    """Store the sums of a piece that another program finishes, and raise this program's flag.
+
+    They are to stay in the cache while the whole tiles' operands pass through it.
+    """
     SIZE: gl.constexpr = accumulators[0].numel
-    slot = exchange.slots + gl.program_id(0) * (len(accumulators) * SIZE) + slot_offsets(accumulators[0])
+    slot = exchange.slots + gl.program_id(0) * (len(accumulators) * SIZE)
     for i in gl.static_range(len(accumulators)):
-        gl.store(slot + i * SIZE, accumulators[i])
+        row = in_slot_order(accumulators[i])
+        gl.store(slot + i * SIZE + gl.arange(0, SIZE, row.type.layout), row, eviction_policy="evict_last")
     thread_barrier()
     gl.atomic_xchg(exchange.flags + gl.program_id(0), _RAISED, sem="release", scope="gpu")
 
@@ -113,12 +125,14 @@ def add_pieces(exchange: Exchange, accumulators: gl.tuple, PARTS: gl.constexpr) 
     polled = [exchange.flags + first + helper, (helper < exchange.helpers).to(gl.int32)]
     gl.inline_asm_elementwise(_WAIT_AND_CLEAR, "=r,l,r,~{memory}", polled, gl.int32, is_pure=False, pack=1)
     thread_barrier()
+    rows = [in_slot_order(sums) for sums in accumulators]
+    offsets = gl.arange(0, SIZE, rows[0].type.layout)
     for start in range(0, exchange.helpers, AT_ONCE):
         for i in gl.static_range(AT_ONCE):
-            slot = exchange.slots + (first + start + i) * SLOT + slot_offsets(accumulators[0])
+            slot = exchange.slots + (first + start + i) * SLOT + offsets
             exists = start + i < exchange.helpers
             added: gl.tuple = ()
-            for j in gl.static_range(len(accumulators)):
-                added += (accumulators[j] + gl.load(slot + j * SIZE, mask=exists, other=0, cache_modifier=".cg"),)
-            accumulators = added
-    return accumulators
+            for j in gl.static_range(len(rows)):
+                added += (rows[j] + gl.load(slot + j * SIZE, mask=exists, other=0, eviction_policy="evict_first"),)
+            rows = added
+    return [in_accumulator_order(row, accumulators[0]) for row in rows]

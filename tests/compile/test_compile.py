@@ -21,6 +21,7 @@ from tridnn.ops.ir.graph import Graph
 from tridnn.ops.passes.partition import partition
 from tridnn.ops.program import device, tritons
 from tridnn.ops.program.launch import Immediate, TensorMap
+from tridnn.ops.registry import ENGINES
 from tridnn.ops.runtime import compiler
 
 needs_known_triton = pytest.mark.skipif(not tritons.installed(), reason="the Hopper engine declines")
@@ -181,6 +182,78 @@ def test_the_halo_has_no_fence_in_its_main_loop(compiler_process, operations):
 def test_hopper_beyond_the_plain_case(compiled, operations):
     ((*_, binary),) = compiled(operations, device.H100, "hopper_conv")
     assert "wgmma.mma_async" in binary.ptx
+
+
+def with_knobs(operations, name, knobs):
+    (group,) = partition(Graph.of(operations))
+    choice = selection.choice_with(next(e for e in ENGINES if e.name == name), knobs, group, device.H100)
+    launch = selection.program_for([group], [choice], device.H100).launches[-1]
+    return checked(launch, device.H100), launch.constants["G"]
+
+
+def matmul(M, K, N, a_type=torch.float16, b_type=torch.float16):
+    g = fe.GraphBuilder(fe.Handle.for_target("h100"))
+    a, b = torch.empty(M, K, dtype=a_type, device="meta"), torch.empty(N, K, dtype=b_type, device="meta").T
+    (g.input_like(a) @ g.input_like(b)).output(torch.half)
+    return g.build().ops
+
+
+def tile(block_m, block_n, consumers, **knobs):
+    return {"block_m": block_m, "block_n": block_n, "consumers": consumers, "warps": 8 // consumers} | knobs
+
+
+@needs_known_triton
+@pytest.mark.every_triton
+@pytest.mark.parametrize(
+    ("operations", "knobs", "in_halves"),
+    [
+        (matmul(1200, 8192, 1024), tile(128, 256, 1, transposed=0, parts=3), True),
+        (matmul(1200, 8192, 1024), tile(128, 128, 2, transposed=0, parts=3), True),
+        (layer(torch.int8, "x32", (4, 1024, 7, 7), (256, 1024, 3, 3)), tile(128, 64, 2, transposed=1, parts=8), False),
+    ],
+    ids=["lone", "two", "x32"],
+)
+def test_hopper_passes_pieces_in_whole_vectors(compiler_process, operations, knobs, in_halves):
+    binary, G = compiler_process.submit(with_knobs, operations, "hopper_conv", knobs).result()
+    assert G.buffers.in_halves == in_halves
+    assert re.search(r"st\.global\S*\.v4\.b32", binary.ptx)
+    assert re.search(r"atom\.global\S*\.release\S*\.exch", binary.ptx)
+    assert "ld.acquire.gpu" in binary.ptx
+
+
+@needs_known_triton
+@pytest.mark.every_triton
+@pytest.mark.parametrize("knobs", [{"splits": 1}, {"splits": 1, "parts": 4}], ids=["whole", "in pieces"])
+def test_a_filter_gradient_without_splits_is_one_launch(compiler_process, knobs):
+    shapes = [4, 320, 40, 40], [320, 320, 3, 3], {"pre": [1, 1]}
+    graph, _, _ = convolution(fe.Handle.for_target("h100"), "w", shapes, torch.float16)
+    binary, _ = compiler_process.submit(with_knobs, graph.ops, "hopper_filter_gradient", knobs).result()
+    assert binary.name.startswith("hopper_wgrad")
+
+
+@needs_known_triton
+@pytest.mark.every_triton
+@pytest.mark.parametrize(("K", "steps"), [(384, 0), (4096, 3)])
+def test_hopper_multiplies_two_fp8_types_as_they_are(compiler_process, K, steps):
+    operations = matmul(4096, K, 4096, torch.float8_e5m2, torch.float8_e4m3fn)
+    binary, G = compiler_process.submit(
+        with_knobs, operations, "hopper_conv", tile(128, 128, 1, transposed=0, fp8=1)
+    ).result()
+    assert G.promotion_steps == steps
+    assert "m64n128k32.f32.e5m2.e4m3" in binary.ptx
+
+
+@needs_known_triton
+@pytest.mark.parametrize(
+    ("wanted", "name", "knobs"),
+    [("y", "hopper_conv", {"consumers": 2, "warps": 4}), ("w", "hopper_filter_gradient", {"halo": 1, "splits": 2})],
+)
+def test_sums_are_cut_only_if_the_knobs_that_are_set_say_so(wanted, name, knobs):
+    shapes = ([1, 2048, 7, 7], [512, 2048, 3, 3]) if wanted == "y" else ([32, 192, 8, 8], [640, 192, 5, 5])
+    graph, _, _ = convolution(fe.Handle.for_target("h100"), wanted, (*shapes, {"pre": [2, 2]}), torch.float16)
+    (group,), engine = graph.groups, next(each for each in ENGINES if each.name == name)
+    assert any(getattr(choice.config, "parts", 1) > 1 for choice in selection.survey(group, device.H100).choices)
+    assert selection.choice_with(engine, knobs, group, device.H100).config.parts == 1
 
 
 @needs_known_triton

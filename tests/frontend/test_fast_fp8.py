@@ -7,6 +7,7 @@ import torch
 from support.graphs import configs_of, graph_of, operation, run, tensor
 
 import tridnn.frontend as fe
+from tridnn.frontend.execution.engine_config import dump_config, parse_config
 from tridnn.ops.program import tritons
 
 pytestmark = pytest.mark.skipif(not tritons.installed(), reason="the Hopper engine declines")
@@ -45,8 +46,6 @@ def test_other_operands_take_it_for_float():
 
 @pytest.mark.parametrize(("compute_type", "allow"), [(FAST, []), (fe.DataType.FLOAT, [NOTE])], ids=["asked", "allowed"])
 def test_a_saved_config_keeps_them(compute_type, allow):
-    from tridnn.frontend.execution.engine_config import dump_config, parse_config
-
     config = product(H100, compute_type)[0].config(allow=allow)
     loaded = parse_config(dump_config(config), H100)
     assert loaded.choices == config.choices
@@ -54,8 +53,6 @@ def test_a_saved_config_keeps_them(compute_type, allow):
 
 
 def test_a_config_saved_before_the_later_knobs_keeps_its_way_of_summing():
-    from tridnn.frontend.execution.engine_config import dump_config, parse_config
-
     saved = json.loads(dump_config(product(H100, FAST, size=8192)[0].config()))
     for knob in ("parts", "height", "fp8"):
         del saved["choices"][0]["knobs"][knob]

@@ -280,13 +280,15 @@ def is_cut(plan):
     return any(schedule.values[HEADER_LENGTH - 1 : HEADER_LENGTH * schedule.programs : HEADER_LENGTH])
 
 
-@pytest.mark.parametrize("shape", [TRANSPOSED, UPRIGHT, LONE, SMALL], ids=["transposed", "upright", "lone", "small"])
+@pytest.mark.parametrize(
+    "shape", [TRANSPOSED, UPRIGHT, LONE | {"block_n": 128}, SMALL], ids=["transposed", "upright", "lone", "small"]
+)
 @pytest.mark.parametrize(
     ("wanted", "shapes", "dtype", "layout", "knobs"),
     [
         ("y", ([3, 1024, 7, 7], [200, 1024, 3, 3], {"pre": [1, 1]}), torch.float16, "nhwc", {"halo": 1, "parts": 16}),
         ("y", ([9, 1400, 9, 5], [96, 1400, 3, 3], {"pre": [2, 2]}), torch.bfloat16, "nchw", {"halo": 0, "parts": 5}),
-        ("y", ([37, 1024, 7, 6], [256, 1024, 3, 3], {"pre": [1, 1]}), torch.int8, "x32", {"halo": 0, "parts": 8}),
+        ("y", ([11, 1024, 7, 6], [256, 1024, 3, 3], {"pre": [1, 1]}), torch.int8, "x32", {"halo": 0, "parts": 8}),
         ("x", ([2, 64, 9, 8], [4096, 64, 3, 1], {"stride": [2, 2]}), torch.float16, "nhwc", {"halo": 0, "parts": 7}),
     ],
 )
@@ -296,7 +298,7 @@ def test_sums_in_pieces(handle, wanted, shapes, dtype, layout, knobs, shape):
     check_knobs(graph, values, expected, shape | knobs)
 
 
-@pytest.mark.parametrize("shape", [UPRIGHT | {"block_n": 128}, LONE | {"block_n": 128}], ids=["two", "lone"])
+@pytest.mark.parametrize("shape", [UPRIGHT | {"block_n": 128}, LONE | {"block_n": 64}], ids=["two", "lone"])
 @pytest.mark.parametrize("residual", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("rows", [100, 1200, 2500, 5300])
 def test_pieces_beside_whole_tiles_need_no_clean_workspace(handle, rows, residual, shape):
@@ -323,7 +325,7 @@ def test_pieces_beside_whole_tiles_need_no_clean_workspace(handle, rows, residua
     ("shapes", "knobs"),
     [
         (([4, 320, 40, 41], [320, 320, 3, 3], {"pre": [1, 1]}), {"halo": 1, "block_m": 64, "block_n": 64, "warps": 4}),
-        (([40, 200, 28, 28], [264, 200, 1, 1], {}), {"halo": 0, "block_m": 128, "block_n": 128, "warps": 8}),
+        (([10, 200, 28, 28], [264, 200, 1, 1], {}), {"halo": 0, "block_m": 128, "block_n": 128, "warps": 8}),
         (LARGE["dilated, flipped"], {"halo": 0, "block_m": 64, "block_n": 32, "warps": 4}),
     ],
 )
@@ -352,7 +354,7 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 @pytest.mark.parametrize("shape", [UPRIGHT, TRANSPOSED | {"block_m": 128}, LONE | {"block_n": 128}], ids="123")
 @pytest.mark.parametrize(("x_type", "w_type"), [(E4M3, E4M3), (E4M3, E5M2), (E5M2, E4M3)], ids=str)
-@pytest.mark.parametrize(("channels", "knobs"), [(48, {"halo": 0}), (128, {"halo": 1}), (400, {"halo": 1, "parts": 2})])
+@pytest.mark.parametrize(("channels", "knobs"), [(32, {"halo": 0}), (128, {"halo": 1}), (400, {"halo": 1, "parts": 2})])
 def test_the_fp8_instructions(handle, channels, knobs, x_type, w_type, shape):
     """Small whole numbers are summed exactly. The second layer has a resident filter, and the first no promotion."""
     x, w = (torch.randint(-2, 3, s).double() for s in ([40, channels, 29, 31], [96, channels, 3, 3]))

@@ -131,6 +131,26 @@ def test_other_sizes_compile_nothing_under_a_kernel_cache(compiler_process, titl
     assert len(set(compiler_process.submit(_build_other_sizes, title).result())) == 1
 
 
+def _fp8_plans(compute_types):
+    cache, names = cudnn.create_kernel_cache(), []
+    for compute_type in compute_types:
+        g = cudnn.pygraph(compute_data_type=cudnn.data_type[compute_type], kernel_cache=cache, device_property=_h100())
+        a, b = (
+            g.tensor(dim=[1, 2048, 2048], stride=[2048**2, *strides], data_type=cudnn.data_type.FP8_E4M3)
+            for strides in ([2048, 1], [1, 2048])
+        )
+        g.matmul(a, b).set_output(True).set_data_type(cudnn.data_type.BFLOAT16)
+        g.build(A)
+        names.append(g.get_plan_name_at_index(0))
+    return names
+
+
+def test_a_kernel_cache_does_not_pass_the_fp8_instructions_on(compiler_process):
+    fast, exact = compiler_process.submit(_fp8_plans, ["FAST_FLOAT_FOR_FP8", "FLOAT"]).result()
+    assert "fp8=1" in fast
+    assert "fp8=1" not in exact
+
+
 def test_a_filled_cache_takes_no_other(handle):
     cache = cudnn.create_kernel_cache()
     Linear(kernel_cache=cache).check()

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from ...engine.cost import memory_microseconds
+from ...engine.cost import longer, memory_microseconds
 from ...gemm.copies import repack_microseconds
-from ...gemm.hopper.cost import instruction_cycles, longer, with_memory
+from ...gemm.hopper.cost import LINE_BYTES, instruction_cycles, with_memory
 from ...hopper.pieces import busiest_share
 from ...ir.size import cdiv
 from ..split_k import split_bytes
@@ -16,29 +16,37 @@ _CACHED_BYTES = 24 << 20  # of x and dy, which programs may then read at differe
 class Rates(NamedTuple):
     """The cost model's constants, which `python -m benchmarks.rates fit` works out from an H100's timings."""
 
-    multiplying: float = 1.0
+    multiplying: float = 0.974
     """The time of its wgmmas, whose operands are both transposed, over that of the fprop kernel's."""
-    lone_warpgroup: float = 1.1
+    lone_warpgroup: float = 0.857
     """How much longer they take if only four warps issue them."""
-    loaded_bytes: float = 60
-    """Bytes per cycle that one SM loads from the cache."""
-    step: float = 15
+    line: float = 0.798
+    """Cycles for each line of memory that TMA loads, or for a part of one."""
+    unaligned: float = 1.57
+    """How much longer that takes where pixels do not start on lines."""
+    strided: float = 2.16
+    """And where x has a stride."""
+    shifted: float = 1.67
+    """And where taps move x's boxes into the padding."""
+    unshared_bytes: float = 43.9
+    """Bytes of x per cycle and SM that the cache delivers to neighbouring taps, which all share one load of dy."""
+    step: float = 192
     """Cycles that any step of the main loop takes."""
-    piece: float = 1000
+    piece: float = 64.4
     """Cycles to start and to end a tile, or a piece of one."""
-    per_partial: float = 12
+    per_partial: float = 69.2
     """Cycles for each sum that a thread stores as a split's partial."""
-    per_result: float = 16
+    per_result: float = 22.4
     """Cycles for each sum that a thread passes through the epilogue."""
-    exchange: float = 2000
+    exchange: float = 2310
     """Cycles until a piece's sums have reached the program that finishes its tile."""
-    per_exchanged: float = 8
+    per_exchanged: float = 25.8
     """Cycles for each sum of a piece that a thread sends or adds."""
     rereading: float = 2
     """How often x and dy come from memory, where they exceed the cache and the programs are out of step."""
-    reducing_microseconds: float = 2
+    reducing_microseconds: float = 0.521
     """For the launch that adds the partials, whatever their size."""
-    reducing_share: float = 0.8
+    reducing_share: float = 0.825
     """The time to read partials from the cache, over that from memory."""
 
 
@@ -70,4 +78,16 @@ def _step_cycles(plan: KernelPlan) -> float:
     loaded = (G.pipeline.x_rows * G.block_n + G.block_pixels * G.block_m) * OPERAND_BYTES
     wgmma = instruction_cycles(G.block_m, G.block_n, G.block_pixels * OPERAND_BYTES, OPERAND_BYTES, loaded / taps)
     multiplying = taps * wgmma * RATES.multiplying * (RATES.lone_warpgroup if G.warps == 4 else 1)
-    return RATES.step + longer(multiplying, loaded / RATES.loaded_bytes)
+    x_cycles = G.pipeline.x_rows * _pixel_cycles(G.block_n, G.group_channels)
+    x_cycles *= RATES.shifted if any(axis.padding for axis in plan.axes) else 1
+    x_cycles *= RATES.strided if any(axis.stride > 1 for axis in plan.axes) else 1
+    loading = x_cycles + G.block_pixels * _pixel_cycles(G.block_m, G.K)
+    if G.h.taps * G.w.taps > 1:
+        loading = max(loading, G.pipeline.x_rows * G.block_n * OPERAND_BYTES / RATES.unshared_bytes)
+    return RATES.step + longer(multiplying, loading)
+
+
+def _pixel_cycles(block: int, channels: int) -> float:
+    """To load one pixel of a tile that takes a block of a tensor's channels."""
+    lines = cdiv(block * OPERAND_BYTES, LINE_BYTES)
+    return lines * RATES.line * (RATES.unaligned if channels * OPERAND_BYTES % LINE_BYTES else 1)

@@ -68,7 +68,6 @@ TILES: tuple[Config, ...] = (
     Config(128, 256, consumers=1, warps=8),
     Config(128, 256, consumers=1, warps=8, transposed=1),
     Config(128, 128, consumers=1, warps=8),
-    Config(64, 64, consumers=2, warps=4),
     Config(64, 64, consumers=1, warps=4),
     Config(64, 32, consumers=1, warps=4),
     Config(64, 16, consumers=1, warps=4),

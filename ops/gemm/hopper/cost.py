@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ...engine.cost import memory_microseconds
+from ...engine.cost import longer, memory_microseconds
 from ...hopper.budgets import CONSUMER_REGISTERS, MIN_STAGES
-from ...hopper.pieces import busiest_share
+from ...hopper.pieces import Share, busiest_share
 from ...ir.buckets import typical_batches
 from ...ir.operation import Operation
 from ...ir.pointwise import Pointwise
@@ -22,76 +22,107 @@ from .tiling import axis_at, mean_taps, schedule_of
 
 _OTHER_REGISTERS = 36  # of a consumer, beside its sums and vectors
 _LONE_VECTOR = 1.15
+LINE_BYTES = 128
+_CACHED_BYTES = 24 << 20
+_DRIFTING_TILES = 40
 _FEW_WAVES = 6  # up to which the schedule is worked out, since its unevenness then counts
 
 
 class Rates(NamedTuple):
     """The cost model's constants, which `python -m benchmarks.rates fit` works out from an H100's timings."""
 
-    product_bytes: float = 4700
+    product_bytes: float = 4980
     """Rows x columns x bytes of depth that wgmma multiplies per cycle."""
-    shared_bytes: float = 310
+    shared_bytes: float = 368
     """Bytes per cycle that shared memory moves."""
-    box_bytes: float = 438
+    box_bytes: float = 2740
     """Bytes per cycle that TMA loads."""
-    box_row: float = 1.24
-    """Cycles per row of a box of x, or per line of memory in an interleaved one."""
-    vector_row: float = 1.4
+    box_row: float = 0.973
+    """Cycles per row of a box of x."""
+    interleaved_line: float = 1.89
+    """Cycles per line of memory in an interleaved box."""
+    vector_row: float = 1.82
     """Cycles per vector of NCHW_VECT_C, where they are not interleaved."""
-    filter_row: float = 1.15
+    filter_row: float = 0.671
     """Cycles per row of a box of w."""
     ragged_row: float = 4.1
     """Further cycles for a row that the tensor ends in the middle of."""
-    step: float = 14.6
+    step: float = 12.5
     """Cycles that any step of the main loop takes."""
-    thin_step: float = 10.2
+    thin_step: float = 3.77
     """Further cycles for a step of a single wgmma per 32 bytes of depth, which hides less of that."""
-    shallow: float = 1.15
+    per_instruction: float = 4.27
+    """Further cycles for each wgmma, which narrow ones have more of."""
+    lone_warpgroup: float = 0.874
+    """How much longer wgmmas take if only four warps issue them at a time."""
+    shallow: float = 1.18
     """How much longer a step takes where a prologue has too few stages of x."""
-    latency: float = 1410
+    latency: float = 1400
     """Cycles from a stage's release until it is full again. The other stages' steps hide them."""
-    cache_bytes: float = 56.1
+    cache_bytes: float = 34.6
     """Bytes per cycle and SM that the cache delivers, where all the SMs load at once."""
-    epilogue: float = 803
+    shared_load: float = 0.575
+    """What is left of that cost for a load which many SMs make at once."""
+    epilogue: float = 397
     """Cycles that any tile's epilogue takes."""
-    input_latency: float = 1890
+    input_latency: float = 1150
     """Further cycles where the consumers share a buffer, for its input to arrive and its output to leave."""
-    per_sum: float = 3.42
+    per_sum: float = 2.87
     """Cycles for each accumulator element that a thread holds."""
-    per_operation: float = 0.782
+    per_operation: float = 0.656
     """Cycles per accumulator element, for each operation of the epilogue."""
-    per_exchanged_column: float = 7.36
+    eight_warps: float = 1.06
+    """How much longer each element takes where two warps of a consumer share a scheduler."""
+    per_exchanged_column: float = 7.69
     """Cycles for each filter of a tile and each reduction, where the pixels lie across the threads."""
-    per_unstaged_tensor: float = 125
+    per_unstaged_tensor: float = 49.3
     """Cycles per accumulator element, for each full-size tensor that goes through pointers."""
-    per_scattered_byte: float = 2.81
+    per_scattered_byte: float = 2.17
     """Cycles per accumulator element, for each 8-bit tensor that a transposed tile stages."""
-    per_spilled_register: float = 0.161
+    per_stored_line: float = 0.297
+    """Cycles for each line of memory that a staged tensor of NCHW_VECT_C touches."""
+    per_spilled_register: float = 0.0857
     """Cycles per accumulator element, for each register that the sums and the per-channel vectors need and lack."""
-    per_plane_vector: float = 30
+    per_plane_vector: float = 35.8
     """Cycles for each vector of a plane that a thread moves."""
-    per_plane_row: float = 500
+    per_plane_row: float = 712
     """Cycles for each row of a plane's box, shared among that row's pixels."""
-    exchange: float = 2000
+    exchange: float = 2190
     """Cycles until a piece's sums have reached the program that finishes its tile."""
-    per_exchanged: float = 8
+    per_exchanged: float = 24.7
     """Cycles for every 256 sums of a piece that a program sends or adds."""
-    promotion: float = 150
+    promotion: float = 352
     """Cycles for which the tensor cores stand still when FP8's sums are promoted."""
-    per_promoted: float = 2
+    per_promoted: float = 2.03
     """Further cycles for every 256 sums."""
     prologue_step: float = 280
     """Cycles for the prologue's barriers and fence. They are hidden where one load of x serves several steps."""
-    per_element: float = 10
+    per_element: float = 9.29
     """Cycles for each element that one prologue thread computes."""
-    per_prologue_operation: float = 3.5
+    per_prologue_operation: float = 3.24
     """Further cycles per such element, for each operation of the prologue."""
     byte_share: float = 0.55
     """Of that time, what an int8 element takes."""
-    second_warpgroup: float = 0.85
+    second_warpgroup: float = 1.01
     """And what is left of it with twice the warps. Shared memory's bandwidth keeps it from halving."""
-    launch_microseconds: float = 0.9
-    overlap: float = 0.38
+    with_parts: float = 1.01
+    """How much longer a kernel takes for being able to cut its sums."""
+    rereading: float = 0.262
+    """The share of their loads that come from memory, where large operands are read by pieces that are out of step."""
+    split_line: float = 0.0865
+    """The share of a result's bytes that move again, where two tiles of filters meet within a line of memory."""
+    staged_input: float = 0.151
+    """The share by which a staged input's bytes count more, since only one tile of it is on its way at a time."""
+    drift: float = 0.0331
+    """The share of memory's time that is lost once the programs have drifted apart, over some tens of tiles."""
+    traffic_share: float = 0.834
+    """Of the bytes that move, those that the cache does not spare memory."""
+    exposed_loop: float = 0.266
+    """The share of one tile's main loop during which memory is idle, as the kernel starts and ends."""
+    exposed_epilogue: float = 0.0925
+    """And that of its epilogue."""
+    launch_microseconds: float = 2.09
+    overlap: float = 0.438
     """The share of the shorter of computing and moving that the longer does not hide."""
 
 
@@ -107,10 +138,22 @@ def instruction_cycles(rows: int, columns: int, depth_bytes: int, size: int, wri
     return longer(volume / RATES.product_bytes, (volume * (1 / 64 + 1 / width) + written) / RATES.shared_bytes)
 
 
-def with_memory(cycles: float, traffic: int, device: Device) -> float:
+def with_memory(cycles: float, traffic: float, device: Device) -> float:
     """Microseconds for a launch that computes for this many cycles, and moves this many bytes."""
-    busy, moving = cycles / device.cycles_per_microsecond, memory_microseconds(traffic, device)
+    busy, moving = cycles / device.cycles_per_microsecond, RATES.traffic_share * memory_microseconds(traffic, device)
     return RATES.launch_microseconds + max(busy, moving) + RATES.overlap * min(busy, moving)
+
+
+class _Busiest(NamedTuple):
+    """The work of the program that ends last."""
+
+    tiles: int
+    """Those whose epilogues it runs."""
+    taps: float
+    """Of all its tiles and pieces."""
+    exchange_cycles: float = 0
+    stray_taps: float = 0
+    """Those of its pieces that no neighbour loads at the same time."""
 
 
 def microseconds(plan: KernelPlan) -> list[float]:
@@ -122,41 +165,54 @@ def microseconds(plan: KernelPlan) -> list[float]:
     largest = largest_batch_of(*(axis.outputs for axis in tile.axes))
     steps, epilogue = plan.shared.pipeline.column_taps * tile.channel_steps, _epilogue_cycles(plan)
     per_tap, bytes_per_tap = steps * _step_cycles(plan), steps * sum(_step_bytes(plan))
+    sharers = (tile.filter_tiles, max(1, plan.programs / tile.filter_tiles))  # of a load of x, and of one of w
+    cached_per_tap = steps * sum(
+        size * (RATES.shared_load + (1 - RATES.shared_load) / count)
+        for size, count in zip(_step_bytes(plan), sharers, strict=True)
+    )
     copying_x = repack_microseconds(plan.x_source, plan.paths.x.tensor, device)
     copying_w = 0 if problem.w_is_weights else repack_microseconds(problem.w, plan.paths.w.tensor, device)
     found = []
     for batch in typical_batches(largest):
         axes = tuple(axis_at(axis, batch) for axis in tile.walked_axes)
-        if plan.config.parts > 1:
-            waves, taps, exchanging = _busiest_in_pieces(plan, axes)
-        else:
-            (waves, taps), exchanging = _busiest_program(axes, tile.filter_tiles, plan.programs), 0
-        cycles = taps * per_tap + waves * epilogue
+        busiest = _in_pieces(plan, axes) if plan.config.parts > 1 else _whole(axes, tile.filter_tiles, plan.programs)
+        looping = busiest.taps * per_tap
+        cycles = looping + busiest.tiles * epilogue
         if plan.config.consumers == 2:
-            in_turns = (waves - 1) * epilogue if plan.shared.buffers.one_for_both_consumers else 0
-            cycles = max(taps * per_tap, (cycles - epilogue) / 2, in_turns) + epilogue
-        loaded = tile.filter_tiles * math.prod(axis.tiles * mean_taps(axis) for axis in axes) * bytes_per_tap
+            in_turns = (busiest.tiles - 1) * epilogue if plan.shared.buffers.one_for_both_consumers else 0
+            cycles = max(looping, (cycles - epilogue) / 2, in_turns) + epilogue
+        loaded = tile.filter_tiles * math.prod(axis.tiles * mean_taps(axis) for axis in axes) * cached_per_tap
         cycles = longer(cycles, loaded / (RATES.cache_bytes * device.multiprocessors))
-        running = with_memory(cycles, _traffic(plan, batch), device) + exchanging / device.cycles_per_microsecond
+        traffic = _traffic(plan, batch)
+        if traffic > _CACHED_BYTES:
+            traffic += RATES.rereading * busiest.stray_taps * bytes_per_tap * plan.programs
+        traffic *= 1 + RATES.drift * min(1, busiest.tiles / _DRIFTING_TILES)
+        exposed = RATES.exposed_loop * looping / busiest.tiles + RATES.exposed_epilogue * epilogue
+        running = with_memory(max(0, cycles - exposed), traffic, device)
+        running += (exposed + busiest.exchange_cycles) / device.cycles_per_microsecond
+        running *= RATES.with_parts if plan.config.parts > 1 else 1
         found.append(copying_x * batch / largest + copying_w + running)
     return found
 
 
-def _traffic(plan: KernelPlan, batch: int) -> int:
+def _traffic(plan: KernelPlan, batch: int) -> float:
     """The group's bytes, less those of x that a stride steps over. Memory moves NCHW_VECT_C's vectors in pairs."""
     *outer, columns = plan.tile.axes
     read = math.prod(min(1, axis.taps / axis.stride) for axis in (outer if plan.paths.x.lanes else (*outer, columns)))
-    x, traffic = plan.paths.x.tensor, estimate_at(plan.group.traffic, batch)
+    x, traffic = plan.paths.x.tensor, float(estimate_at(plan.group.traffic, batch))
+    for view in plan.paths.epilogue.staged_outputs:
+        pixel_bytes = plan.problem.filters * view.tensor.data_type.size
+        if plan.tile.filter_tiles > 1 and pixel_bytes % LINE_BYTES and not view.lanes:
+            split_lines = (plan.tile.filter_tiles - 1) * LINE_BYTES / pixel_bytes
+            traffic += RATES.split_line * split_lines * estimate_at(view.tensor.nbytes, batch)
+    traffic += RATES.staged_input * sum(
+        estimate_at(view.tensor.nbytes, batch) for view in plan.paths.epilogue.staged_inputs
+    )
     if plan.paths.copies_x:
         return traffic
     if x.vector_count > 1 and columns.box == 1:  # and a box of one column uses half of each pair
         read *= _LONE_VECTOR
     return traffic - int((1 - read) * estimate_at(x.packed_element_count, batch) * x.data_type.size)
-
-
-def longer(a: float, b: float) -> float:
-    """Two things at once take a little more than the longer of them."""
-    return (a**4 + b**4) ** 0.25
 
 
 def _step_bytes(plan: KernelPlan) -> tuple[float, int]:
@@ -175,10 +231,13 @@ def _step_cycles(plan: KernelPlan) -> float:
     shape = (config.block_n, config.block_m) if config.transposed else (config.block_m, config.block_n)
     filters = 0 if plan.shared.pipeline.resident_steps else config.block_n  # that a step loads
     multiplying = instruction_cycles(*shape, step_bytes, size, x_bytes + w_bytes)
+    multiplying *= RATES.lone_warpgroup if config.warps == 4 else 1
+    multiplying += RATES.per_instruction * (shape[0] // 64) * cdiv(shape[1], 128 * size) * (step_bytes // 32)
     rows = pixels * plan.tile.block_c / (plan.paths.x.lanes or plan.tile.block_c)
+    per_row = RATES.vector_row if plan.paths.x.lanes else RATES.box_row
     if plan.x_vectors.units:
         rows = _lines(plan) * x_bytes / plan.tile.axes[-1].box / (plan.paths.x.lanes * size)
-    per_row = RATES.vector_row if plan.paths.x.lanes and not plan.x_vectors.units else RATES.box_row
+        per_row = RATES.interleaved_line
     loading = rows * per_row + x_bytes / RATES.box_bytes + filters * RATES.filter_row
     if plan.problem.group_channels % plan.tile.block_c:
         loading += (rows * (not plan.paths.x.lanes) + filters) * RATES.ragged_row / plan.tile.channel_steps
@@ -226,9 +285,13 @@ def _epilogue_cycles(plan: KernelPlan) -> float:
         per_sum += (1 + bool(paths.input_plane)) * (
             RATES.per_plane_vector / plan.plane_vector + RATES.per_plane_row / plan.tile.axes[-1].box
         )
+    per_sum *= RATES.eight_warps if config.warps == 8 else 1
     exchanged = 0 if config.transposed else len(plan.group.reductions) * config.block_n
     buffers = plan.shared.buffers
     waiting = RATES.input_latency if buffers.reuses_input and buffers.one_for_both_consumers else 0
+    width = plan.tile.axes[-1].box
+    vectors = sum(config.block_n / view.lanes for view in (*paths.staged_inputs, *paths.staged_outputs) if view.lanes)
+    waiting += vectors * config.block_m / min(width, 4) * RATES.per_stored_line
     return RATES.epilogue + waiting + config.accumulator_registers * per_sum + exchanged * RATES.per_exchanged_column
 
 
@@ -241,24 +304,35 @@ def _spilled_registers(plan: KernelPlan) -> int:
     return max(0, config.accumulator_registers + vectors + _OTHER_REGISTERS - CONSUMER_REGISTERS[plan.warpgroups])
 
 
-def _busiest_in_pieces(plan: KernelPlan, axes: tuple[ConvAxis, ...]) -> tuple[int, float, float]:
-    """The epilogues of the program with the most work, the sum of its taps, and the cycles that pieces add."""
+def is_cut(plan: KernelPlan) -> bool:
+    """Whether the schedule makes use of the plan's parts, at any typical batch."""
+    batches = typical_batches(largest_batch_of(*(axis.outputs for axis in plan.tile.axes)))
+    return any(_share(plan, [axis_at(axis, batch) for axis in plan.tile.walked_axes]).helpers for batch in batches)
+
+
+def _share(plan: KernelPlan, axes: Sequence[ConvAxis]) -> Share:
+    tiles, taps = plan.tile.filter_tiles * math.prod(axis.tiles for axis in axes), math.prod(map(mean_taps, axes))
+    return busiest_share(tiles, plan.programs, plan.config.parts, plan.exchange_taps / max(taps, 1))
+
+
+def _in_pieces(plan: KernelPlan, axes: tuple[ConvAxis, ...]) -> _Busiest:
     config, steps = plan.config, plan.tile.channel_steps
-    tiles, tile_taps = plan.tile.filter_tiles * math.prod(axis.tiles for axis in axes), math.prod(map(mean_taps, axes))
-    share = busiest_share(tiles, plan.programs, config.parts, plan.exchange_taps / max(tile_taps, 1))
-    taps = tile_taps * (share.whole + cdiv(share.parts * steps, config.parts) / steps)
+    share, tile_taps = _share(plan, axes), math.prod(map(mean_taps, axes))
+    if not share.helpers:
+        return _whole(axes, plan.tile.filter_tiles, plan.programs)
+    cut_taps = tile_taps * cdiv(share.parts * steps, config.parts) / steps
     dearest_part = math.prod(cdiv(axis.taps, axis.input_dilation) for axis in axes) / config.parts
-    moved = share.helpers + (share.pieces == 1 or config.consumers == 1)  # or the other consumer hides the sending
+    moved = share.helpers + (not share.whole)  # after a whole wave, the pieces have long been sent
     exchanging = RATES.exchange + moved * config.block_m * config.block_n / 256 * RATES.per_exchanged
-    return share.whole + bool(share.parts), max(taps, dearest_part), exchanging if share.helpers else 0
+    taps = max(share.whole * tile_taps + cut_taps, dearest_part)
+    return _Busiest(share.whole + 1, taps, exchanging, cut_taps if share.pieces > 1 else 0)
 
 
 @functools.lru_cache(maxsize=1024)
-def _busiest_program(axes: tuple[ConvAxis, ...], filter_tiles: int, programs: int) -> tuple[int, float]:
-    """The tiles of the program with the most work, and the sum of their taps."""
+def _whole(axes: tuple[ConvAxis, ...], filter_tiles: int, programs: int) -> _Busiest:
     waves = cdiv(filter_tiles * math.prod(axis.tiles for axis in axes), programs)
     if waves > _FEW_WAVES:
-        return waves, waves * math.prod(map(mean_taps, axes))
+        return _Busiest(waves, waves * math.prod(map(mean_taps, axes)))
     schedule = schedule_of(axes, filter_tiles, programs)
     taps = schedule.costs * schedule.repeats
-    return waves, max(sum(map(taps.__getitem__, row)) for row in balance(taps, programs, schedule.overhead))
+    return _Busiest(waves, max(sum(map(taps.__getitem__, row)) for row in balance(taps, programs, schedule.overhead)))

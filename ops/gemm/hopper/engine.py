@@ -1,5 +1,6 @@
 """The `hopper_conv` engine: which groups the kernel takes, and which of its configs are worth trying."""
 
+import collections
 import contextlib
 import itertools
 import math
@@ -24,6 +25,8 @@ from .plan import KernelPlan, channels_per_step, check_parts, plan_kernel
 
 _OPERAND_TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.INT8, DataType.FLOAT)
 _KEPT = 14
+_MOST_PER_TILE = 3
+_MOST_CUTS_KEPT = 4
 _PARTS = (2, 3, 4, 6, 8, 12, 16)
 _FEWEST_STEPS_TO_CUT = 8
 _MOST_WAVES_TO_CUT = 5
@@ -104,7 +107,7 @@ def in_pieces(plan: KernelPlan) -> Iterator[KernelPlan]:
         cut = replace(plan, config=plan.config._replace(parts=parts))
         with contextlib.suppress(Declined):
             check_parts(cut)
-            if parts > 1:
+            if cost.is_cut(cut):
                 yield cut
 
 
@@ -116,8 +119,21 @@ def _candidate(plan: KernelPlan, microseconds: float) -> Candidate:
     return Candidate(plan.config, microseconds, frozenset(notes), unfused)
 
 
+def _varied(ranked: list[Candidate]) -> list[Candidate]:
+    """Without the many that differ little from a better one. Few have pieces, so some need no workspace."""
+    per_tile, found = collections.Counter[tuple[int, ...]](), list[Candidate]()
+    for candidate in ranked:
+        config = candidate.config
+        tile = (config.block_m, config.block_n, config.consumers)
+        is_one_cut_too_many = config.parts > 1 and sum(kept.config.parts > 1 for kept in found) >= _MOST_CUTS_KEPT
+        if per_tile[tile] < _MOST_PER_TILE and not is_one_cut_too_many:
+            per_tile[tile] += 1
+            found.append(candidate)
+    return found
+
+
 def _best_of(plans: list[KernelPlan]) -> list[Candidate]:
-    """The most promising of these plans and of their best cuts. One has whole tiles, which need no workspace."""
+    """The most promising of these plans and of their best cuts."""
     estimates = [(plan, cost.microseconds(plan)) for plan in plans]
     for plan, whole in sorted(estimates, key=lambda pair: pair[1][-1])[:_MOST_CUT]:
         cuts = [(cut, cost.microseconds(cut)) for cut in in_pieces(plan)]
@@ -125,8 +141,7 @@ def _best_of(plans: list[KernelPlan]) -> list[Candidate]:
         estimates += sorted(cuts, key=lambda pair: sum(pair[1]))[:1]
     kept, times = zip(*estimates, strict=True)
     ranked = sorted(map(_candidate, kept, over_bucket(times)), key=lambda candidate: candidate.microseconds)
-    best_whole = next(candidate for candidate in ranked if candidate.config.parts == 1)
-    return ranked[:_KEPT] if best_whole in ranked[:_KEPT] else [*ranked[: _KEPT - 1], best_whole]
+    return _varied(ranked)[:_KEPT]
 
 
 def candidates(group: Group, device: Device) -> list[Candidate]:

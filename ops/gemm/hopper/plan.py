@@ -31,8 +31,8 @@ _MOST_IDLE = 0.05  # the share of the SMs, or of the wgmmas, that may go to wast
 _FEWEST_BYTES_AHEAD = 64 * 1024  # in x's ring, to hide the latency of memory
 _CACHED_BYTES = 12 << 20  # of w, which the cache keeps while x and the results pass through it
 _CROWDING_BYTES = 64 * 1024  # of a staging buffer, two of which leave a pipeline of three stages
-PROMOTION_INTERVAL = 1024
-"""The most products that the FP8 instructions add up in their own precision."""
+PROMOTION_INTERVAL = 384
+"""The most products that the FP8 instructions add up in their own precision: a halo's three taps of 128 channels."""
 _PROLOGUE_CHUNK_BYTES = 2048  # of a stage, which each of the prologue's warps holds at once
 
 
@@ -328,6 +328,7 @@ def _staging_bytes(config: Config, paths: OperandPaths, buffers: OutputBuffers) 
     input_sizes = [view.tensor.data_type.size for view in paths.epilogue.staged_inputs]
     output_copies = 1 if buffers.one_for_both_consumers else config.consumers
     input_copies = output_copies if buffers.reuses_input else config.consumers
-    per_element = input_copies * sum(input_sizes) + output_copies * sum(output_sizes)
-    elements = config.block_m * config.block_n
-    return elements * per_element - (elements * output_sizes[0] // 2 if buffers.in_halves else 0)
+    per_element: float = input_copies * sum(input_sizes) + output_copies * sum(output_sizes)
+    if buffers.in_halves:
+        per_element -= output_copies * output_sizes[0] / 2
+    return int(config.block_m * config.block_n * per_element)
