@@ -119,7 +119,7 @@ def survey(group: Group, device: Device, fast_fp8: bool = False) -> Survey:
     Choices that use the FP8 instructions are left out, unless the caller or the product's compute type asks for them.
     """
     choices = _ranked_choices(_Question(canonical_form(group), group), device)
-    if not (fast_fp8 or asks_for_fast_fp8(group)):
+    if any(choice.uses_fp8 for choice in choices) and not (fast_fp8 or asks_for_fast_fp8(group)):
         choices = tuple(choice for choice in choices if not choice.uses_fp8)
     return Survey(group, device, choices)
 

@@ -1,4 +1,4 @@
-"""Time random layers' configs on an H100, or fit the cost models to such timings."""
+"""Time random layers' configs on an H100 or an H200, or fit the cost models to such timings."""
 
 import argparse
 import json
@@ -36,9 +36,9 @@ def main() -> None:
     groups = {title: timings.group_of(case, handle) for title, case in cases().items()}
     timings.compile_all(list(groups.values()), handle)
     if output:
-        rows = []
+        rows, target = [], "h200" if "H200" in handle.description.name else "h100"
         for title, group in groups.items():
-            rows.append({"case": title, "us": timings.microseconds(group, handle)})
+            rows.append({"case": title, "target": target, "us": timings.microseconds(group, handle)})
             saving.write(output, rows=rows)
         saving.save(output, rows=rows)
 

@@ -11,22 +11,25 @@ from unittest import mock
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
+from scipy.special import softmax
 
 import tridnn.frontend as fe
 from tridnn.ops.convolution.depthwise import cost as depthwise_cost
 from tridnn.ops.convolution.depthwise import plan as depthwise_plan
 from tridnn.ops.convolution.hopper_wgrad import cost as wgrad_cost
 from tridnn.ops.convolution.hopper_wgrad import plan as wgrad_plan
-from tridnn.ops.gemm.hopper import cost, plan
+from tridnn.ops.gemm.hopper import config, cost, plan
 from tridnn.ops.passes.group import Group
+from tridnn.ops.program.device import Device
 
 from ..report import Row, table_line
 from .layers import cases, is_held_out
 from .timings import FITTED, choices_of, group_of, title
 
-_H100 = fe.Handle.for_target("h100")
 _COMMON_ERROR = 0.7  # the share that is forgiven of an error in all of a layer's configs, which changes no ranking
 _SMALL_ERROR = 0.05  # beyond which an error counts in proportion, and not by its square
+_NEAR_TIE = 0.015  # within which two estimates both have a chance to be chosen
+_REGRET_WEIGHT = 1.5  # of the time that a layer's first choice loses, beside the errors of its estimates
 _STIFFNESS = 0.1  # with which a rate keeps its value, so that one which these layers do not show stays as it is
 
 Estimate = Callable[[], float]
@@ -34,24 +37,24 @@ Estimate = Callable[[], float]
 
 
 class Model(NamedTuple):
-    """One engine's cost model: the module with its `RATES`, and the estimate for a group and some knobs' values."""
+    """One engine's cost model: the module with its `RATES`, and the estimate for a group, some knobs and a GPU."""
 
     module: ModuleType
-    estimate: Callable[[Group, list[int]], Estimate]
+    estimate: Callable[[Group, list[int], Device], Estimate]
 
 
-def _hopper(group: Group, knobs: list[int]) -> Estimate:
-    planned = plan.plan_kernel(group, plan.Config(*knobs), _H100.description)
+def _hopper(group: Group, knobs: list[int], device: Device) -> Estimate:
+    planned = plan.plan_kernel(group, config.Config(*knobs), device)
     return lambda: cost.microseconds(planned)[-1]
 
 
-def _wgrad(group: Group, knobs: list[int]) -> Estimate:
-    planned = wgrad_plan.plan_kernel(group, wgrad_plan.Config(*knobs), _H100.description)
+def _wgrad(group: Group, knobs: list[int], device: Device) -> Estimate:
+    planned = wgrad_plan.plan_kernel(group, wgrad_plan.Config(*knobs), device)
     return functools.partial(wgrad_cost.microseconds, planned)
 
 
-def _depthwise(group: Group, knobs: list[int]) -> Estimate:
-    return functools.partial(depthwise_cost.microseconds, group, depthwise_plan.Config(*knobs), _H100.description)
+def _depthwise(group: Group, knobs: list[int], device: Device) -> Estimate:
+    return functools.partial(depthwise_cost.microseconds, group, depthwise_plan.Config(*knobs), device)
 
 
 _MODELS = (Model(cost, _hopper), Model(wgrad_cost, _wgrad), Model(depthwise_cost, _depthwise))
@@ -65,11 +68,13 @@ def _timed(rows: Sequence[Row], engine: str) -> list[tuple[list[Estimate], NDArr
     """
     known, found = cases(), []
     for row in (row for position, row in enumerate(rows) if not is_held_out(position)):
-        group, estimates = group_of(known[row["case"]], _H100), dict[str, Estimate]()
+        handle, estimates = fe.Handle.for_target(row["target"]), dict[str, Estimate]()
+        group = group_of(known[row["case"]], handle)
         for name in row["us"]:
             if name.split()[0] == engine:
-                estimates[name] = MODELS[engine].estimate(group.for_bucket, list(map(int, name.split()[1:])))
-        for choice in choices_of(group, _H100) if estimates else ():
+                knobs = list(map(int, name.split()[1:]))
+                estimates[name] = MODELS[engine].estimate(group.for_bucket, knobs, handle.description)
+        for choice in choices_of(group, handle) if estimates else ():
             if choice.engine.name not in FITTED and title(choice) in row["us"]:
                 estimates[title(choice)] = functools.partial(float, choice.microseconds)
         if estimates:
@@ -89,9 +94,12 @@ def fitted(rows: Sequence[Row], engine: str) -> Any:
         found = [_STIFFNESS * steps]
         with mock.patch.object(module, "RATES", rates_at(steps)):
             for estimates, measured in layers:
-                error = np.log([estimate() for estimate in estimates]) - measured
+                estimated = np.log([estimate() for estimate in estimates])
+                error = estimated - measured
                 weights = np.exp(2 * (measured.min() - measured))
                 found.append(weights * (error - _COMMON_ERROR * np.average(error, weights=weights)))
+                regret = softmax(-estimated / _NEAR_TIE) @ (measured - measured.min())
+                found.append(np.array([_REGRET_WEIGHT * regret]))
         return np.concatenate(found)
 
     best = least_squares(errors, np.zeros(len(start)), loss="soft_l1", f_scale=_SMALL_ERROR, ftol=1e-3)
@@ -109,7 +117,8 @@ def shares(rows: Sequence[Row]) -> list[float]:
     """For each layer, its best time over that of the first choice. One that was not timed gives way to the next."""
     known, found = cases(), []
     for row in rows:
-        titles = map(title, choices_of(group_of(known[row["case"]], _H100), _H100))
+        handle = fe.Handle.for_target(row["target"])
+        titles = map(title, choices_of(group_of(known[row["case"]], handle), handle))
         found.append(min(row["us"].values()) / next(row["us"][name] for name in titles if name in row["us"]))
     return found
 

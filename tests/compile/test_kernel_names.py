@@ -121,7 +121,9 @@ def test_every_launch_says_its_method_operation_and_type(engine):
     if not engine.portable and not tritons.installed():
         pytest.skip("the Hopper engines decline")
     build, expected = CASES[engine.name]
-    _, launches = lowered(engine.name, build)
+    config, launches = lowered(engine.name, build)
+    if "hopper_wgrad_f16" in expected and config.splits == 1:  # it finishes its own sums
+        expected = [stem for stem in expected if not stem.startswith("split_k")]
     stems, _, tiles = zip(*(launch.name.rpartition("_") for launch in launches), strict=True)
     assert list(stems) == expected
     assert all(re.fullmatch(r"\d+(x\d+)*", tile) for tile in tiles)

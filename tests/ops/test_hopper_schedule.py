@@ -74,7 +74,7 @@ def test_each_program_keeps_to_the_filters_that_it_has_resident(filters):
     x, w = (torch.empty(s, dtype=torch.int8, device="meta") for s in ([64, 56, 56, 64], [filters, 3, 3, 64]))
     g.input_like(x.permute(0, 3, 1, 2)).conv(g.input_like(w.permute(0, 3, 1, 2)), padding=1).output(torch.int8)
     (launch,) = g.build().config().program.launches
-    constants, schedule = launch.constants["G"], launch.arguments[-1]
+    constants, schedule = launch.constants["G"], launch.arguments[-2]
     assert constants.pipeline.resident_steps == 9
     for tiles in tiles_by_program(schedule):
         assert len({tile % constants.filter_tiles for tile in tiles}) == 1
@@ -84,8 +84,8 @@ def test_each_program_keeps_to_the_filters_that_it_has_resident(filters):
 def test_a_wave_of_a_large_product_is_a_block(rows, columns):
     g = fe.GraphBuilder(fe.Handle.for_target("h100"))
     (g.input([rows, 4096], torch.half) @ g.input([4096, columns], torch.half)).output()
-    (launch,) = g.build().config().program.launches
-    constants, lists = launch.constants["G"], list(tiles_by_program(launch.arguments[-1]))
+    (launch,) = g.build().config(workspace_limit=0).program.launches
+    constants, lists = launch.constants["G"], list(tiles_by_program(launch.arguments[-2]))
     count = math.ceil(rows / constants.block_m) * constants.filter_tiles
     assert sorted(tile for tiles in lists for tile in tiles) == list(range(count))
     boxes, filters = map(set, zip(*(divmod(tiles[0], constants.filter_tiles) for tiles in lists), strict=True))

@@ -13,42 +13,42 @@ from .plan import Config, column_tile_count, constants_of, convolution_of, has_c
 
 
 class Rates(NamedTuple):
-    """The cost model's constants, which `python -m benchmarks.rates fit` works out from an H100's timings."""
+    """The cost model's constants, which `python -m benchmarks.rates fit` works out from saved timings."""
 
-    instructions: float = 161
+    instructions: float = 148
     """Threads' instructions that an SM issues per cycle."""
-    per_load: float = 5.65
+    per_load: float = 4.74
     """Instructions of a thread for each load or store."""
-    per_step: float = 32.2
+    per_step: float = 32.1
     """And for any step."""
-    widening: float = 2.68
+    widening: float = 3.12
     """Instructions for each element that is loaded."""
     widening_bytes: float = 3
     """The same for 8-bit ones."""
     line_bytes: float = 96
     """Bytes per cycle that an SM loads, if each warp's are adjacent."""
-    latency: float = 937
+    latency: float = 1050
     """Cycles until a load arrives."""
-    first_visit: float = 2.85
+    first_visit: float = 2.86
     """Cycles to fetch an instruction."""
-    start: float = 0.573
+    start: float = 0.481
     """Steps that a program loses to loading the filter."""
-    wgrad_end: float = 2.59
+    wgrad_end: float = 1.7
     """Steps that it loses to adding up and storing the filter's gradient."""
     wide_bytes: float = 1.15
     """How much longer 8-bit tiles of over 64 channels take, whose warps share no lines."""
-    short_run: float = 4.87
+    short_run: float = 5.15
     """Bytes of bandwidth that are lost for each run of adjacent ones."""
-    reloading: float = 0.0508
+    reloading: float = 0.0739
     """The share of memory's time that each further load of an element adds."""
-    wgrad_beside: float = 0.0463
+    wgrad_beside: float = 0.064
     """The share that a wgrad adds for each further column of a thread."""
-    last_wave: float = 0.0595
+    last_wave: float = 0.0665
     """The share of a last wave's idle time that memory cannot make up for."""
-    finishing: float = 2.65
+    finishing: float = 3.44
     """The time of the launch that adds a wgrad's partials, over its common estimate."""
-    launch_microseconds: float = 0.3
-    overlap: float = 0.17
+    launch_microseconds: float = 0.192
+    overlap: float = 0.145
     """The share of the shorter of computing and moving that the longer does not hide."""
 
 

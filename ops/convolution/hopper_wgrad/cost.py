@@ -14,39 +14,39 @@ _CACHED_BYTES = 24 << 20  # of x and dy, which programs may then read at differe
 
 
 class Rates(NamedTuple):
-    """The cost model's constants, which `python -m benchmarks.rates fit` works out from an H100's timings."""
+    """The cost model's constants, which `python -m benchmarks.rates fit` works out from saved timings."""
 
-    multiplying: float = 0.974
+    multiplying: float = 1.02
     """The time of its wgmmas, whose operands are both transposed, over that of the fprop kernel's."""
-    lone_warpgroup: float = 0.857
+    lone_warpgroup: float = 0.802
     """How much longer they take if only four warps issue them."""
-    line: float = 0.798
+    line: float = 0.802
     """Cycles for each line of memory that TMA loads, or for a part of one."""
-    unaligned: float = 1.57
+    unaligned: float = 1.37
     """How much longer that takes where pixels do not start on lines."""
-    strided: float = 2.16
+    strided: float = 1.72
     """And where x has a stride."""
-    shifted: float = 1.67
+    shifted: float = 2.18
     """And where taps move x's boxes into the padding."""
-    unshared_bytes: float = 43.9
+    unshared_bytes: float = 44.8
     """Bytes of x per cycle and SM that the cache delivers to neighbouring taps, which all share one load of dy."""
-    step: float = 192
+    step: float = 179
     """Cycles that any step of the main loop takes."""
-    piece: float = 64.4
+    piece: float = 53.4
     """Cycles to start and to end a tile, or a piece of one."""
-    per_partial: float = 69.2
+    per_partial: float = 67.5
     """Cycles for each sum that a thread stores as a split's partial."""
-    per_result: float = 22.4
+    per_result: float = 21.9
     """Cycles for each sum that a thread passes through the epilogue."""
-    exchange: float = 2310
+    exchange: float = 2350
     """Cycles until a piece's sums have reached the program that finishes its tile."""
-    per_exchanged: float = 25.8
+    per_exchanged: float = 25.3
     """Cycles for each sum of a piece that a thread sends or adds."""
-    rereading: float = 2
+    rereading: float = 2.14
     """How often x and dy come from memory, where they exceed the cache and the programs are out of step."""
-    reducing_microseconds: float = 0.521
+    reducing_microseconds: float = 0.467
     """For the launch that adds the partials, whatever their size."""
-    reducing_share: float = 0.825
+    reducing_share: float = 0.831
     """The time to read partials from the cache, over that from memory."""
 
 

@@ -17,6 +17,7 @@ from ...program.device import Device
 from ...program.schedule import balance
 from ..copies import repack_microseconds
 from ..problem import ConvAxis
+from .paths import full_size, has_pixels_adjacent
 from .plan import KernelPlan
 from .tiling import axis_at, mean_taps, schedule_of
 
@@ -24,80 +25,84 @@ _OTHER_REGISTERS = 36  # of a consumer, beside its sums and vectors
 _LONE_VECTOR = 1.15
 LINE_BYTES = 128
 _CACHED_BYTES = 24 << 20
-_DRIFTING_TILES = 40
+_DRIFTING_BYTES = 400 << 20
 _FEW_WAVES = 6  # up to which the schedule is worked out, since its unevenness then counts
 
 
 class Rates(NamedTuple):
-    """The cost model's constants, which `python -m benchmarks.rates fit` works out from an H100's timings."""
+    """The cost model's constants, which `python -m benchmarks.rates fit` works out from saved timings."""
 
-    product_bytes: float = 4980
+    product_bytes: float = 5160
     """Rows x columns x bytes of depth that wgmma multiplies per cycle."""
-    shared_bytes: float = 368
+    shared_bytes: float = 390
     """Bytes per cycle that shared memory moves."""
-    box_bytes: float = 2740
+    box_bytes: float = 4590
     """Bytes per cycle that TMA loads."""
-    box_row: float = 0.973
+    box_row: float = 1.1
     """Cycles per row of a box of x."""
-    interleaved_line: float = 1.89
+    interleaved_line: float = 2.04
     """Cycles per line of memory in an interleaved box."""
-    vector_row: float = 1.82
+    vector_row: float = 1.99
     """Cycles per vector of NCHW_VECT_C, where they are not interleaved."""
-    filter_row: float = 0.671
+    filter_row: float = 0.586
     """Cycles per row of a box of w."""
+    missing_row: float = 3.82
+    """Further cycles for one that lies past the last filter."""
     ragged_row: float = 4.1
     """Further cycles for a row that the tensor ends in the middle of."""
-    step: float = 12.5
+    step: float = 7.67
     """Cycles that any step of the main loop takes."""
-    thin_step: float = 3.77
+    thin_step: float = 3.63
     """Further cycles for a step of a single wgmma per 32 bytes of depth, which hides less of that."""
-    per_instruction: float = 4.27
+    per_instruction: float = 5.49
     """Further cycles for each wgmma, which narrow ones have more of."""
-    lone_warpgroup: float = 0.874
+    lone_warpgroup: float = 0.881
     """How much longer wgmmas take if only four warps issue them at a time."""
     shallow: float = 1.18
     """How much longer a step takes where a prologue has too few stages of x."""
-    latency: float = 1400
+    latency: float = 1390
     """Cycles from a stage's release until it is full again. The other stages' steps hide them."""
-    cache_bytes: float = 34.6
+    cache_bytes: float = 46.7
     """Bytes per cycle and SM that the cache delivers, where all the SMs load at once."""
-    shared_load: float = 0.575
+    shared_load: float = 0.705
     """What is left of that cost for a load which many SMs make at once."""
-    epilogue: float = 397
+    epilogue: float = 484
     """Cycles that any tile's epilogue takes."""
-    input_latency: float = 1150
+    input_latency: float = 921
     """Further cycles where the consumers share a buffer, for its input to arrive and its output to leave."""
-    per_sum: float = 2.87
+    per_sum: float = 1.51
     """Cycles for each accumulator element that a thread holds."""
-    per_operation: float = 0.656
+    per_operation: float = 0.53
     """Cycles per accumulator element, for each operation of the epilogue."""
     eight_warps: float = 1.06
     """How much longer each element takes where two warps of a consumer share a scheduler."""
-    per_exchanged_column: float = 7.69
+    per_exchanged_column: float = 7.24
     """Cycles for each filter of a tile and each reduction, where the pixels lie across the threads."""
-    per_unstaged_tensor: float = 49.3
+    per_unstaged_tensor: float = 49.2
     """Cycles per accumulator element, for each full-size tensor that goes through pointers."""
-    per_scattered_byte: float = 2.17
+    per_unstaged_plane: float = 8.6
+    """The same where the results have their pixels adjacent, as a warp's threads do."""
+    per_scattered_byte: float = 2.51
     """Cycles per accumulator element, for each 8-bit tensor that a transposed tile stages."""
-    per_stored_line: float = 0.297
+    per_stored_line: float = 0.14
     """Cycles for each line of memory that a staged tensor of NCHW_VECT_C touches."""
-    per_spilled_register: float = 0.0857
+    per_spilled_register: float = 0.0986
     """Cycles per accumulator element, for each register that the sums and the per-channel vectors need and lack."""
-    per_plane_vector: float = 35.8
+    per_plane_vector: float = 39.5
     """Cycles for each vector of a plane that a thread moves."""
-    per_plane_row: float = 712
+    per_plane_row: float = 51.8
     """Cycles for each row of a plane's box, shared among that row's pixels."""
-    exchange: float = 2190
+    exchange: float = 2460
     """Cycles until a piece's sums have reached the program that finishes its tile."""
-    per_exchanged: float = 24.7
+    per_exchanged: float = 21.3
     """Cycles for every 256 sums of a piece that a program sends or adds."""
-    promotion: float = 352
+    promotion: float = 198
     """Cycles for which the tensor cores stand still when FP8's sums are promoted."""
-    per_promoted: float = 2.03
+    per_promoted: float = 8.21
     """Further cycles for every 256 sums."""
-    prologue_step: float = 280
+    prologue_step: float = 306
     """Cycles for the prologue's barriers and fence. They are hidden where one load of x serves several steps."""
-    per_element: float = 9.29
+    per_element: float = 11.4
     """Cycles for each element that one prologue thread computes."""
     per_prologue_operation: float = 3.24
     """Further cycles per such element, for each operation of the prologue."""
@@ -105,24 +110,24 @@ class Rates(NamedTuple):
     """Of that time, what an int8 element takes."""
     second_warpgroup: float = 1.01
     """And what is left of it with twice the warps. Shared memory's bandwidth keeps it from halving."""
-    with_parts: float = 1.01
+    with_parts: float = 1.02
     """How much longer a kernel takes for being able to cut its sums."""
-    rereading: float = 0.262
+    rereading: float = 0.245
     """The share of their loads that come from memory, where large operands are read by pieces that are out of step."""
-    split_line: float = 0.0865
+    split_line: float = 0.112
     """The share of a result's bytes that move again, where two tiles of filters meet within a line of memory."""
-    staged_input: float = 0.151
+    staged_input: float = 0.113
     """The share by which a staged input's bytes count more, since only one tile of it is on its way at a time."""
-    drift: float = 0.0331
-    """The share of memory's time that is lost once the programs have drifted apart, over some tens of tiles."""
-    traffic_share: float = 0.834
+    drift: float = 0.53
+    """The further share in a launch so long that its programs drift apart, and scatter memory's reads and writes."""
+    traffic_share: float = 0.809
     """Of the bytes that move, those that the cache does not spare memory."""
-    exposed_loop: float = 0.266
+    exposed_loop: float = 0.242
     """The share of one tile's main loop during which memory is idle, as the kernel starts and ends."""
-    exposed_epilogue: float = 0.0925
+    exposed_epilogue: float = 0.0891
     """And that of its epilogue."""
-    launch_microseconds: float = 2.09
-    overlap: float = 0.438
+    launch_microseconds: float = 2.12
+    overlap: float = 0.525
     """The share of the shorter of computing and moving that the longer does not hide."""
 
 
@@ -186,7 +191,6 @@ def microseconds(plan: KernelPlan) -> list[float]:
         traffic = _traffic(plan, batch)
         if traffic > _CACHED_BYTES:
             traffic += RATES.rereading * busiest.stray_taps * bytes_per_tap * plan.programs
-        traffic *= 1 + RATES.drift * min(1, busiest.tiles / _DRIFTING_TILES)
         exposed = RATES.exposed_loop * looping / busiest.tiles + RATES.exposed_epilogue * epilogue
         running = with_memory(max(0, cycles - exposed), traffic, device)
         running += (exposed + busiest.exchange_cycles) / device.cycles_per_microsecond
@@ -205,9 +209,8 @@ def _traffic(plan: KernelPlan, batch: int) -> float:
         if plan.tile.filter_tiles > 1 and pixel_bytes % LINE_BYTES and not view.lanes:
             split_lines = (plan.tile.filter_tiles - 1) * LINE_BYTES / pixel_bytes
             traffic += RATES.split_line * split_lines * estimate_at(view.tensor.nbytes, batch)
-    traffic += RATES.staged_input * sum(
-        estimate_at(view.tensor.nbytes, batch) for view in plan.paths.epilogue.staged_inputs
-    )
+    staged = sum(estimate_at(view.tensor.nbytes, batch) for view in plan.paths.epilogue.staged_inputs)
+    traffic += staged * (RATES.staged_input + RATES.drift * min(1, traffic / _DRIFTING_BYTES) ** 2)
     if plan.paths.copies_x:
         return traffic
     if x.vector_count > 1 and columns.box == 1:  # and a box of one column uses half of each pair
@@ -239,6 +242,7 @@ def _step_cycles(plan: KernelPlan) -> float:
         rows = _lines(plan) * x_bytes / plan.tile.axes[-1].box / (plan.paths.x.lanes * size)
         per_row = RATES.interleaved_line
     loading = rows * per_row + x_bytes / RATES.box_bytes + filters * RATES.filter_row
+    loading += filters * (1 - plan.problem.filters / (plan.tile.filter_tiles * config.block_n)) * RATES.missing_row
     if plan.problem.group_channels % plan.tile.block_c:
         loading += (rows * (not plan.paths.x.lanes) + filters) * RATES.ragged_row / plan.tile.channel_steps
     if plan.paths.computes_x:
@@ -279,7 +283,9 @@ def _epilogue_cycles(plan: KernelPlan) -> float:
         staged.tensor.data_type.size == 1 for staged in (*paths.staged_inputs, *paths.staged_outputs)
     )
     per_sum = RATES.per_sum + operations * RATES.per_operation
-    per_sum += paths.through_pointers * RATES.per_unstaged_tensor + scattered * RATES.per_scattered_byte
+    has_planes = any(has_pixels_adjacent(tensor, plan.problem) for tensor in full_size(plan.group.stored, plan.group))
+    per_unstaged = RATES.per_unstaged_plane if has_planes else RATES.per_unstaged_tensor
+    per_sum += paths.through_pointers * per_unstaged + scattered * RATES.per_scattered_byte
     per_sum += _spilled_registers(plan) * RATES.per_spilled_register
     if plan.plane_vector:  # a short row of a box uses little of each line of memory that it touches
         per_sum += (1 + bool(paths.input_plane)) * (
