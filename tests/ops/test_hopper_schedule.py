@@ -103,3 +103,10 @@ def test_a_column_s_loads_hold_the_rows_that_each_of_its_taps_reads():
         assert found == {
             tap: [row * rows.stride + tap * rows.dilation for row in range(height)] for tap in range(rows.taps)
         }
+
+
+def test_a_classifier_on_a_float_mean_is_not_left_to_the_portable_kernel():
+    g = fe.GraphBuilder(fe.Handle.for_target("h100"))
+    mean, w = g.input([1, 2048, 1, 1], torch.float), g.input([1000, 2048, 1, 1], torch.half)
+    mean.to(torch.half).conv(w).output()
+    assert g.build().config().engine_names == ("hopper_conv",)

@@ -115,8 +115,9 @@ def _candidate(plan: KernelPlan, microseconds: float) -> Candidate:
     notes = {NumericalNote.TENSOR_CORE}
     if plan.config.fp8:
         notes.add(NumericalNote.REDUCED_PRECISION_REDUCTION)
-    unfused = plan.paths.copies_x and bool(plan.group.prologue_of(plan.problem.x))
-    return Candidate(plan.config, microseconds, frozenset(notes), unfused)
+    prologue = plan.group.prologue_of(plan.problem.x) if plan.paths.copies_x else ()
+    only_narrows = all(step.is_copy and step.x.data_type.size > plan.problem.operand_type.size for step in prologue)
+    return Candidate(plan.config, microseconds, frozenset(notes), unfused=not only_narrows)
 
 
 def _varied(ranked: list[Candidate]) -> list[Candidate]:
