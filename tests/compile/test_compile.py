@@ -232,6 +232,16 @@ def test_a_filter_gradient_without_splits_is_one_launch(compiler_process, knobs)
 
 
 @needs_known_triton
+@pytest.mark.parametrize("block_n", [16, 32])
+def test_a_filter_gradient_whose_three_stages_nearly_fill_shared_memory(compiler_process, block_n):
+    graph, _, _ = convolution(fe.Handle.for_target("h100"), "w", ([16, 32, 28, 28], [256, 32, 1, 1], {}), torch.float16)
+    knobs = {"block_m": 256, "block_n": block_n, "block_pixels": 128, "warps": 8, "splits": 1}
+    binary, G = compiler_process.submit(with_knobs, graph.ops, "hopper_filter_gradient", knobs).result()
+    assert G.pipeline.stages == 3
+    assert binary.shared_bytes <= device.H100.shared_bytes
+
+
+@needs_known_triton
 @pytest.mark.every_triton
 @pytest.mark.parametrize(("K", "steps"), [(384, 0), (4096, 3)])
 def test_hopper_multiplies_two_fp8_types_as_they_are(compiler_process, K, steps):

@@ -21,6 +21,7 @@ from ...program.device import Device
 from ..operations import ConvolutionBackwardFilter
 
 _REARRANGING_BYTES = 32 * 1024  # of shared memory, through which the sums pass to be stored
+_NARROWEST_STRIP = 8  # the columns of one piece of wgmma's accumulator
 OPERAND_BYTES = 2  # wgmma transposes 16-bit operands, and no others
 
 
@@ -124,7 +125,7 @@ def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[in
         raise Declined(f"its tiles do not divide groups of {sizes.group_filters} filters")
     if sizes.groups > 1 and sizes.group_channels * OPERAND_BYTES % 16:
         raise Declined(f"the groups of {problem.x.name} do not start on 16-byte boundaries")
-    pipeline = _pipeline_shape(config, axes, device)
+    pipeline, strip = _shared_memory_plan(config, axes, device)
     constants = Constants(
         kernel_axis(n),
         d,
@@ -144,7 +145,7 @@ def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[in
         splits=config.splits,
         parts=config.parts,
         warps=config.warps,
-        strip=min(config.block_n, _REARRANGING_BYTES // (4 * config.block_m)),
+        strip=strip,
     )
     return KernelPlan(group, config, device, sources, views, axes, constants)
 
@@ -172,8 +173,11 @@ def _operand_views(
     raise Declined("the groups of its operands do not start on 16-byte boundaries")
 
 
-def _pipeline_shape(config: Config, axes: tuple[ConvAxis, ...], device: Device) -> PipelineShape:
-    """As deep as fits. Each stage holds one box of dy and one of x."""
+def _shared_memory_plan(config: Config, axes: tuple[ConvAxis, ...], device: Device) -> tuple[PipelineShape, int]:
+    """The deepest pipeline that fits, and the strip. Each stage holds one box of dy and one of x.
+
+    The strip narrows where the fewest stages would otherwise not fit.
+    """
     if config.halo and axes[2].stride > 1:
         raise Declined("a halo needs a stride of 1")
     (load,) = loads_of(axes, config.halo)
@@ -182,7 +186,10 @@ def _pipeline_shape(config: Config, axes: tuple[ConvAxis, ...], device: Device) 
     if config.halo and config.block_n * OPERAND_BYTES > SWIZZLE_BYTES[-1]:
         raise Declined(f"a halo is at most {SWIZZLE_BYTES[-1] // OPERAND_BYTES} channels wide")
     stage_bytes = (load.pixels * config.block_n + config.block_pixels * config.block_m) * OPERAND_BYTES
-    stages = min(MAX_STAGES, (device.shared_bytes - RESERVED_SHARED_BYTES - _REARRANGING_BYTES) // stage_bytes)
-    if stages < MIN_STAGES:
+    room = device.shared_bytes - RESERVED_SHARED_BYTES
+    rearranging = min(_REARRANGING_BYTES, room - MIN_STAGES * stage_bytes)
+    columns = min(config.block_n, rearranging // (4 * config.block_m))
+    if columns < _NARROWEST_STRIP:
         raise Declined("its tiles leave too little shared memory for the pipeline")
-    return PipelineShape(stages, stages, load.pixels, (load,), len(load.taps))
+    stages = min(MAX_STAGES, (room - rearranging) // stage_bytes)
+    return PipelineShape(stages, stages, load.pixels, (load,), len(load.taps)), 2 ** (columns.bit_length() - 1)
