@@ -7,7 +7,7 @@ import torch
 from .case import Case
 from .fusions import FUSIONS
 from .layers import Bare, Fused, Layer
-from .products import Product
+from .products import BatchedProduct, Product
 
 GROUPS = {
     "fp16": "fp16 core layers",
@@ -21,6 +21,7 @@ GROUPS = {
     "odd": "Odd sizes",
     "hard": "Hard layers from other networks",
     "matmul": "Matmul, against cuBLAS",
+    "batched": "Batched matmul, against cuBLAS",
 }
 
 _CORE = (
@@ -68,6 +69,11 @@ _PRODUCTS = (
     Product(128, 8192, 1024),
     Product(4096, 4096, 4096, torch.float8_e4m3fn),
     Product(4096, 4096, 4096, torch.int8),
+    BatchedProduct(8, 2048, 2048, 2048),
+    BatchedProduct(8, 512, 4096, 1408, transposed=True),
+    BatchedProduct(96, 1024, 64, 1024, transposed=True),
+    BatchedProduct(96, 1024, 1024, 64),
+    BatchedProduct(48, 200, 512, 360),
 )
 
 

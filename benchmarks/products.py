@@ -1,4 +1,4 @@
-"""A linear layer's matmul, bare or with one of a transformer's epilogues. Its peer is cuBLAS, through torch."""
+"""A linear layer's matmul, bare or with a transformer's epilogue, and a batched one. The peer is cuBLAS."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -49,3 +49,19 @@ class Product(Case):
             one = torch.ones((), device="cuda")
             return {"cuBLAS": lambda t: {"y": torch._scaled_mm(t.a, t.b, one, one, out_dtype=torch.bfloat16)}}
         return {"cuBLAS": self.in_torch}
+
+
+class BatchedProduct(Product):
+    """`[B, M, K] @ [B, K, N]` in bf16, as `torch.bmm` takes it. If `transposed`, b is stored as `[B, N, K]`."""
+
+    group = "batched"
+
+    def __init__(self, B: int, M: int, K: int, N: int, transposed: bool = False) -> None:
+        def matrices(rows: int, columns: int) -> torch.Tensor:
+            return like(B, rows, columns, dtype=torch.bfloat16, channels_last=False)
+
+        super().__init__(M, K, N)
+        self.name = f"{B} times {self.name}" + (", transposed" if transposed else "")
+        self.label, self.products = Label(note=self.name), B * M * K * N
+        self.activations = {"a": matrices(M, K), "b": matrices(N, K).mT if transposed else matrices(K, N)}
+        self.outputs = {"y": matrices(M, N)}

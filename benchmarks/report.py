@@ -13,7 +13,7 @@ from .cases import GROUPS, cases_of
 Row = dict[str, Any]
 
 _SIZES = ("N", "C", "H x W", "K", "R x S", "Stride")
-_PEERS = {"bf16": "tridnn fp16", "x32": "cuDNN NHWC", "matmul": "cuBLAS"}
+_PEERS = {"bf16": "tridnn fp16", "x32": "cuDNN NHWC", "matmul": "cuBLAS", "batched": "cuBLAS"}
 
 
 def ratio(row: Row) -> float:

@@ -9,18 +9,20 @@ import tridnn.frontend as fe
 
 from ..case import Case, like
 from ..layers import Bare, Fused, Layer
-from ..products import Epilogue, Product
+from ..products import BatchedProduct, Epilogue, Product
 
 _CHANNELS = (32, 64, 96, 128, 128, 160, 192, 256, 256, 320, 384, 512, 512, 640, 768, 1024, 1280, 2048)
 _DEPTHWISE_CHANNELS = (32, 72, 96, 120, 128, 192, 240, 256, 384, 480, 672, 960)
 _WIDTHS = (384, 512, 768, 1024, 1280, 1536, 2048, 2304, 3072, 4096, 5120)
 _ROWS = (64, 256, 512, 1024, 1536, 2560, 3584, 4096, 6144, 8192, 10240, 12288, 16384, 24576, 49152)
+_BATCHED_SIZES = (32, 64, 128, 128, 200, 256, 384, 512, 576, 1024, 1536, 3072)
 _EPILOGUES: tuple[Epilogue, ...] = ("", "", "bias, GELU", "bias, fp32 residual")
 _KINDS = (
     *("fp16", "product", "int8", "dgrad", "fp16", "product", "x32", "statistics") * 19,
     *("wgrad", "depthwise", "wgrad", "x32", "depthwise", "wgrad", "fp8", "long sum") * 15,
     *("expansion", "large", "expansion", "large wgrad", "large", "depthwise wgrad", "large int8") * 12,
     *("nchw",) * 16,
+    *("batched", "batched", "odd nchw", "small", "strided x32") * 15,
 )
 
 
@@ -48,6 +50,8 @@ def _backbone(kind: str, draw: random.Random) -> Case:
     layer = Layer(N, C, H, draw.choice((1, 1, 2)) * C, 3, draw.choice((1, 1, 2)))
     if kind == "nchw":
         return Fused(kind, layer._replace(N=N // 2, nchw=True, residual=draw.random() < 0.5), torch.float16)
+    if kind == "strided x32":
+        return Fused("x32", layer._replace(stride=2), torch.int8)
     if kind == "large wgrad":
         return Bare("wgrad", layer, "w")
     return Fused("fp16", layer, torch.float16) if kind == "large" else Fused("int8", layer, torch.int8)
@@ -60,9 +64,19 @@ def _drawn(kind: str, draw: random.Random) -> Case:
         return Product(M, K, N, epilogue=draw.choice(_EPILOGUES))
     if kind == "long sum":
         return Product(draw.choice((16, 64, 128, 256, 512, 1024)), 2 * draw.choice(_WIDTHS[4:]), draw.choice(_WIDTHS))
+    if kind == "batched":
+        B, (M, K, N) = draw.choice((4, 16, 64, 128, 256)), draw.choices(_BATCHED_SIZES, k=3)
+        return BatchedProduct(B, M, K, N, transposed=draw.random() < 0.5)
+    if kind == "odd nchw":
+        C, H = draw.choice((64, 96, 160, 192, 256)), draw.choice((14, 18, 22, 26, 30, 36, 44, 56))
+        layer = Layer(draw.choice((16, 64, 128)), C, H, C, 3, nchw=True, residual=draw.random() < 0.6)
+        return Fused("nchw", layer, torch.float16)
+    if kind == "small":
+        N, H, (C, K) = draw.choice((4, 16, 64)), draw.choice((5, 6, 8, 10)), draw.choices(_CHANNELS[4:], k=2)
+        return Fused("fp16", Layer(N, C, H, K, 1, residual=draw.random() < 0.5), torch.float16)
     if kind == "fp8":
         return Product(draw.choice(_ROWS), draw.choice(_WIDTHS), draw.choice(_WIDTHS), torch.float8_e4m3fn)
-    if kind in ("expansion", "large", "large wgrad", "large int8", "depthwise wgrad", "nchw"):
+    if kind in ("expansion", "large", "large wgrad", "large int8", "depthwise wgrad", "nchw", "strided x32"):
         return _backbone(kind, draw)
     N, H = draw.choice((1, 4, 16, 16, 64, 64, 128, 256)), draw.choice((7, 8, 14, 16, 20, 28, 32, 40, 56, 64, 80, 112))
     C, K = draw.choices(_CHANNELS, k=2)

@@ -64,6 +64,8 @@ class ImplicitGemmProblem:
     """Whether w counts c over all the groups and k within one. It is otherwise the other way round."""
     w_is_weights: bool = False
     """Whether callers usually prepare w, so that a copy of it costs nothing."""
+    w_per_image: bool = False
+    """Whether each image has a w of its own, as in a batched matmul. w's axis of taps then counts the images."""
 
     @classmethod
     def of(cls, group: Group) -> "ImplicitGemmProblem":

@@ -8,6 +8,9 @@ from ..ir.tensor import Scratch
 from ..program.launch import Pointer
 from ..program.schedule import Schedule
 
+MOST_WAVES_TO_CUT = 5
+"""Of tiles. After more, the last wave is too small a share of the time."""
+
 # The schedule follows from these, and so do a saved plan's bits. They are not among the rates that are fitted.
 _EXCHANGE_CYCLES = 3000
 _SUMS_PER_CYCLE = 12

@@ -41,6 +41,13 @@ def strips(tile: gl.tensor, COLUMNS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def joined(left: gl.tensor, right: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    """The tile of two strips side by side. Nothing leaves its thread."""
+    tile = gl.join(left, right).permute([0, 2, 1]).reshape([left.shape[0], 2 * left.shape[1]])
+    return gl.convert_layout(tile, LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
 def zero_accumulator(SHAPE: gl.constexpr, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """An accumulator of zeros, in registers of its own.
 

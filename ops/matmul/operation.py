@@ -84,8 +84,9 @@ class MatMul(ChannelProduct):
 
     def gemm_problem(self, group: Group) -> ImplicitGemmProblem:
         batch, rows, columns = self.bands
-        if math.prod(self.b.shape[:-2]) > 1:
-            raise Declined(f"it takes one b for the whole batch, and {self.b.name} has several")
+        is_batched = math.prod(self.b.shape[:-2]) > 1
+        if is_batched and self.a.shape[:-2] != self.b.shape[:-2]:
+            raise Declined(f"it takes one b in all, or one for each a, and the batches of {self.b.name} broadcast")
         images, pixels = ConvAxis.identity(math.prod(self.a.shape[:-2])), ConvAxis.identity(self.a.shape[-2])
         return ImplicitGemmProblem(
             group.behind_views(self.a),
@@ -95,6 +96,7 @@ class MatMul(ChannelProduct):
             x_axes=[batch, [], [], rows, columns],
             w_axes=[batch, columns, rows],
             conv_axes=(images, ConvAxis(), ConvAxis(), pixels),
+            w_per_image=is_batched,
         )
 
     def evaluate(self, read: Reader) -> tuple[torch.Tensor, ...]:

@@ -243,11 +243,11 @@ def test_a_filter_gradient_whose_three_stages_nearly_fill_shared_memory(compiler
 
 @needs_known_triton
 @pytest.mark.every_triton
-@pytest.mark.parametrize(("K", "steps"), [(384, 0), (4096, 3)])
-def test_hopper_multiplies_two_fp8_types_as_they_are(compiler_process, K, steps):
+@pytest.mark.parametrize(("K", "block_n", "steps"), [(384, 128, 0), (4096, 128, 3), (4096, 256, 1)])
+def test_hopper_multiplies_two_fp8_types_as_they_are(compiler_process, K, block_n, steps):
     operations = matmul(4096, K, 4096, torch.float8_e5m2, torch.float8_e4m3fn)
     binary, G = compiler_process.submit(
-        with_knobs, operations, "hopper_conv", tile(128, 128, 1, transposed=0, fp8=1)
+        with_knobs, operations, "hopper_conv", tile(128, block_n, 1, transposed=0, fp8=1)
     ).result()
     assert G.promotion_steps == steps
     assert "m64n128k32.f32.e5m2.e4m3" in binary.ptx

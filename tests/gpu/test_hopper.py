@@ -188,6 +188,31 @@ def test_matmul_with_reductions(handle, b_is_transposed, shape):
         assert_matches(results[symbol].cpu(), expected.reshape(symbol.shape))
 
 
+@pytest.mark.parametrize("shape", [TRANSPOSED, UPRIGHT], ids=["transposed", "upright"])
+@pytest.mark.parametrize(
+    ("batch", "rows", "dtype", "b_is_transposed", "parts"),
+    [
+        ([37], 300, torch.float16, False, 1),
+        ([5, 7], 9, torch.bfloat16, True, 1),
+        ([3], 130, torch.float16, True, 4),
+        ([150], 70, torch.int8, False, 1),
+    ],
+)
+def test_a_b_for_each_a(handle, batch, rows, dtype, b_is_transposed, parts, shape):
+    a, b = (torch.randint(-2, 3, [*batch, *extents]).to(dtype) for extents in ([rows, 4112], [4112, 200]))
+    scales = torch.randint(1, 4, [*batch, 1, 200]).float()
+
+    def layer(a, b, scales):
+        return (c := (a @ b) * scales).output(torch.float32), c.max(-1).output(torch.float32)
+
+    graph, data, symbols = short_graph(handle, layer, a, b.mT.contiguous().mT if b_is_transposed else b, scales)
+    results = plan_with(graph, "hopper_conv", shape | {"parts": parts})(data)
+    a, b, scales = (tensor.double() for tensor in data.values())
+    exact = a @ b * scales
+    for symbol, expected in zip(symbols, (exact, exact.amax(-1, keepdim=True)), strict=True):
+        assert torch.equal(results[symbol].double(), expected)
+
+
 def test_sums_that_are_only_rounded_and_stored_one_by_one(handle):
     shapes = [2, 16, 640, 361], [16, 16, 3, 3], {"pre": [1, 1]}
     knobs = UPRIGHT | {"block_m": 256, "block_n": 16, "halo": 1, "width": 16}
@@ -365,12 +390,27 @@ def test_the_fp8_instructions(handle, channels, knobs, x_type, w_type, shape):
     assert_matches(plan(data)[y].cpu(), reference_conv(x, w, pre=[1, 1]))
 
 
+@pytest.mark.parametrize(("x_type", "w_type"), [(E4M3, E4M3), (E5M2, E4M3)], ids=str)
+@pytest.mark.parametrize(("images", "channels", "parts"), [(40, 64, 1), (40, 400, 1), (3, 1040, 3)])
+def test_fp8_sums_promoted_in_strips(handle, images, channels, parts, x_type, w_type):
+    x, w = (torch.randint(-2, 3, s).double() for s in ([images, channels, 15, 13], [328, channels, 3, 3]))
+    operands = (t.contiguous(memory_format=torch.channels_last).to(dtype) for t, dtype in ((x, x_type), (w, w_type)))
+    bias = torch.randint(-9, 9, [1, 328, 1, 1]).float()
+    graph, data, y = short_graph(
+        handle, lambda x, w, bias: (x.conv(w, padding=2) + bias).output(torch.float16), *operands, bias
+    )
+    plan = plan_with(graph, "hopper_conv", LONE | {"block_n": 256, "halo": 0, "parts": parts, "fp8": 1})
+    assert plan.launches[-1].constants["G"].promotes_in_strips
+    assert_matches(plan(data)[y].cpu(), reference_conv(x, w, pre=[2, 2]) + bias)
+
+
+@pytest.mark.parametrize("block_n", [128, 256])
 @pytest.mark.parametrize("depth", [1024, 4096, 65536])
 @pytest.mark.parametrize("draw", [torch.rand, torch.randn])
-def test_the_error_of_fp8_sums_does_not_grow_with_their_length(handle, draw, depth, record_property):
+def test_the_error_of_fp8_sums_does_not_grow_with_their_length(handle, draw, depth, block_n, record_property):
     a, b = draw(256, depth).to(E4M3), draw(256, depth).to(E4M3).T
-    graph, data, y = short_graph(handle, lambda a, b: (a @ b).output(torch.float32), a, b)
-    plan = plan_with(graph, "hopper_conv", LONE | {"block_n": 128, "parts": 1, "fp8": 1})
+    graph, data, y = short_graph(handle, lambda a, b: (a @ b).output(torch.float16), a, b)
+    plan = plan_with(graph, "hopper_conv", LONE | {"block_n": block_n, "parts": 1, "fp8": 1})
     a, b = (operand.double() for operand in data.values())
     error = ((plan(data)[y] - a @ b).abs() / (a.abs() @ b.abs())).max().item()
     record_property("error", error)

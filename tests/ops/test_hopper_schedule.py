@@ -59,7 +59,7 @@ def test_boxes_fit_the_copy_engine_and_the_schedule_holds_each_tile_once(exact, 
         rows = Window(rng.randint(8, 70), rng.randint(2, 5)) if halo else random_window(rng)
         sweeps = tuple(map(Window.forward_axis, (Window(rng.randint(1, 40)), Window(), rows, random_window(rng))))
         block_m = rng.choice([64, 128, 256])
-        axes = tiling.choose_box(sweeps, block_m, exact, rng.choice([1, 4]), halo)
+        axes = tiling.choose_box(sweeps, tiling.BoxLimits(block_m, exact, rng.choice([1, 4])), halo)
         pixels = math.prod(axis.box for axis in axes)
         assert pixels == block_m if exact else pixels <= block_m
         assert all(shift % 8 == 0 for load in tiling.loads_of(axes, halo) for shift in load.shifts)

@@ -28,6 +28,11 @@ class Config(NamedTuple):
     splits: int
     beside: int = 1
 
+    @property
+    def thread_elements(self) -> int:
+        """Of a tile, those that one thread holds."""
+        return cdiv(self.block_columns * self.block_channels, 32 * self.warps)
+
 
 def convolution_of(group: Group) -> Convolution:
     return group.anchor_as(Convolution)  # type: ignore[type-abstract]
@@ -96,8 +101,7 @@ def column_tile_count(group: Group, G: Constants) -> int:
 def thread_registers(group: Group, config: Config) -> int:
     """An estimate of the registers that one thread needs."""
     G = constants_of(group, config)
-    operands = convolution_of(group).operand_type
-    elements = cdiv(config.block_columns * config.block_channels, 32 * config.warps)
+    operands, elements = convolution_of(group).operand_type, config.thread_elements
     held = G.h.taps * G.w.taps + G.beside * (G.depth + 1) + 2 + min(len(group.epilogue), _MOST_ALIVE)
     coming = G.ahead * (G.phases * len(G.offsets) + G.beside) * cdiv(elements * operands.size, 4)
     return 24 + elements * held * operands.register_type.size // 4 + coming + fetched_registers(group, config)
@@ -105,8 +109,8 @@ def thread_registers(group: Group, config: Config) -> int:
 
 def fetched_registers(group: Group, config: Config) -> int:
     """Of those, the ones for the epilogue's images that are on their way."""
-    elements = cdiv(config.block_columns * config.block_channels, 32 * config.warps)
-    return config.ahead * config.beside * sum(cdiv(elements * x.data_type.size, 4) for x in epilogue_images(group))
+    per_column = sum(cdiv(config.thread_elements * x.data_type.size, 4) for x in epilogue_images(group))
+    return config.ahead * config.beside * per_column
 
 
 def register_cap(group: Group, config: Config) -> int:
@@ -116,7 +120,7 @@ def register_cap(group: Group, config: Config) -> int:
     widen many inputs at once, which would spill.
     """
     G = constants_of(group, config)
-    widened = G.phases * len(G.offsets) * cdiv(config.block_columns * config.block_channels, 32 * config.warps)
+    widened = G.phases * len(G.offsets) * config.thread_elements
     needed = thread_registers(group, config) + max(0, widened - _WIDENED_FOR_FREE)
     return next((cap for cap in (96, 128, 168) if needed <= cap), 255)
 

@@ -4,13 +4,11 @@ from typing import NamedTuple
 
 from ...engine.cost import longer, memory_microseconds
 from ...gemm.copies import repack_microseconds
-from ...gemm.hopper.cost import LINE_BYTES, instruction_cycles, with_memory
+from ...gemm.hopper.cost import CACHED_BYTES, LINE_BYTES, instruction_cycles, with_memory
 from ...hopper.pieces import busiest_share
 from ...ir.size import cdiv
 from ..split_k import split_bytes
 from .plan import OPERAND_BYTES, KernelPlan
-
-_CACHED_BYTES = 24 << 20  # of x and dy, which programs may then read at different times
 
 
 class Rates(NamedTuple):
@@ -19,7 +17,7 @@ class Rates(NamedTuple):
     multiplying: float = 1.02
     """The time of its wgmmas, whose operands are both transposed, over that of the fprop kernel's."""
     lone_warpgroup: float = 0.802
-    """How much longer they take if only four warps issue them."""
+    """Their time where four warps issue them, over that where eight do."""
     line: float = 0.802
     """Cycles for each line of memory that TMA loads, or for a part of one."""
     unaligned: float = 1.37
@@ -63,7 +61,7 @@ def microseconds(plan: KernelPlan) -> float:
     cycles = steps * _step_cycles(plan) + (share.whole + bool(share.parts)) * ending
     if share.helpers:
         cycles += RATES.exchange + (1 + share.helpers) * sums * RATES.per_exchanged + (share.pieces - 1) * RATES.piece
-    if share.pieces > 1 and not share.whole and traffic > _CACHED_BYTES:
+    if share.pieces > 1 and not share.whole and traffic > CACHED_BYTES:
         traffic = int(traffic * RATES.rereading)
     pairs = zip(plan.sources, plan.views, strict=True)
     others = sum(repack_microseconds(source, view.tensor, device) for source, view in pairs)

@@ -13,7 +13,7 @@ from ...gemm.hopper.tiling import input_box
 from ...gemm.hopper.views import image_map
 from ...gemm.problem import ImplicitGemmProblem
 from ...hopper.budgets import LAUNCH_REGISTERS, WARPGROUP
-from ...hopper.pieces import exchange_workspace
+from ...hopper.pieces import MOST_WAVES_TO_CUT, exchange_workspace
 from ...hopper.support import require_hopper
 from ...ir.tensor import Scratch
 from ...passes.group import Group
@@ -29,7 +29,6 @@ _KEPT = 10
 _WAVES = (1, 2, 3)  # of programs. More than one pay only where whole splits would leave many SMs idle
 _LEAST_BOXES = 4  # per split or part
 _PARTS = (2, 3, 4, 8, 16)
-_MOST_WAVES_TO_CUT = 5
 
 _TILES = (
     Config(256, 128, block_pixels=64, warps=8, halo=0),
@@ -59,7 +58,7 @@ def _cuts(plan: KernelPlan) -> Iterator[list[KernelPlan]]:
     splits = {min(most_splits, waves * programs // plan.tiles) for waves in _WAVES}
     yield [plan.cut(count, 1) for count in sorted(splits) if count > 1]
     parts = {1}
-    if plan.tiles <= _MOST_WAVES_TO_CUT * programs:
+    if plan.tiles <= MOST_WAVES_TO_CUT * programs:
         parts |= {min(count, most, MOST_PARTS) for count in (programs // plan.tiles, *_PARTS)}
     yield [plan.cut(1, count) for count in sorted(parts) if count > 0]
 

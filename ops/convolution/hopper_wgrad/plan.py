@@ -8,7 +8,7 @@ from ...engine.protocol import Declined
 from ...gemm.copies import channels_last
 from ...gemm.hopper.constants import PipelineShape, kernel_axis
 from ...gemm.hopper.paths import ESTIMATING_IDS
-from ...gemm.hopper.tiling import choose_box, loads_of
+from ...gemm.hopper.tiling import BoxLimits, choose_box, loads_of
 from ...gemm.hopper.views import AxisMerge, axis_merges, image_view, is_ready, merged_conv_axes
 from ...gemm.problem import ConvAxis, ImplicitGemmProblem
 from ...hopper.budgets import MAX_ACCUMULATOR_REGISTERS, MAX_STAGES, MIN_STAGES, RESERVED_SHARED_BYTES
@@ -102,11 +102,8 @@ class KernelPlan:
     @property
     def exchange_tiles(self) -> float:
         """What being cut adds to a piece, as a share of a tile's time."""
-        config = self.config
-        return (
-            exchange_steps(config.block_m, self.sums // config.block_m, config.block_pixels * OPERAND_BYTES)
-            / self.boxes
-        )
+        rows, depth_bytes = self.config.block_m, self.config.block_pixels * OPERAND_BYTES
+        return exchange_steps(rows, self.sums // rows, depth_bytes) / self.boxes
 
     def cut(self, splits: int, parts: int) -> "KernelPlan":
         """The same plan with its sums shared in another way."""
@@ -119,7 +116,8 @@ def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[in
     problem, conv = ImplicitGemmProblem.of(group), group.anchor_as(ConvolutionBackwardFilter)
     sources = problem.x, group.behind_views(conv.y)
     merge, views = _operand_views(group, problem, sources, copy_ids)
-    n, d, h, w = axes = choose_box(merged_conv_axes(problem, merge), config.block_pixels, True, 1, bool(config.halo))
+    limits = BoxLimits(config.block_pixels, is_full=True)
+    n, d, h, w = axes = choose_box(merged_conv_axes(problem, merge), limits, bool(config.halo))
     sizes = conv.problem
     if sizes.groups > 1 and sizes.group_filters % config.block_m:
         raise Declined(f"its tiles do not divide groups of {sizes.group_filters} filters")

@@ -75,6 +75,7 @@ class Constants(NamedTuple):
     group_channels: int
     flips: bool
     backward: bool
+    w_per_image: bool
     box_pixels: int
     """At most block_m. The rows past it are computed from leftovers, and never stored."""
     block_m: int
@@ -85,6 +86,7 @@ class Constants(NamedTuple):
     parts: int
     promotion_steps: int
     """The steps after which the FP8 instructions' sums are added to float32 ones, or 0 if there is no need."""
+    promotes_in_strips: bool
     consumers: int
     """1, or 2 that take tiles in turn, so that one's epilogue runs under the other's wgmmas."""
     warps: int

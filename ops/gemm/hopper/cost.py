@@ -24,7 +24,8 @@ from .tiling import axis_at, mean_taps, schedule_of
 _OTHER_REGISTERS = 36  # of a consumer, beside its sums and vectors
 _LONE_VECTOR = 1.15
 LINE_BYTES = 128
-_CACHED_BYTES = 24 << 20
+CACHED_BYTES = 24 << 20
+"""The traffic up to which programs may read an operand at different times, and still find it in the cache."""
 _DRIFTING_BYTES = 400 << 20
 _FEW_WAVES = 6  # up to which the schedule is worked out, since its unevenness then counts
 
@@ -57,7 +58,7 @@ class Rates(NamedTuple):
     per_instruction: float = 5.49
     """Further cycles for each wgmma, which narrow ones have more of."""
     lone_warpgroup: float = 0.881
-    """How much longer wgmmas take if only four warps issue them at a time."""
+    """The time of wgmmas where four warps issue them, over that where eight do."""
     shallow: float = 1.18
     """How much longer a step takes where a prologue has too few stages of x."""
     latency: float = 1390
@@ -90,8 +91,8 @@ class Rates(NamedTuple):
     """Cycles per accumulator element, for each register that the sums and the per-channel vectors need and lack."""
     per_plane_vector: float = 39.5
     """Cycles for each vector of a plane that a thread moves."""
-    per_plane_row: float = 51.8
-    """Cycles for each row of a plane's box, shared among that row's pixels."""
+    per_plane_run: float = 51.8
+    """Cycles for each run of adjacent pixels in a plane's box, shared among those pixels."""
     exchange: float = 2460
     """Cycles until a piece's sums have reached the program that finishes its tile."""
     per_exchanged: float = 21.3
@@ -100,6 +101,8 @@ class Rates(NamedTuple):
     """Cycles for which the tensor cores stand still when FP8's sums are promoted."""
     per_promoted: float = 8.21
     """Further cycles for every 256 sums."""
+    strip_promotion: float = 150
+    """The same for a step that is promoted in strips, where one warpgroup's wgmmas hide most of the other's wait."""
     prologue_step: float = 306
     """Cycles for the prologue's barriers and fence. They are hidden where one load of x serves several steps."""
     per_element: float = 11.4
@@ -109,7 +112,7 @@ class Rates(NamedTuple):
     byte_share: float = 0.55
     """Of that time, what an int8 element takes."""
     second_warpgroup: float = 1.01
-    """And what is left of it with twice the warps. Shared memory's bandwidth keeps it from halving."""
+    """The prologue's time with two warpgroups, over that with one. Shared memory's bandwidth sets its pace."""
     with_parts: float = 1.02
     """How much longer a kernel takes for being able to cut its sums."""
     rereading: float = 0.245
@@ -170,7 +173,7 @@ def microseconds(plan: KernelPlan) -> list[float]:
     largest = largest_batch_of(*(axis.outputs for axis in tile.axes))
     steps, epilogue = plan.shared.pipeline.column_taps * tile.channel_steps, _epilogue_cycles(plan)
     per_tap, bytes_per_tap = steps * _step_cycles(plan), steps * sum(_step_bytes(plan))
-    sharers = (tile.filter_tiles, max(1, plan.programs / tile.filter_tiles))  # of a load of x, and of one of w
+    sharers = (tile.filter_tiles, _sharers_of_w(plan))
     cached_per_tap = steps * sum(
         size * (RATES.shared_load + (1 - RATES.shared_load) / count)
         for size, count in zip(_step_bytes(plan), sharers, strict=True)
@@ -189,7 +192,7 @@ def microseconds(plan: KernelPlan) -> list[float]:
         loaded = tile.filter_tiles * math.prod(axis.tiles * mean_taps(axis) for axis in axes) * cached_per_tap
         cycles = longer(cycles, loaded / (RATES.cache_bytes * device.multiprocessors))
         traffic = _traffic(plan, batch)
-        if traffic > _CACHED_BYTES:
+        if traffic > CACHED_BYTES:
             traffic += RATES.rereading * busiest.stray_taps * bytes_per_tap * plan.programs
         exposed = RATES.exposed_loop * looping / busiest.tiles + RATES.exposed_epilogue * epilogue
         running = with_memory(max(0, cycles - exposed), traffic, device)
@@ -197,6 +200,12 @@ def microseconds(plan: KernelPlan) -> list[float]:
         running *= RATES.with_parts if plan.config.parts > 1 else 1
         found.append(copying_x * batch / largest + copying_w + running)
     return found
+
+
+def _sharers_of_w(plan: KernelPlan) -> float:
+    """The programs that load the same tile of w at once."""
+    side_by_side = max(1, plan.programs / plan.tile.filter_tiles)
+    return min(side_by_side, int(plan.tile.axes[-1].tiles)) if plan.problem.w_per_image else side_by_side
 
 
 def _traffic(plan: KernelPlan, batch: int) -> float:
@@ -255,7 +264,9 @@ def _step_cycles(plan: KernelPlan) -> float:
     cycles = RATES.step + longer(multiplying, loading)
     if plan.shared.pipeline.resident_steps and shape[0] == 16 * config.warps:
         cycles += RATES.thin_step
-    if plan.promotion_steps:
+    if plan.promotes_in_strips:
+        cycles += RATES.strip_promotion
+    elif plan.promotes:
         cycles += (RATES.promotion + config.block_m * config.block_n / 256 * RATES.per_promoted) / plan.promotion_steps
     pipeline = plan.shared.pipeline
     if plan.paths.computes_x and pipeline.x_stages < MIN_STAGES:  # three roles each want a stage of x
@@ -287,10 +298,9 @@ def _epilogue_cycles(plan: KernelPlan) -> float:
     per_unstaged = RATES.per_unstaged_plane if has_planes else RATES.per_unstaged_tensor
     per_sum += paths.through_pointers * per_unstaged + scattered * RATES.per_scattered_byte
     per_sum += _spilled_registers(plan) * RATES.per_spilled_register
-    if plan.plane_vector:  # a short row of a box uses little of each line of memory that it touches
-        per_sum += (1 + bool(paths.input_plane)) * (
-            RATES.per_plane_vector / plan.plane_vector + RATES.per_plane_row / plan.tile.axes[-1].box
-        )
+    if plan.plane_vector:
+        per_plane = RATES.per_plane_vector / plan.plane_vector + RATES.per_plane_run / _plane_run(plan)
+        per_sum += (1 + bool(paths.input_plane)) * per_plane
     per_sum *= RATES.eight_warps if config.warps == 8 else 1
     exchanged = 0 if config.transposed else len(plan.group.reductions) * config.block_n
     buffers = plan.shared.buffers
@@ -299,6 +309,12 @@ def _epilogue_cycles(plan: KernelPlan) -> float:
     vectors = sum(config.block_n / view.lanes for view in (*paths.staged_inputs, *paths.staged_outputs) if view.lanes)
     waiting += vectors * config.block_m / min(width, 4) * RATES.per_stored_line
     return RATES.epilogue + waiting + config.accumulator_registers * per_sum + exchanged * RATES.per_exchanged_column
+
+
+def _plane_run(plan: KernelPlan) -> int:
+    """The pixels of a box that are adjacent in a plane. A short run uses little of each line that it touches."""
+    *_, rows, columns = plan.tile.axes
+    return columns.box * (rows.box if columns.tiles == 1 else 1)
 
 
 def _spilled_registers(plan: KernelPlan) -> int:

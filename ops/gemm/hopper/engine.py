@@ -12,6 +12,7 @@ from ...codegen.hooks import INT32_LIMIT
 from ...engine.cost import over_bucket
 from ...engine.notes import NumericalNote
 from ...engine.protocol import Candidate, Declined, Engine
+from ...hopper.pieces import MOST_WAVES_TO_CUT
 from ...hopper.support import require_hopper
 from ...hopper.tma import MAX_BOX_STEP
 from ...passes.group import Group
@@ -29,7 +30,6 @@ _MOST_PER_TILE = 3
 _MOST_CUTS_KEPT = 4
 _PARTS = (2, 3, 4, 6, 8, 12, 16)
 _FEWEST_STEPS_TO_CUT = 8
-_MOST_WAVES_TO_CUT = 5
 _MOST_CUT = 32  # plans
 _CUT_SLACK = 1.08  # times the estimate for whole tiles, within which tuning may try pieces
 
@@ -89,11 +89,8 @@ def kernel_plans(group: Group, device: Device) -> list[KernelPlan]:
         except Declined as reason:
             refusals.append(str(reason))
             continue
-        kernel = (
-            config._replace(width=0, height=0, repack=plan.paths.copies_x),
-            plan.tile.axes,
-        )  # several knobs can give one
-        plans.setdefault(kernel, plan)
+        other_knobs = config._replace(width=0, height=0, repack=plan.paths.copies_x)
+        plans.setdefault((other_knobs, plan.tile.axes), plan)  # several widths and heights can give one box
     if not plans:
         raise Declined(refusals[0])
     return list(plans.values())
@@ -101,7 +98,7 @@ def kernel_plans(group: Group, device: Device) -> list[KernelPlan]:
 
 def in_pieces(plan: KernelPlan) -> Iterator[KernelPlan]:
     """The same plan with its sums cut in each way that may pay."""
-    if plan.tile.steps < _FEWEST_STEPS_TO_CUT or plan.tile.count > _MOST_WAVES_TO_CUT * plan.programs:
+    if plan.tile.steps < _FEWEST_STEPS_TO_CUT or plan.tile.count > MOST_WAVES_TO_CUT * plan.programs:
         return
     for parts in dict.fromkeys(min(parts, plan.tile.channel_steps) for parts in _PARTS):
         cut = replace(plan, config=plan.config._replace(parts=parts))

@@ -5,8 +5,8 @@ channels. TMA reads zeros outside a tensor, so shifting the box by a tap supplie
 in the padding are skipped.
 
 The kernel is persistent and warp-specialised. One producer warp keeps a pipeline of shared-memory stages full, and one
-or two warpgroups run the prologue, if any (`producers.py`). One or two consumers issue the wgmmas and run the epilogue
-(`consumer.py`), whose full-size tensors pass through shared memory (`staging.py`).
+or two warpgroups run the prologue, if any (`producers.py`). One or two consumers issue the wgmmas (`main_loop.py`) and
+run the epilogue (`consumer.py`), whose full-size tensors pass through shared memory (`staging.py`).
 """
 
 from triton.experimental import gluon
@@ -18,7 +18,8 @@ from ...hopper.budgets import PROLOGUE_PRODUCER_REGISTERS, TMA_PRODUCER_REGISTER
 from ...hopper.pipeline import make_order_barriers
 from ...hopper.stream_k import read_exchange
 from ...hopper.tile_queue import read_queue
-from .consumer import TURNS, EpilogueTensors, consumer
+from .consumer import EpilogueTensors, consumer
+from .main_loop import TURNS
 from .operands import allocate_operands
 from .producers import prologue_producer, tma_producer
 from .staging import first_output_buffer

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ....layouts import DataType, Layout
 from ...codegen.hooks import Space
 from ...engine.protocol import Declined
+from ...hopper.budgets import MAX_ACCUMULATOR_REGISTERS
 from ...hopper.tma import SWIZZLE_BYTES, TmaView, tma_view
 from ...ir.tensor import Tensor
 from ...passes.group import Group
@@ -194,6 +195,8 @@ def _epilogue_paths(
     loaded = _epilogue_inputs(group, problem)
     inputs, outputs = full_size(loaded, group), full_size(group.stored, group)
     most_fetched = _MAX_FETCHED if config.transposed else min(_MAX_FETCHED, _FETCHED_VALUES // config.block_n)
+    if config.fp8 and config.accumulator_registers == MAX_ACCUMULATOR_REGISTERS:  # promotion takes their registers
+        most_fetched = 0
     vectors = [t for t in loaded if t.shape != group.domain and _is_per_channel(t, problem)]
     fetched, vector_bytes = vectors[:most_fetched], sum(t.data_type.size for t in vectors)
     staged_inputs = staged(inputs, written=False)

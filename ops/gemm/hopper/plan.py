@@ -20,7 +20,7 @@ from ..problem import ConvAxis, ImplicitGemmProblem
 from .config import Config
 from .constants import Load, OutputBuffers, PipelineShape
 from .paths import ESTIMATING_IDS, MOST_STAGED, OperandPaths, operand_paths
-from .tiling import choose_box, loads_in_use, loads_of, mean_taps
+from .tiling import BoxLimits, choose_box, loads_in_use, loads_of, mean_taps
 from .views import merged_conv_axes
 
 _LONG_SUM = 12  # steps, under which a consumer's epilogue ends before the other's begins
@@ -29,7 +29,7 @@ _FEWEST_STEPS_FOR_HALVES = 8
 _FEWEST_REUSES = 2  # tiles of a program, for its filters to stay in shared memory
 _MOST_IDLE = 0.05  # the share of the SMs, or of the wgmmas, that may go to waste for that
 _FEWEST_BYTES_AHEAD = 64 * 1024  # in x's ring, to hide the latency of memory
-_CACHED_BYTES = 12 << 20  # of w, which the cache keeps while x and the results pass through it
+_CACHED_W_BYTES = 12 << 20  # which the cache keeps while x and the results pass through it
 _CROWDING_BYTES = 64 * 1024  # of a staging buffer, two of which leave a pipeline of three stages
 PROMOTION_INTERVAL = 384
 """The most products that the FP8 instructions add up in their own precision: a halo's three taps of 128 channels."""
@@ -112,7 +112,7 @@ class KernelPlan:
         """The schedule's, for a product whose w is too large to stay in the cache from wave to wave. Otherwise 0."""
         boxes = math.isqrt(self.programs * self.config.block_n // self.config.block_m)  # of a square wave
         is_product = all(axis == ConvAxis() for axis in self.tile.axes[:-1]) and self.tile.axes[-1].taps == 1
-        is_wide = self.tile.filter_tiles * boxes > self.programs and self.paths.w.tensor.nbytes > _CACHED_BYTES
+        is_wide = self.tile.filter_tiles * boxes > self.programs and self.paths.w.tensor.nbytes > _CACHED_W_BYTES
         return boxes if is_product and is_wide and not self.shared.pipeline.resident_steps else 0
 
     @property
@@ -123,10 +123,22 @@ class KernelPlan:
         return steps / (tile.channel_steps * self.shared.pipeline.column_taps)
 
     @property
+    def promotes(self) -> bool:
+        """Whether the FP8 instructions' sums must be added to float32 ones on the way."""
+        return bool(self.config.fp8) and self.tile.steps * self.tile.block_c > PROMOTION_INTERVAL
+
+    @property
+    def promotes_in_strips(self) -> bool:
+        """Whether it promotes half of its filters at a time, since a whole second set of sums would not fit."""
+        return self.promotes and 2 * self.config.accumulator_registers > MAX_ACCUMULATOR_REGISTERS
+
+    @property
     def promotion_steps(self) -> int:
-        """The steps after which the FP8 instructions' sums are added to float32 ones, or 0 if there is no need."""
-        if not self.config.fp8 or self.tile.steps * self.tile.block_c <= PROMOTION_INTERVAL:
+        """The steps between two promotions, or 0 if there are none."""
+        if not self.promotes:
             return 0
+        if self.promotes_in_strips:  # a stage is held until both strips have read it
+            return 1
         column_taps = self.shared.pipeline.column_taps
         return PROMOTION_INTERVAL // (self.tile.block_c * column_taps) * column_taps
 
@@ -175,10 +187,8 @@ def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[in
 def _check_promotion(plan: KernelPlan) -> None:
     if plan.shared.pipeline.column_taps * plan.tile.block_c > PROMOTION_INTERVAL:
         raise Declined(f"a halo's column of taps has more than the {PROMOTION_INTERVAL} products that FP8 may add up")
-    if plan.promotion_steps and 2 * plan.config.accumulator_registers > MAX_ACCUMULATOR_REGISTERS:
-        raise Declined(
-            f"its two sets of sums would take more than {MAX_ACCUMULATOR_REGISTERS} registers of each thread"
-        )
+    if plan.promotes_in_strips and (plan.config.block_n < 256 or plan.config.transposed or plan.config.halo):
+        raise Declined("so large a tile is promoted in strips, which need 256 filters, not transposed, and no halo")
 
 
 def check_parts(plan: KernelPlan) -> None:
@@ -195,6 +205,8 @@ def _gains_by_resident_filter(streamed: KernelPlan) -> bool:
     """Whether each program would load the same filters several times, and skips few of their taps."""
     tile, programs = streamed.tile, streamed.device.multiprocessors
     if streamed.paths.computes_x:  # the prologue sets the pace
+        return False
+    if streamed.problem.w_per_image or streamed.promotes_in_strips:
         return False
     if any(axis.input_dilation > 1 for axis in tile.axes) or programs % tile.filter_tiles > _MOST_IDLE * programs:
         return False
@@ -227,10 +239,11 @@ def tile_shape(problem: ImplicitGemmProblem, config: Config, paths: OperandPaths
     # One copy lays a box's vectors one after another, so they line up with the panels only if the box is full.
     views = (paths.x, *paths.epilogue.staged_inputs, *paths.epilogue.staged_outputs)
     must_be_full = any(view.lanes for view in views)
+    if must_be_full and problem.w_per_image:
+        raise Declined("it takes no vectorised tensors beside a b for each a")
     conv_axes = tuple(axis._replace(skips_padding=skips_padding) for axis in merged_conv_axes(problem, paths.merge))
-    n, d, h, w = axes = choose_box(
-        conv_axes, config.block_m, must_be_full, config.width, bool(config.halo), config.height
-    )
+    limits = BoxLimits(config.block_m, must_be_full, config.width, config.height, one_image=problem.w_per_image)
+    n, d, h, w = axes = choose_box(conv_axes, limits, bool(config.halo))
     block_c = channels_per_step(problem, config, paths)
     return TileShape(
         axes=axes,

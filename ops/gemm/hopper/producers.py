@@ -224,7 +224,7 @@ def walk_steps(
             for r in range(h_first, h_end, G.h.input_dilation):
                 for s in range(w_first, w_end, G.w.input_dilation):
                     pixel = (n, input_origin(o, t, G.d), input_origin(p, r, G.h), input_origin(q, s, G.w))
-                    tap = (t * (G.h.taps * G.pipeline.column_taps) + r) * G.w.taps + s
+                    tap = n if G.w_per_image else (t * (G.h.taps * G.pipeline.column_taps) + r) * G.w.taps + s
                     for c in range(piece.first * G.block_c, piece.end * G.block_c, G.block_c):
                         corner = pixel + (first_channel + c,)
                         if PROLOGUE is None:

@@ -10,6 +10,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ...engine.protocol import Declined
 from ...hopper.tma import MAX_BOX_REACH, SWIZZLE_ROWS
@@ -101,15 +102,23 @@ def loads_in_use(loads: Sequence[Load], steps: int) -> int:
     return 1 + max(sum(is_first[(start + i) % len(is_first)] for i in range(1, steps)) for start in starts)
 
 
-@functools.lru_cache(maxsize=256)
-def choose_box(
-    conv_axes: tuple[ConvAxis, ...], block_m: int, exact: bool, width: int, halo: bool, height: int = 0
-) -> tuple[ConvAxis, ...]:
-    """The box of at most `block_m` pixels that leaves the least work. An `exact` box has just that many.
+class BoxLimits(NamedTuple):
+    """What a box must keep to."""
 
-    Thin boxes skip more padding and wide ones read longer runs, so `width` asks for at least that many columns.
-    A tall halo saves loads even where it hangs over the image, so `height` allows at most that many rows.
-    """
+    pixels: int
+    """The most that it may hold."""
+    is_full: bool
+    """Whether it must hold just that many."""
+    width: int = 1
+    """The fewest columns that it should have. Thin boxes skip more padding, and wide ones read longer runs."""
+    height: int = 0
+    """The most rows, or 0 for any number. A tall halo would win even where it hangs over the image."""
+    one_image: bool = False
+
+
+@functools.lru_cache(maxsize=256)
+def choose_box(conv_axes: tuple[ConvAxis, ...], limits: BoxLimits, halo: bool) -> tuple[ConvAxis, ...]:
+    """The axes with the box that leaves the least work."""
     rows = conv_axes[2]
     if halo and (rows.input_dilation > 1 or not 1 < rows.taps <= _MOST_HALO_TAPS or not halo_rows(rows)):
         raise Declined(f"a halo needs up to {_MOST_HALO_TAPS} rows of taps, some of which read the same rows of x")
@@ -127,14 +136,18 @@ def choose_box(
         return axis.tiles, sum(map(len, live_taps(axis))) if counted else axis.tiles * axis.taps / axis.input_dilation
 
     def rank(box: tuple[int, ...]) -> tuple[float, ...]:
-        """The widest first, up to `width`. Then the cheapest, and then the longest along the inner axes."""
+        """The widest first, up to the limits' width. Then the cheapest, and then the longest along the inner axes."""
         counts = [along(position, size) for position, size in enumerate(box)]
         tiles, taps = math.prod(tiles for tiles, _ in counts), math.prod(taps for _, taps in counts)
-        useful_width = min(box[-1], width, int(conv_axes[-1].outputs))
+        useful_width = min(box[-1], limits.width, int(conv_axes[-1].outputs))
         return -useful_width, taps + _TILE_OVERHEAD * tiles, *(-size for size in reversed(box))
 
-    boxes = (box for box in _boxes(conv_axes, block_m, exact) if not height or box[2] <= height)
-    best = min(_with_room_for_a_halo(boxes, block_m, rows) if halo else boxes, key=rank, default=None)
+    boxes = _boxes(conv_axes, limits.pixels, limits.is_full)
+    if limits.height:
+        boxes = (box for box in boxes if box[2] <= limits.height)
+    if limits.one_image:
+        boxes = ((1, *box[1:]) for box in boxes)
+    best = min(_with_room_for_a_halo(boxes, limits.pixels, rows) if halo else boxes, key=rank, default=None)
     if best is None:
         raise Declined("its halo would be larger than the box")
     return tuple(map(boxed_axis, conv_axes, best))
