@@ -18,9 +18,9 @@ def overlapped(computing: float, memory: float) -> float:
     return max(computing, memory) + min(computing, memory) / 10
 
 
-def longer(a: float, b: float) -> float:
-    """Two things at once take a little more than the longer of them."""
-    return (a**4 + b**4) ** 0.25
+def longer(a: float, b: float, power: float = 4) -> float:
+    """Two things at once take a little more than the longer of them, and less so with a higher power."""
+    return (a**power + b**power) ** (1 / power)
 
 
 def over_bucket(estimates: Sequence[Sequence[float]]) -> list[float]:

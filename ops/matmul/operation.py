@@ -86,7 +86,7 @@ class MatMul(ChannelProduct):
         batch, rows, columns = self.bands
         is_batched = math.prod(self.b.shape[:-2]) > 1
         if is_batched and self.a.shape[:-2] != self.b.shape[:-2]:
-            raise Declined(f"it takes one b in all, or one for each a, and the batches of {self.b.name} broadcast")
+            raise Declined(f"it takes one b in all, or one for each a, and {self.a.name} and {self.b.name} broadcast")
         images, pixels = ConvAxis.identity(math.prod(self.a.shape[:-2])), ConvAxis.identity(self.a.shape[-2])
         return ImplicitGemmProblem(
             group.behind_views(self.a),

@@ -92,7 +92,8 @@ def in_pieces(costs: Sequence[float], programs: int, parts: int, overhead: float
     """Each program's pieces. The dearest tiles make whole waves, and the rest fill the programs to one level.
 
     A tile's pieces go to neighbouring programs, in order. A piece that another program finishes comes first in its
-    list, and one that finishes the work of others last.
+    list, and one that finishes the work of others last. Neighbouring whole tiles share operands, so they go to programs
+    that reach them at the same time.
     """
     dearest_first = sorted(range(len(costs)), key=costs.__getitem__, reverse=True)
     in_waves = len(costs) - len(costs) % programs
@@ -118,10 +119,11 @@ def in_pieces(costs: Sequence[float], programs: int, parts: int, overhead: float
             return 0
         return 2 if piece.first else 1
 
-    return [
-        sorted([*(Piece(tile, 0, parts) for tile in row), *pieces], key=turn)
-        for row, pieces in zip(rows, poured, strict=True)
-    ]
+    delays = [sum(piece.end - piece.first for piece in pieces if piece.end < parts) for pieces in poured]
+    in_step = sorted(range(programs), key=lambda program: (loads[program], delays[program]))
+    for program, row in zip(in_step, rows, strict=True):
+        poured[program][:0] = [Piece(tile, 0, parts) for tile in row]
+    return [sorted(pieces, key=turn) for pieces in poured]
 
 
 def _poured(

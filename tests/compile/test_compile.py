@@ -253,6 +253,26 @@ def test_hopper_multiplies_two_fp8_types_as_they_are(compiler_process, K, block_
     assert "m64n128k32.f32.e5m2.e4m3" in binary.ptx
 
 
+def batched_matmul(a_shape, b_shape):
+    g = fe.GraphBuilder(fe.Handle.for_target("h100"))
+    (g.input(a_shape, torch.half) @ g.input(b_shape, torch.half)).output(torch.half)
+    return g.build()
+
+
+@needs_known_triton
+@pytest.mark.every_triton
+def test_a_box_of_a_batched_matmul_keeps_to_one_b(compiler_process):
+    operations = batched_matmul([6, 50, 20, 512], [6, 50, 512, 256]).ops
+    _, G = compiler_process.submit(with_knobs, operations, "hopper_conv", tile(128, 128, 2, transposed=0)).result()
+    assert (G.w_per_image, G.n.box, G.w.box, G.pipeline.resident_steps) == (True, 1, 20, 0)
+
+
+@needs_known_triton
+def test_hopper_declines_batches_that_broadcast():
+    explanation = batched_matmul([6, 1, 64, 512], [1, 5, 512, 256]).plan().explain()
+    assert "it takes one b in all, or one for each a" in explanation
+
+
 @needs_known_triton
 @pytest.mark.parametrize(
     ("wanted", "name", "knobs"),

@@ -59,5 +59,12 @@ def test_tiles_are_cut_where_that_pays_and_the_estimate_agrees(tiles, parts, ove
     assert any(helpers for _, helpers in programs) == bool(share.helpers)
 
 
+def test_neighbouring_whole_tiles_start_together():
+    """Sixty-six programs first send a piece. They take the last whole tiles of each wave, and not every other one."""
+    programs = read(Schedule((1,), 2 * 132 + 66, 132, 0.1, parts=2))
+    late = [piece.tile for pieces, _ in programs if pieces[0].end < 2 for piece in pieces[1:]]
+    assert sorted(late) == [*range(66, 132), *range(198, 264)]
+
+
 def test_the_last_piece_has_a_32_bit_number():
     assert Piece(MOST_CUT_TILES - 1, MOST_PARTS - 1, MOST_PARTS).number(MOST_PARTS) < 2**31

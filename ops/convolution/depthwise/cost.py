@@ -15,40 +15,40 @@ from .plan import Config, column_tile_count, constants_of, convolution_of, has_c
 class Rates(NamedTuple):
     """The cost model's constants, which `python -m benchmarks.rates fit` works out from saved timings."""
 
-    instructions: float = 148
+    instructions: float = 151
     """Threads' instructions that an SM issues per cycle."""
-    per_load: float = 4.74
+    per_load: float = 4.83
     """Instructions of a thread for each load or store."""
-    per_step: float = 32.1
+    per_step: float = 39.7
     """And for any step."""
-    widening: float = 3.12
+    widening: float = 2.93
     """Instructions for each element that is loaded."""
     widening_bytes: float = 3
     """The same for 8-bit ones."""
     line_bytes: float = 96
     """Bytes per cycle that an SM loads, if each warp's are adjacent."""
-    latency: float = 1050
+    latency: float = 1080
     """Cycles until a load arrives."""
-    first_visit: float = 2.86
+    first_visit: float = 3.06
     """Cycles to fetch an instruction."""
-    start: float = 0.481
+    start: float = 0.334
     """Steps that a program loses to loading the filter."""
-    wgrad_end: float = 1.7
+    wgrad_end: float = 0.897
     """Steps that it loses to adding up and storing the filter's gradient."""
     wide_bytes: float = 1.15
     """How much longer 8-bit tiles of over 64 channels take, whose warps share no lines."""
-    short_run: float = 5.15
+    short_run: float = 3.77
     """Bytes of bandwidth that are lost for each run of adjacent ones."""
-    reloading: float = 0.0739
+    reloading: float = 0.0624
     """The share of memory's time that each further load of an element adds."""
-    wgrad_beside: float = 0.064
+    wgrad_beside: float = 0.0521
     """The share that a wgrad adds for each further column of a thread."""
-    last_wave: float = 0.0665
+    last_wave: float = 0.0945
     """The share of a last wave's idle time that memory cannot make up for."""
-    finishing: float = 3.44
+    finishing: float = 3.04
     """The time of the launch that adds a wgrad's partials, over its common estimate."""
-    launch_microseconds: float = 0.192
-    overlap: float = 0.145
+    launch_microseconds: float = 0.113
+    overlap: float = 0.152
     """The share of the shorter of computing and moving that the longer does not hide."""
 
 

@@ -14,37 +14,37 @@ from .plan import OPERAND_BYTES, KernelPlan
 class Rates(NamedTuple):
     """The cost model's constants, which `python -m benchmarks.rates fit` works out from saved timings."""
 
-    multiplying: float = 1.02
+    multiplying: float = 1.05
     """The time of its wgmmas, whose operands are both transposed, over that of the fprop kernel's."""
-    lone_warpgroup: float = 0.802
+    lone_warpgroup: float = 0.801
     """Their time where four warps issue them, over that where eight do."""
-    line: float = 0.802
+    line: float = 0.831
     """Cycles for each line of memory that TMA loads, or for a part of one."""
-    unaligned: float = 1.37
+    unaligned: float = 1.21
     """How much longer that takes where pixels do not start on lines."""
-    strided: float = 1.72
+    strided: float = 2
     """And where x has a stride."""
-    shifted: float = 2.18
+    shifted: float = 2.21
     """And where taps move x's boxes into the padding."""
-    unshared_bytes: float = 44.8
+    unshared_bytes: float = 37.7
     """Bytes of x per cycle and SM that the cache delivers to neighbouring taps, which all share one load of dy."""
-    step: float = 179
+    step: float = 209
     """Cycles that any step of the main loop takes."""
-    piece: float = 53.4
+    piece: float = 39.2
     """Cycles to start and to end a tile, or a piece of one."""
-    per_partial: float = 67.5
+    per_partial: float = 70.7
     """Cycles for each sum that a thread stores as a split's partial."""
-    per_result: float = 21.9
+    per_result: float = 20.7
     """Cycles for each sum that a thread passes through the epilogue."""
-    exchange: float = 2350
+    exchange: float = 2080
     """Cycles until a piece's sums have reached the program that finishes its tile."""
-    per_exchanged: float = 25.3
+    per_exchanged: float = 28.8
     """Cycles for each sum of a piece that a thread sends or adds."""
-    rereading: float = 2.14
+    rereading: float = 2.42
     """How often x and dy come from memory, where they exceed the cache and the programs are out of step."""
-    reducing_microseconds: float = 0.467
+    reducing_microseconds: float = 0.361
     """For the launch that adds the partials, whatever their size."""
-    reducing_share: float = 0.831
+    reducing_share: float = 0.871
     """The time to read partials from the cache, over that from memory."""
 
 

@@ -24,6 +24,7 @@ from .tiling import axis_at, mean_taps, schedule_of
 _OTHER_REGISTERS = 36  # of a consumer, beside its sums and vectors
 _LONE_VECTOR = 1.15
 LINE_BYTES = 128
+_SECTOR_PIXELS = 16  # of a 16-bit plane
 CACHED_BYTES = 24 << 20
 """The traffic up to which programs may read an operand at different times, and still find it in the cache."""
 _DRIFTING_BYTES = 400 << 20
@@ -33,75 +34,79 @@ _FEW_WAVES = 6  # up to which the schedule is worked out, since its unevenness t
 class Rates(NamedTuple):
     """The cost model's constants, which `python -m benchmarks.rates fit` works out from saved timings."""
 
-    product_bytes: float = 5160
+    product_bytes: float = 4920
     """Rows x columns x bytes of depth that wgmma multiplies per cycle."""
-    shared_bytes: float = 390
+    shared_bytes: float = 361
     """Bytes per cycle that shared memory moves."""
-    box_bytes: float = 4590
+    box_bytes: float = 6820
     """Bytes per cycle that TMA loads."""
-    box_row: float = 1.1
+    box_row: float = 1.22
     """Cycles per row of a box of x."""
-    interleaved_line: float = 2.04
+    interleaved_line: float = 2.08
     """Cycles per line of memory in an interleaved box."""
-    vector_row: float = 1.99
+    vector_row: float = 1.78
     """Cycles per vector of NCHW_VECT_C, where they are not interleaved."""
-    filter_row: float = 0.586
+    filter_row: float = 0.652
     """Cycles per row of a box of w."""
-    missing_row: float = 3.82
+    missing_row: float = 3.54
     """Further cycles for one that lies past the last filter."""
     ragged_row: float = 4.1
     """Further cycles for a row that the tensor ends in the middle of."""
-    step: float = 7.67
+    step: float = 10.8
     """Cycles that any step of the main loop takes."""
-    thin_step: float = 3.63
+    thin_step: float = 2.87
     """Further cycles for a step of a single wgmma per 32 bytes of depth, which hides less of that."""
-    per_instruction: float = 5.49
+    dependent: float = 22.3
+    """The fewest cycles of a wgmma that needs the sums of the one just before it."""
+    per_instruction: float = 5.02
     """Further cycles for each wgmma, which narrow ones have more of."""
-    lone_warpgroup: float = 0.881
+    lone_warpgroup: float = 0.888
     """The time of wgmmas where four warps issue them, over that where eight do."""
     shallow: float = 1.18
     """How much longer a step takes where a prologue has too few stages of x."""
-    latency: float = 1390
+    latency: float = 1470
     """Cycles from a stage's release until it is full again. The other stages' steps hide them."""
-    cache_bytes: float = 46.7
+    cache_bytes: float = 35.3
     """Bytes per cycle and SM that the cache delivers, where all the SMs load at once."""
-    shared_load: float = 0.705
+    shared_load: float = 0.593
     """What is left of that cost for a load which many SMs make at once."""
-    epilogue: float = 484
+    epilogue: float = 358
     """Cycles that any tile's epilogue takes."""
-    input_latency: float = 921
+    input_latency: float = 864
     """Further cycles where the consumers share a buffer, for its input to arrive and its output to leave."""
-    per_sum: float = 1.51
+    per_sum: float = 4.01
     """Cycles for each accumulator element that a thread holds."""
-    per_operation: float = 0.53
+    per_operation: float = 0.552
     """Cycles per accumulator element, for each operation of the epilogue."""
-    eight_warps: float = 1.06
+    eight_warps: float = 1.07
     """How much longer each element takes where two warps of a consumer share a scheduler."""
-    per_exchanged_column: float = 7.24
+    per_exchanged_column: float = 8.16
     """Cycles for each filter of a tile and each reduction, where the pixels lie across the threads."""
-    per_unstaged_tensor: float = 49.2
+    per_unstaged_tensor: float = 48.9
     """Cycles per accumulator element, for each full-size tensor that goes through pointers."""
-    per_unstaged_plane: float = 8.6
+    per_unstaged_plane: float = 16.3
     """The same where the results have their pixels adjacent, as a warp's threads do."""
-    per_scattered_byte: float = 2.51
+    per_scattered_byte: float = 2.46
     """Cycles per accumulator element, for each 8-bit tensor that a transposed tile stages."""
-    per_stored_line: float = 0.14
+    per_stored_line: float = 0.0903
     """Cycles for each line of memory that a staged tensor of NCHW_VECT_C touches."""
-    per_spilled_register: float = 0.0986
+    per_spilled_register: float = 0.0837
     """Cycles per accumulator element, for each register that the sums and the per-channel vectors need and lack."""
-    per_plane_vector: float = 39.5
+    per_plane_vector: float = 32.4
     """Cycles for each vector of a plane that a thread moves."""
-    per_plane_run: float = 51.8
+    per_plane_run: float = 189
     """Cycles for each run of adjacent pixels in a plane's box, shared among those pixels."""
-    exchange: float = 2460
+    per_cut_plane: float = 8.92
+    """Further cycles per accumulator element, where boxes end in the middle of a plane's sectors of memory."""
+    exchange: float = 2290
     """Cycles until a piece's sums have reached the program that finishes its tile."""
-    per_exchanged: float = 21.3
+    per_exchanged: float = 22.6
     """Cycles for every 256 sums of a piece that a program sends or adds."""
-    promotion: float = 198
+    promotion: float = 228
     """Cycles for which the tensor cores stand still when FP8's sums are promoted."""
-    per_promoted: float = 8.21
+    per_promoted: float = 5.97
     """Further cycles for every 256 sums."""
-    strip_promotion: float = 150
+    strip_promotion: float = 227
     """The same for a step that is promoted in strips, where one warpgroup's wgmmas hide most of the other's wait."""
     prologue_step: float = 306
     """Cycles for the prologue's barriers and fence. They are hidden where one load of x serves several steps."""
@@ -115,26 +120,32 @@ class Rates(NamedTuple):
     """The prologue's time with two warpgroups, over that with one. Shared memory's bandwidth sets its pace."""
     with_parts: float = 1.02
     """How much longer a kernel takes for being able to cut its sums."""
-    rereading: float = 0.245
+    rereading: float = 0.283
     """The share of their loads that come from memory, where large operands are read by pieces that are out of step."""
-    split_line: float = 0.112
+    split_line: float = 0.127
     """The share of a result's bytes that move again, where two tiles of filters meet within a line of memory."""
-    staged_input: float = 0.113
+    staged_input: float = 0.0779
     """The share by which a staged input's bytes count more, since only one tile of it is on its way at a time."""
-    drift: float = 0.53
+    drift: float = 0.961
     """The further share in a launch so long that its programs drift apart, and scatter memory's reads and writes."""
-    traffic_share: float = 0.809
+    traffic_share: float = 0.844
     """Of the bytes that move, those that the cache does not spare memory."""
-    exposed_loop: float = 0.242
+    exposed_loop: float = 0.318
     """The share of one tile's main loop during which memory is idle, as the kernel starts and ends."""
-    exposed_epilogue: float = 0.0891
+    exposed_epilogue: float = 0.081
     """And that of its epilogue."""
-    launch_microseconds: float = 2.12
-    overlap: float = 0.525
+    sharpness: float = 4.69
+    """The power with which `longer` combines what a step does at once."""
+    launch_microseconds: float = 2.16
+    overlap: float = 0.395
     """The share of the shorter of computing and moving that the longer does not hide."""
 
 
 RATES = Rates()
+
+
+def _longer(a: float, b: float) -> float:
+    return longer(a, b, RATES.sharpness)
 
 
 def instruction_cycles(rows: int, columns: int, depth_bytes: int, size: int, written: float) -> float:
@@ -143,7 +154,7 @@ def instruction_cycles(rows: int, columns: int, depth_bytes: int, size: int, wri
     Each instruction reads 64 rows and all its columns, so narrow ones are bound by shared memory.
     """
     volume, width = rows * columns * depth_bytes, min(columns, 128 * size)
-    return longer(volume / RATES.product_bytes, (volume * (1 / 64 + 1 / width) + written) / RATES.shared_bytes)
+    return _longer(volume / RATES.product_bytes, (volume * (1 / 64 + 1 / width) + written) / RATES.shared_bytes)
 
 
 def with_memory(cycles: float, traffic: float, device: Device) -> float:
@@ -190,7 +201,7 @@ def microseconds(plan: KernelPlan) -> list[float]:
             in_turns = (busiest.tiles - 1) * epilogue if plan.shared.buffers.one_for_both_consumers else 0
             cycles = max(looping, (cycles - epilogue) / 2, in_turns) + epilogue
         loaded = tile.filter_tiles * math.prod(axis.tiles * mean_taps(axis) for axis in axes) * cached_per_tap
-        cycles = longer(cycles, loaded / (RATES.cache_bytes * device.multiprocessors))
+        cycles = _longer(cycles, loaded / (RATES.cache_bytes * device.multiprocessors))
         traffic = _traffic(plan, batch)
         if traffic > CACHED_BYTES:
             traffic += RATES.rereading * busiest.stray_taps * bytes_per_tap * plan.programs
@@ -245,6 +256,8 @@ def _step_cycles(plan: KernelPlan) -> float:
     multiplying = instruction_cycles(*shape, step_bytes, size, x_bytes + w_bytes)
     multiplying *= RATES.lone_warpgroup if config.warps == 4 else 1
     multiplying += RATES.per_instruction * (shape[0] // 64) * cdiv(shape[1], 128 * size) * (step_bytes // 32)
+    if shape[0] == 16 * config.warps:
+        multiplying = _longer(multiplying, RATES.dependent * (step_bytes // 32))
     rows = pixels * plan.tile.block_c / (plan.paths.x.lanes or plan.tile.block_c)
     per_row = RATES.vector_row if plan.paths.x.lanes else RATES.box_row
     if plan.x_vectors.units:
@@ -261,7 +274,7 @@ def _step_cycles(plan: KernelPlan) -> float:
         computing = elements * (RATES.per_element + operations * RATES.per_prologue_operation)
         waiting = RATES.prologue_step if plan.shared.pipeline.column_taps == 1 else 0
         loading = max(loading, waiting + computing * (RATES.byte_share if size == 1 else 1))
-    cycles = RATES.step + longer(multiplying, loading)
+    cycles = RATES.step + _longer(multiplying, loading)
     if plan.shared.pipeline.resident_steps and shape[0] == 16 * config.warps:
         cycles += RATES.thin_step
     if plan.promotes_in_strips:
@@ -272,7 +285,7 @@ def _step_cycles(plan: KernelPlan) -> float:
     if plan.paths.computes_x and pipeline.x_stages < MIN_STAGES:  # three roles each want a stage of x
         cycles *= RATES.shallow
     steps_per_stage = pipeline.column_taps / len(pipeline.loads) if pipeline.resident_steps else 1
-    return longer(cycles, RATES.latency / ((pipeline.stages - 1) * steps_per_stage))
+    return _longer(cycles, RATES.latency / ((pipeline.stages - 1) * steps_per_stage))
 
 
 def _lines(plan: KernelPlan) -> float:
@@ -300,6 +313,9 @@ def _epilogue_cycles(plan: KernelPlan) -> float:
     per_sum += _spilled_registers(plan) * RATES.per_spilled_register
     if plan.plane_vector:
         per_plane = RATES.per_plane_vector / plan.plane_vector + RATES.per_plane_run / _plane_run(plan)
+        columns = plan.tile.axes[-1]
+        if columns.tiles > 1 and int(columns.outputs) % _SECTOR_PIXELS:
+            per_plane += RATES.per_cut_plane
         per_sum += (1 + bool(paths.input_plane)) * per_plane
     per_sum *= RATES.eight_warps if config.warps == 8 else 1
     exchanged = 0 if config.transposed else len(plan.group.reductions) * config.block_n
