@@ -26,7 +26,7 @@ def _strides(tensor: torch.Tensor, channels_last: bool) -> list[int]:
 class _Nodes:
     """The case's tensors as attributes, each declared in the graph when it is first used."""
 
-    reductions, types = cudnn.reduction_mode, cudnn.data_type
+    reductions = cudnn.reduction_mode
 
     def __init__(self, case: Case, graph: Any) -> None:
         self._graph, self._tensors = graph, case.activations | case.weights | case.outputs | case.temporaries()

@@ -110,7 +110,7 @@ class Residual(Fusion):
             return {"sums": g.conv_fprop(t.x, t.w, **_SAME)}
 
         def rest(g: Any, t: Any, sums: Any = None) -> dict[str, Any]:
-            return {"y": g.add(g.swish(g.add(sums or t.sums, t.bias), t.types.FLOAT, 1.0), t.z)}
+            return {"y": g.add(g.swish(g.add(sums or t.sums, t.bias), swish_beta=1.0), t.z)}
 
         return [[lambda g, t: rest(g, t, product(g, t)["sums"])], [product, rest]]
 
