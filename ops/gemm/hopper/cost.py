@@ -27,7 +27,7 @@ LINE_BYTES = 128
 _SECTOR_PIXELS = 16  # of a 16-bit plane
 CACHED_BYTES = 24 << 20
 """The traffic up to which programs may read an operand at different times, and still find it in the cache."""
-_DRIFTING_BYTES = 400 << 20
+_DRIFTING_BYTES = 250 << 20  # beyond which too few layers are timed to say that drift still grows
 _FEW_WAVES = 6  # up to which the schedule is worked out, since its unevenness then counts
 
 
@@ -126,7 +126,7 @@ class Rates(NamedTuple):
     """The share of a result's bytes that move again, where two tiles of filters meet within a line of memory."""
     staged_input: float = 0.0779
     """The share by which a staged input's bytes count more, since only one tile of it is on its way at a time."""
-    drift: float = 0.961
+    drift: float = 0.375
     """The further share in a launch so long that its programs drift apart, and scatter memory's reads and writes."""
     traffic_share: float = 0.844
     """Of the bytes that move, those that the cache does not spare memory."""
