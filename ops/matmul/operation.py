@@ -87,10 +87,14 @@ class MatMul(ChannelProduct):
         is_batched = math.prod(self.b.shape[:-2]) > 1
         if is_batched and self.a.shape[:-2] != self.b.shape[:-2]:
             raise Declined(f"it takes one b in all, or one for each a, and {self.a.name} and {self.b.name} broadcast")
+        a, b = group.behind_views(self.a), group.behind_views(self.b)
+        for operand in (a, b):
+            if is_batched and any(factor.stride == 0 for factor in operand.layout.factors):
+                raise Declined(f"{operand.name} has a stride of 0, and a copy for TMA would hold every repeat")
         images, pixels = ConvAxis.identity(math.prod(self.a.shape[:-2])), ConvAxis.identity(self.a.shape[-2])
         return ImplicitGemmProblem(
-            group.behind_views(self.a),
-            group.behind_views(self.b),
+            a,
+            b,
             self.blend,
             self.operand_type,
             x_axes=[batch, [], [], rows, columns],

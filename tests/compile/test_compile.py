@@ -273,6 +273,14 @@ def test_hopper_declines_batches_that_broadcast():
     assert "it takes one b in all, or one for each a" in explanation
 
 
+@pytest.mark.parametrize(("a_batch", "b_batch"), [([8, 4], [1, 1]), ([1, 1], [8, 4]), ([8, 4], [8, 1])], ids=str)
+def test_an_expanded_operand_of_a_batched_matmul_is_read_in_place(a_batch, b_batch):
+    g = fe.GraphBuilder(fe.Handle.for_target("h100"))
+    a, b = (g.input([*batch, 2048, 2048], torch.half).expand([8, 4, 2048, 2048]) for batch in (a_batch, b_batch))
+    (a @ b).output(torch.half)
+    assert g.build().config().memory == 0
+
+
 @needs_known_triton
 @pytest.mark.parametrize(
     ("wanted", "name", "knobs"),

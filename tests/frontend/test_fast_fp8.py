@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support.graphs import configs_of, graph_of, operation, run, tensor
+from support.graphs import configs_of, engine_of, graph_of, operation, run, tensor, with_knobs
 
 import tridnn.frontend as fe
 from tridnn.frontend.execution.engine_config import dump_config, parse_config
@@ -37,6 +37,12 @@ def test_the_compute_type_or_allow_selects_them():
 def test_they_can_be_rejected():
     config = product(H100, FAST)[0].config(reject=lambda config: NOTE in config.numerical_notes)
     assert NOTE not in config.numerical_notes
+
+
+def test_two_consumers_are_refused_a_tile_in_strips_where_they_would_wait_for_each_other():
+    engine = engine_of(product(H100, FAST)[0], "hopper_conv")
+    with pytest.raises(fe.NotSupportedError, match="one consumer"):
+        with_knobs(engine, block_m=64, block_n=256, consumers=2, warps=4, transposed=0, parts=1, fp8=1)
 
 
 def test_other_operands_take_it_for_float():

@@ -187,8 +187,11 @@ def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[in
 def _check_promotion(plan: KernelPlan) -> None:
     if plan.shared.pipeline.column_taps * plan.tile.block_c > PROMOTION_INTERVAL:
         raise Declined(f"a halo's column of taps has more than the {PROMOTION_INTERVAL} products that FP8 may add up")
-    if plan.promotes_in_strips and (plan.config.block_n < 256 or plan.config.transposed or plan.config.halo):
-        raise Declined("so large a tile is promoted in strips, which need 256 filters, not transposed, and no halo")
+    config = plan.config
+    if plan.promotes_in_strips and (config.block_n < 256 or config.consumers > 1 or config.transposed or config.halo):
+        raise Declined(
+            "so large a tile is promoted in strips, which need 256 filters, one consumer, no transposing and no halo"
+        )
 
 
 def check_parts(plan: KernelPlan) -> None:
