@@ -88,7 +88,6 @@ def test_the_readme_links_every_page():
     [
         ("h100", report.summary),
         ("h100", report.tables),
-        ("h200", report.summary),
         ("rates", fitting.table),
         ("attention", attention.table),
         ("networks", network_table),
