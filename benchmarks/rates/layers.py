@@ -23,6 +23,7 @@ _KINDS = (
     *("expansion", "large", "expansion", "large wgrad", "large", "depthwise wgrad", "large int8") * 12,
     *("nchw",) * 16,
     *("batched", "batched", "odd nchw", "small", "strided x32") * 15,
+    *("int8 depthwise",) * 30,
 )
 
 
@@ -36,6 +37,18 @@ class _WithStatistics(Bare):
     def in_tridnn(self, t: Any) -> dict[str, fe.Symbol]:
         y = super().in_tridnn(t)["y"]
         return dict(zip(self.outputs, (y, *y.gen_stats()), strict=True))
+
+
+class _Int8Depthwise(Fused):
+    """As in a quantized network, where the activation's result is scaled once more."""
+
+    def __init__(self, group: str, layer: Layer, silu: bool) -> None:
+        super().__init__(group, layer, torch.int8)
+        self.name, self._silu = layer.name("SiLU" * silu), silu
+
+    def in_tridnn(self, t: Any) -> dict[str, fe.Symbol]:
+        y = t.x.conv(t.w, **self.layer.geometry) * t.scale + t.bias
+        return {"y": (y.silu() if self._silu else y.relu()) * 3.0}
 
 
 def _backbone(kind: str, draw: random.Random) -> Case:
@@ -74,6 +87,11 @@ def _drawn(kind: str, draw: random.Random) -> Case:
     if kind == "small":
         N, H, (C, K) = draw.choice((4, 16, 64)), draw.choice((5, 6, 8, 10)), draw.choices(_CHANNELS[4:], k=2)
         return Fused("fp16", Layer(N, C, H, K, 1, residual=draw.random() < 0.5), torch.float16)
+    if kind == "int8 depthwise":
+        N, H = draw.choice((4, 16, 64, 64, 128)), draw.choice((8, 10, 12, 16, 20, 24, 32, 48, 64, 96))
+        C = 16 * max(2, round(draw.uniform(0.4, 2) * 400 / H))
+        layer = Layer(N, C, H, C, draw.choice((3, 3, 3, 5, 5, 7)), draw.choice((1, 1, 2)), groups=C)
+        return _Int8Depthwise("int8" if C % 32 else draw.choice(("int8", "x32")), layer, silu=draw.random() < 0.6)
     if kind == "fp8":
         return Product(draw.choice(_ROWS), draw.choice(_WIDTHS), draw.choice(_WIDTHS), torch.float8_e4m3fn)
     if kind in ("expansion", "large", "large wgrad", "large int8", "depthwise wgrad", "nchw", "strided x32"):

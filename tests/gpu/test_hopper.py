@@ -274,6 +274,26 @@ def test_an_int8_prologue_with_vectors_fetched_ahead(handle, lanes, channels, gr
     assert torch.equal(plan(data)[y].cpu().double(), exact)
 
 
+@pytest.mark.parametrize(("block_m", "consumers", "warps"), [(64, 2, 4), (128, 1, 8), (256, 2, 4)])
+@pytest.mark.parametrize(("channels", "lanes", "taps"), [(32, 1, 1), (352, 1, 1), (352, 32, 1), (128, 1, 3)])
+def test_an_int8_prologue_with_a_gate_for_each_image(handle, channels, lanes, taps, block_m, consumers, warps):
+    shapes = [37, channels, 29, 31], [128, channels, taps, taps]
+    x, w = (torch.randint(-128, 128, s, dtype=torch.int8).contiguous(memory_format=torch.channels_last) for s in shapes)
+    scale, shift, gate = (torch.randint(-8, 9, [images, channels, 1, 1]) / 4 for images in (1, 1, 37))
+
+    exact = F.conv2d(((x * scale + shift) * gate).round().clamp(-128, 127).double(), w.double(), padding=taps // 2)
+    g = fe.GraphBuilder(handle)
+    x = to_vect_c(x, lanes) if lanes > 1 else x
+    symbols = [g.input_like(x, vectorized=lanes > 1), *map(g.input_like, (w, scale, shift, gate))]
+    sums = ((symbols[0] * symbols[2] + symbols[3]) * symbols[4]).to(torch.int8).conv(symbols[1], padding=taps // 2)
+    y = sums.output(lanes=1, stride=[128 * 29 * 31, 1, 128 * 31, 128])
+    tile = {"block_m": block_m, "block_n": 8192 // block_m, "consumers": consumers, "warps": warps, "transposed": 0}
+    plan = plan_with(g.build(), "hopper_conv", tile | {"halo": int(taps > 1), "repack": 0})
+    assert len(plan.launches) == 1
+    data = {symbol: t.to(handle.device) for symbol, t in zip(symbols, (x, w, scale, shift, gate), strict=True)}
+    assert torch.equal(plan(data)[y].cpu().double(), exact)
+
+
 @pytest.mark.parametrize("transposed", [0, 1])
 def test_four_staged_inputs_and_three_sums(handle, transposed):
     """As the gradient that reaches a residual block with two batch norms has them."""

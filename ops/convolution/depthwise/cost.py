@@ -23,7 +23,7 @@ class Rates(NamedTuple):
     """And for any step."""
     widening: float = 2.93
     """Instructions for each element that is loaded."""
-    widening_bytes: float = 3
+    widening_bytes: float = 5
     """The same for 8-bit ones."""
     line_bytes: float = 96
     """Bytes per cycle that an SM loads, if each warp's are adjacent."""
@@ -35,7 +35,7 @@ class Rates(NamedTuple):
     """Steps that a program loses to loading the filter."""
     wgrad_end: float = 0.897
     """Steps that it loses to adding up and storing the filter's gradient."""
-    wide_bytes: float = 1.15
+    wide_bytes: float = 1.02
     """How much longer 8-bit tiles of over 64 channels take, whose warps share no lines."""
     short_run: float = 3.77
     """Bytes of bandwidth that are lost for each run of adjacent ones."""

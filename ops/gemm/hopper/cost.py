@@ -118,6 +118,8 @@ class Rates(NamedTuple):
     """Of that time, what an int8 element takes."""
     second_warpgroup: float = 1.01
     """The prologue's time with two warpgroups, over that with one. Shared memory's bandwidth sets its pace."""
+    second_crowded_warpgroup: float = 0.75
+    """The same in a crowded prologue, where each warpgroup hides the other's waits for its loads."""
     with_parts: float = 1.02
     """How much longer a kernel takes for being able to cut its sums."""
     rereading: float = 0.283
@@ -270,7 +272,8 @@ def _step_cycles(plan: KernelPlan) -> float:
     if plan.paths.computes_x:
         prologue = plan.group.prologue_of(plan.problem.x)  # whose ReLU is folded into its last rounding
         operations = _operations(op for op in prologue if op.desc.mode is not PointwiseMode.RELU_FWD)
-        elements = pixels * plan.tile.block_c / 128 * (RATES.second_warpgroup if plan.warpgroups == 5 else 1)
+        second = RATES.second_crowded_warpgroup if plan.paths.prologue_is_crowded else RATES.second_warpgroup
+        elements = pixels * plan.tile.block_c / 128 * (second if plan.warpgroups == 5 else 1)
         computing = elements * (RATES.per_element + operations * RATES.per_prologue_operation)
         waiting = RATES.prologue_step if plan.shared.pipeline.column_taps == 1 else 0
         loading = max(loading, waiting + computing * (RATES.byte_share if size == 1 else 1))

@@ -68,6 +68,8 @@ class OperandPaths:
     """Whether the kernel runs x's prologue, or widens x, as each box lands."""
     prologue_fetched: list[Tensor]
     """The prologue's inputs that do not vary with the pixel."""
+    prologue_is_crowded: bool
+    """Whether x is 8-bit and further inputs go through pointers. They then fill far more registers than x does."""
     w: TmaView
     """Of the filter or its copy, as taps x filters x channels unless `filters_last`."""
     filters_last: bool
@@ -87,14 +89,16 @@ def operand_paths(
     merge, x = _x_path(group, problem, config, copy_ids[0])
     w, filters_last = _w_path(group, problem, copy_ids[1])
     copies_x = x.tensor.id == copy_ids[0]
-    vectors = [t for t in group.prologue_inputs(problem.x) if t != x.tensor and _is_per_channel(t, problem)]
+    inputs = [tensor for tensor in group.prologue_inputs(problem.x) if tensor != x.tensor]
+    fetched = [tensor for tensor in inputs if _is_per_channel(tensor, problem)][:_MAX_FETCHED]
     space = Space(group.domain, dict(zip("ndhwk", [*merge, problem.channel_axes], strict=True)))
     return OperandPaths(
         merge=merge,
         x=x,
         copies_x=copies_x,
         computes_x=not (copies_x or is_ready(problem.x, group, problem)),
-        prologue_fetched=vectors[:_MAX_FETCHED],
+        prologue_fetched=fetched,
+        prologue_is_crowded=problem.operand_type.size == 1 and len(inputs) > len(fetched),
         w=w,
         filters_last=filters_last,
         space=space,

@@ -34,6 +34,7 @@ _CROWDING_BYTES = 64 * 1024  # of a staging buffer, two of which leave a pipelin
 PROMOTION_INTERVAL = 384
 """The most products that the FP8 instructions add up in their own precision: a halo's three taps of 128 channels."""
 _PROLOGUE_CHUNK_BYTES = 2048  # of a stage, which each of the prologue's warps holds at once
+_CROWDED_CHUNK_BYTES = 512  # the same for a crowded prologue, which would spill with more
 
 
 @dataclass(frozen=True)
@@ -277,7 +278,8 @@ def shared_memory_plan(
     x_rows = config.block_m + tile.loads[0].shifts[-1]
     chunks: tuple[int, ...] = ()
     if paths.computes_x:
-        chunk_rows = min(config.block_m, _PROLOGUE_CHUNK_BYTES * prologue_warps(config) // row_bytes)
+        chunk_bytes = _CROWDED_CHUNK_BYTES if paths.prologue_is_crowded else _PROLOGUE_CHUNK_BYTES
+        chunk_rows = min(config.block_m, chunk_bytes * prologue_warps(config) // row_bytes)
         chunks = _prologue_chunks(tile.loads[0].pixels, chunk_rows)
         x_rows = 16 * cdiv(max(x_rows, sum(chunks)), 16)  # a narrower input lands halfway, at a whole swizzle
     panels = tile.block_c // paths.x.lanes if config.halo and paths.x.lanes else 1
