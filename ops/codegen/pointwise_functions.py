@@ -98,7 +98,7 @@ def widened_bytes(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def convert(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The device's side of `layouts.dtypes.convert`."""
-    WIDENS_BYTES: tl.constexpr = not INTERPRETED and x.dtype == tl.int8 and dtype == tl.float32 and x.numel > 1
+    WIDENS_BYTES: tl.constexpr = not INTERPRETED and x.dtype == tl.int8 and dtype == tl.float32 and x.numel >= 4
     if x.dtype.primitive_bitwidth < 32 and not WIDENS_BYTES:
         x = cast(x, tl.float32 if x.dtype.is_floating() else tl.int32)
     if WIDENS_BYTES:

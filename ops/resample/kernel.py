@@ -54,7 +54,7 @@ def larger_bytes(a: tl.tensor, b: tl.tensor, counts: tl.tensor) -> tl.tensor:
     lowest = tl.broadcast(tl.where(counts, 0, -128).to(tl.int8), b)[0]  # Triton miscompiles a load's `other=-128`
     result = tl.maximum(a, b | lowest).to(tl.int8)
     if not INTERPRETED:
-        if capability() >= 90:
+        if capability() >= 90 and result.numel >= 4:
             result = tl.inline_asm_elementwise(_LARGER_BYTES, "=r,r,r,r", [a, b, lowest], tl.int8, is_pure=True, pack=4)
     return result
 

@@ -579,6 +579,19 @@ def test_the_other_engines(compiler_process, gpu, dtype, build, names):
         assert all(on_tensor_cores(ptx[name]) for name in names)
 
 
+def tiny_tiles(g, dtype):
+    """Of one element and of two, where inline assembly takes two bytes at a time, or four."""
+    for channels in (1, 2):
+        x, first, second = (g.input([1, channels, size, size], dtype) for size in (2, 1, 1))
+        yield from (x.max_pool(2), x.avg_pool(2), (first * 0.5).to(dtype), (second * 2.0).softmax(1))
+
+
+@pytest.mark.every_triton
+def test_tiles_of_fewer_bytes_than_a_word(compiler_process):
+    ptx = compiler_process.submit(compile_engines, tiny_tiles, torch.int8, device.H100).result()
+    assert ptx.keys() >= {"resample", "rows"}
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 @pytest.mark.parametrize("build", [products, statistics])
 @pytest.mark.every_triton

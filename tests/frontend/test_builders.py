@@ -6,7 +6,18 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support.graphs import configured, conv, conv_desc, graph_of, operation, plan_of, pointwise, tensor, virtual
+from support.graphs import (
+    configured,
+    conv,
+    conv_desc,
+    graph_of,
+    operation,
+    plan_of,
+    plan_with,
+    pointwise,
+    tensor,
+    virtual,
+)
 
 import tridnn.frontend as fe
 
@@ -70,11 +81,12 @@ def test_getters_and_cloning():
 def test_operations_come_in_any_order(handle):
     graph = graph_of(handle, pointwise("RELU_FWD", Y, V), conv(X, W, virtual("v", Y.dim)))
     assert graph.tag == "ConvFwd_RELU_FWD_"
-    assert graph.plan().tag.startswith("ConvFwd_RELU_FWD_eng0_implicit_gemm_block_m=")
+    assert plan_with(graph, "implicit_gemm").tag.startswith("ConvFwd_RELU_FWD_eng0_implicit_gemm_block_m=")
 
 
 def test_an_engine_that_does_not_apply_says_why(handle):
-    engine = fe.EngineBuilder().set_operation_graph(graph_of(handle, conv(X, W, Y)))
+    doubles = (dataclasses.replace(desc, data_type=fe.DataType.DOUBLE) for desc in (X, W, Y))
+    engine = fe.EngineBuilder().set_operation_graph(graph_of(handle, conv(*doubles)))
     with pytest.raises(fe.NotSupportedError, match=r"hopper_conv\) does not run ConvFwd_: \w+") as caught:
         engine.set_global_engine_idx(1).build()
     assert caught.value.status is fe.Status.NOT_SUPPORTED

@@ -90,7 +90,8 @@ def test_tf32_follows_torchs_switch(handle, monkeypatch, allowed):
 
 
 def test_explain_shows_the_groups_the_reasons_and_the_source(handle):
-    _, plan = compute(handle, lambda x, w: x.conv(w).gelu().output(), torch.randn(1, 4, 4, 4), torch.randn(4, 4, 3, 3))
+    x, w = torch.randn(1, 4, 4, 4).double(), torch.randn(4, 4, 3, 3).double()  # which no Hopper engine takes
+    _, plan = compute(handle, lambda x, w: x.conv(w).gelu().output(), x, w)
     text = plan.explain(source=True)
     for part in (
         "ConvFwd + GELU_FWD",

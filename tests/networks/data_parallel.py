@@ -30,9 +30,13 @@ class Block(nn.Module):
         return x + self.norm(self.conv(x)).relu()
 
 
-class Model(nn.ModuleList):
+class Model(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
     def forward(self, x):
-        for layer in self:
+        for layer in self.layers:
             x = layer(x)
         return x
 
@@ -62,7 +66,7 @@ def compiled(model):
 
 def sharded(model):
     mesh = torch.distributed.init_device_mesh("cpu", (2,))
-    for block in model:
+    for block in model.layers:
         block.compile(backend=pytorch.backend)
         fully_shard(block, mesh=mesh)
     return fully_shard(model, mesh=mesh)

@@ -47,7 +47,9 @@ def test_reductions_in_the_epilogue(handle, axes):
         (a, b),
         [exact.sum(axes), exact.amax(axes)],
     )
-    assert {len(plan.launches) for plan in plans} == {2}
+    for plan in plans:
+        copies_b = plan.engine_config.engine_names == ("hopper_conv",)  # wgmma transposes no 8-bit operand
+        assert len(plan.launches) == 2 + copies_b
 
 
 def test_prologues_are_masked_again(handle):
