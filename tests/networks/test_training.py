@@ -388,7 +388,8 @@ def test_two_processes_train_as_one_does_on_both_batches(tmp_path, monkeypatch):
         for process in processes:
             process.kill()
     model = data_parallel.new_model()
-    model[-1].forward = lambda x: F.conv2d(x, model[-1].weight, model[-1].bias).relu().log_softmax(1)
+    last = model.layers[-1]
+    last.forward = lambda x: F.conv2d(x, last.weight, last.bias).relu().log_softmax(1)
     expected = data_parallel.train(model, data_parallel.batches().flatten(1, 2))
     for rank in range(2):
         for name, (weights, taken, left) in torch.load(tmp_path / f"{rank}.pt").items():
