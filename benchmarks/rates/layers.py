@@ -46,9 +46,9 @@ class _Int8Depthwise(Fused):
         super().__init__(group, layer, torch.int8)
         self.name, self._silu = layer.name("SiLU" * silu), silu
 
-    def in_tridnn(self, t: Any) -> dict[str, fe.Symbol]:
-        y = t.x.conv(t.w, **self.layer.geometry) * t.scale + t.bias
-        return {"y": (y.silu() if self._silu else y.relu()) * 3.0}
+    def _epilogue(self, y: Any, t: Any) -> Any:
+        y = y * t.scale + t.bias
+        return (y.silu() if self._silu else y.relu()) * 3.0
 
 
 def _backbone(kind: str, draw: random.Random) -> Case:

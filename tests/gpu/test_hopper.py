@@ -254,44 +254,45 @@ def test_a_resident_filter(handle, wanted, filters, geometry, halo, dtype, layou
     check_knobs(graph, values, expected, knobs)
 
 
+def check_int8_prologue(handle, prologue, vectors, lanes, knobs, groups=1, taps=1):
+    """`prologue` takes x and the vectors, as tensors or as symbols. It must run in the convolution's own launch."""
+    channels = vectors[0].shape[1]
+    shapes = [37, channels, 29, 31], [128, channels // groups, taps, taps]
+    x, w = (torch.randint(-128, 128, s, dtype=torch.int8).contiguous(memory_format=torch.channels_last) for s in shapes)
+    rounded = prologue(x, *vectors).round().clamp(-128, 127)
+    exact = F.conv2d(rounded.double(), w.double(), padding=taps // 2, groups=groups)
+
+    g = fe.GraphBuilder(handle)
+    x = to_vect_c(x, lanes) if lanes > 1 else x
+    symbols = [g.input_like(x, vectorized=lanes > 1), *map(g.input_like, (w, *vectors))]
+    sums = prologue(symbols[0], *symbols[2:]).to(torch.int8).conv(symbols[1], padding=taps // 2)
+    y = sums.output(lanes=1, stride=[128 * 29 * 31, 1, 128 * 31, 128])
+    plan = plan_with(g.build(), "hopper_conv", knobs | {"repack": 0})
+    assert len(plan.launches) == 1
+    data = {symbol: t.to(handle.device) for symbol, t in zip(symbols, (x, w, *vectors), strict=True)}
+    assert torch.equal(plan(data)[y].cpu().double(), exact)
+
+
 @pytest.mark.parametrize("knobs", [UPRIGHT, TRANSPOSED, UPRIGHT | {"consumers": 1, "warps": 8}], ids=["1", "2", "3"])
 @pytest.mark.parametrize(("channels", "groups"), [(32, 1), (352, 1), (256, 2)])
 @pytest.mark.parametrize("lanes", [1, 32])
 def test_an_int8_prologue_with_vectors_fetched_ahead(handle, lanes, channels, groups, knobs):
-    shapes = [37, channels, 29, 31], [128, channels // groups, 1, 1]
-    x, w = (torch.randint(-128, 128, s, dtype=torch.int8).contiguous(memory_format=torch.channels_last) for s in shapes)
-    scale, shift = (torch.randint(-8, 9, [1, channels, 1, 1]) / 4 for _ in range(2))
+    def prologue(x, scale, shift):
+        return x * scale + shift
 
-    exact = F.conv2d((x * scale + shift).round().clamp(-128, 127).double(), w.double(), groups=groups)
-    g = fe.GraphBuilder(handle)
-    x = to_vect_c(x, lanes) if lanes > 1 else x
-    symbols = [g.input_like(x, vectorized=lanes > 1), *map(g.input_like, (w, scale, shift))]
-    sums = (symbols[0] * symbols[2] + symbols[3]).to(torch.int8).conv(symbols[1])
-    y = sums.output(lanes=1, stride=[128 * 29 * 31, 1, 128 * 31, 128])
-    plan = plan_with(g.build(), "hopper_conv", knobs | {"block_m": 128, "repack": 0})
-    assert len(plan.launches) == 1
-    data = {symbol: t.to(handle.device) for symbol, t in zip(symbols, (x, w, scale, shift), strict=True)}
-    assert torch.equal(plan(data)[y].cpu().double(), exact)
+    vectors = [torch.randint(-8, 9, [1, channels, 1, 1]) / 4 for _ in range(2)]
+    check_int8_prologue(handle, prologue, vectors, lanes, knobs | {"block_m": 128}, groups=groups)
 
 
 @pytest.mark.parametrize(("block_m", "consumers", "warps"), [(64, 2, 4), (128, 1, 8), (256, 2, 4)])
 @pytest.mark.parametrize(("channels", "lanes", "taps"), [(32, 1, 1), (352, 1, 1), (352, 32, 1), (128, 1, 3)])
 def test_an_int8_prologue_with_a_gate_for_each_image(handle, channels, lanes, taps, block_m, consumers, warps):
-    shapes = [37, channels, 29, 31], [128, channels, taps, taps]
-    x, w = (torch.randint(-128, 128, s, dtype=torch.int8).contiguous(memory_format=torch.channels_last) for s in shapes)
-    scale, shift, gate = (torch.randint(-8, 9, [images, channels, 1, 1]) / 4 for images in (1, 1, 37))
+    def prologue(x, scale, shift, gate):
+        return (x * scale + shift) * gate
 
-    exact = F.conv2d(((x * scale + shift) * gate).round().clamp(-128, 127).double(), w.double(), padding=taps // 2)
-    g = fe.GraphBuilder(handle)
-    x = to_vect_c(x, lanes) if lanes > 1 else x
-    symbols = [g.input_like(x, vectorized=lanes > 1), *map(g.input_like, (w, scale, shift, gate))]
-    sums = ((symbols[0] * symbols[2] + symbols[3]) * symbols[4]).to(torch.int8).conv(symbols[1], padding=taps // 2)
-    y = sums.output(lanes=1, stride=[128 * 29 * 31, 1, 128 * 31, 128])
+    vectors = [torch.randint(-8, 9, [images, channels, 1, 1]) / 4 for images in (1, 1, 37)]
     tile = {"block_m": block_m, "block_n": 8192 // block_m, "consumers": consumers, "warps": warps, "transposed": 0}
-    plan = plan_with(g.build(), "hopper_conv", tile | {"halo": int(taps > 1), "repack": 0})
-    assert len(plan.launches) == 1
-    data = {symbol: t.to(handle.device) for symbol, t in zip(symbols, (x, w, scale, shift, gate), strict=True)}
-    assert torch.equal(plan(data)[y].cpu().double(), exact)
+    check_int8_prologue(handle, prologue, vectors, lanes, tile | {"halo": int(taps > 1)}, taps=taps)
 
 
 @pytest.mark.parametrize("transposed", [0, 1])

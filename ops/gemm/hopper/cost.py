@@ -258,7 +258,8 @@ def _step_cycles(plan: KernelPlan) -> float:
     multiplying = instruction_cycles(*shape, step_bytes, size, x_bytes + w_bytes)
     multiplying *= RATES.lone_warpgroup if config.warps == 4 else 1
     multiplying += RATES.per_instruction * (shape[0] // 64) * cdiv(shape[1], 128 * size) * (step_bytes // 32)
-    if shape[0] == 16 * config.warps:
+    is_thin = shape[0] == 16 * config.warps  # a warpgroup has a single wgmma per 32 bytes of depth
+    if is_thin:
         multiplying = _longer(multiplying, RATES.dependent * (step_bytes // 32))
     rows = pixels * plan.tile.block_c / (plan.paths.x.lanes or plan.tile.block_c)
     per_row = RATES.vector_row if plan.paths.x.lanes else RATES.box_row
@@ -278,7 +279,7 @@ def _step_cycles(plan: KernelPlan) -> float:
         waiting = RATES.prologue_step if plan.shared.pipeline.column_taps == 1 else 0
         loading = max(loading, waiting + computing * (RATES.byte_share if size == 1 else 1))
     cycles = RATES.step + _longer(multiplying, loading)
-    if plan.shared.pipeline.resident_steps and shape[0] == 16 * config.warps:
+    if plan.shared.pipeline.resident_steps and is_thin:
         cycles += RATES.thin_step
     if plan.promotes_in_strips:
         cycles += RATES.strip_promotion

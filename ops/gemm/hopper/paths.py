@@ -89,6 +89,7 @@ def operand_paths(
     merge, x = _x_path(group, problem, config, copy_ids[0])
     w, filters_last = _w_path(group, problem, copy_ids[1])
     copies_x = x.tensor.id == copy_ids[0]
+    computes_x = not (copies_x or is_ready(problem.x, group, problem))
     inputs = [tensor for tensor in group.prologue_inputs(problem.x) if tensor != x.tensor]
     fetched = [tensor for tensor in inputs if _is_per_channel(tensor, problem)][:_MAX_FETCHED]
     space = Space(group.domain, dict(zip("ndhwk", [*merge, problem.channel_axes], strict=True)))
@@ -96,9 +97,9 @@ def operand_paths(
         merge=merge,
         x=x,
         copies_x=copies_x,
-        computes_x=not (copies_x or is_ready(problem.x, group, problem)),
+        computes_x=computes_x,
         prologue_fetched=fetched,
-        prologue_is_crowded=problem.operand_type.size == 1 and len(inputs) > len(fetched),
+        prologue_is_crowded=computes_x and problem.operand_type.size == 1 and len(inputs) > len(fetched),
         w=w,
         filters_last=filters_last,
         space=space,
