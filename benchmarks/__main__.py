@@ -1,33 +1,24 @@
 """Print tridnn's times beside cuDNN's, and save them as JSON."""
 
 import argparse
-import importlib.util
-import os
-import sys
+import functools
+from collections.abc import Sequence
 
-from . import report, saving
-from .cases import GROUPS
-from .workers import measure_all
+from . import report
+from .cases import GROUPS, jobs
+from .workers import add_options, measure_and_save
+
+
+def _tables(rows: Sequence[report.Row]) -> str:
+    return f"{report.tables(rows)}\n\n{report.summary(rows)}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
-    parser.add_argument("--jobs", type=int, default=min(16, os.cpu_count() or 1), help="processes that build plans")
-    saving.add_output(parser)
+    add_options(parser)
     options = parser.parse_args()
-    if importlib.util.find_spec("cudnn") is None:
-        sys.exit('The benchmark needs nvidia-cudnn-frontend: pip install ".[benchmark]"')
-    output = saving.output_path(options)
-    print(f"Saving each row to {output}", flush=True)
-    rows, failed = measure_all(
-        tuple(options.groups), max(1, options.jobs), lambda rows: saving.write(output, rows=rows)
-    )
-    if rows:
-        print(report.tables(rows), report.summary(rows), sep="\n\n")
-        saving.save(output, rows=rows)
-    if failed:
-        sys.exit(f"These cases failed: {'; '.join(failed)}")
+    measure_and_save(options, functools.partial(jobs, tuple(options.groups)), options.groups, _tables, tune=True)
 
 
 if __name__ == "__main__":

@@ -24,37 +24,50 @@ class Measurement:
     A job's first case brings the peers. A second is its x32 form, or its bf16 form, whose peer is tridnn's fp16 plan.
     """
 
-    def __init__(self, cases: Sequence[Case]) -> None:
+    def __init__(self, cases: Sequence[Case], tune: bool) -> None:
         _configure_torch(cases[0])
-        self._peers, self._ours = Peers(cases[0]), [Ours(case) for case in cases]
+        self._peers, self._ours, self._tune = Peers(cases[0]), [Ours(case) for case in cases], tune
         for ours in self._ours:
-            ours.compile_candidates()
+            if tune:
+                ours.compile_candidates()
+            else:
+                ours.graph.plan(False, allow=ours.allow)
 
     def rows(self) -> list[Row]:
         first = self._ours[0].case
         _configure_torch(first)
-        data, runs, rows = Data(first), list[Run](), []
+        data, runs, rows = Data(first), list[Run](), list[Row]()
         peers, tried = self._peers.finalists(data)
         for ours in self._ours:
             own = data if ours.case.dtype == first.dtype else Data(ours.case)
-            plans = [ours.graph.plan(tune, allow=ours.allow) for tune in (True, False)]
-            (tuned, workspace), (untuned, _) = (ours.runner(plan, own) for plan in plans)
-            if not (own.is_right(tuned) and own.is_right(untuned)):
-                raise AssertionError(f"{ours.case.group} {ours.case.name}: tridnn's output is wrong")
-            runs += [tuned, untuned]
-            configs = {"config": plans[0].engine_config.describe(), "untuned_config": plans[1].engine_config.describe()}
-            rows.append({"group": ours.case.group, "case": ours.case.name, "workspace": workspace, **configs})
+            row: Row = {"group": ours.case.group, "case": ours.case.name}
+            if self._tune:
+                tuned, row["workspace"], row["config"] = _checked(ours, own, tune=True)
+                runs.append(tuned)
+            untuned, _, row["untuned_config"] = _checked(ours, own, tune=False)
+            runs.append(untuned)
+            rows.append(row)
 
         times = microseconds([*runs, *peers.values()], torch.device("cuda"), _REPLAYS, _CALLS)
-        best = min(zip(times[len(runs) :], peers, strict=True))
-        for row, ours, tuned_time, untuned_time in zip(rows, self._ours, times[::2], times[1::2], strict=False):
+        best, our_times = min(zip(times[len(runs) :], peers, strict=True)), iter(times)
+        for row, ours in zip(rows, self._ours, strict=True):
             peer_time, way = (times[0], "tridnn in fp16") if row["group"] == "bf16" else best
-            figures = {"peer": peer_time, "tridnn": tuned_time, "untuned": untuned_time, "floor": ours.case.floor}
+            figures = {name: next(our_times) for name in (("tridnn", "untuned") if self._tune else ("untuned",))}
+            figures = {"peer": peer_time, **figures, "floor": ours.case.floor}
             row |= {f"{name}_us": round(value, 2) for name, value in figures.items()}
             row |= {"peer_way": way, "peer_ways_right": tried}
-            if row["group"] == "x32":
+            if row["group"] == "x32" and self._tune:
                 row["cudnn_x32_us"] = _cudnn_x32_microseconds(ours, data)
         return rows
+
+
+def _checked(ours: Ours, data: Data, tune: bool) -> tuple[Run, int, str]:
+    """A plan's run, its workspace size and its config, once its output is known to be right."""
+    plan = ours.graph.plan(tune, allow=ours.allow)
+    run, workspace = ours.runner(plan, data)
+    if not data.is_right(run):
+        raise AssertionError(f"{ours.case.group} {ours.case.name}: tridnn's output is wrong")
+    return run, workspace, plan.engine_config.describe()
 
 
 def warm_up() -> None:

@@ -26,7 +26,7 @@ from .program.program import Program, Step, steps_at
 from .registry import ENGINES
 from .runtime import store
 
-_ONLY_BY_NAME = {"parts": 1, "height": 0, "fp8": 0}
+_ONLY_BY_NAME = {"parts": 1, "height": 0, "fp8": 0, "pairs": 0}
 """Knobs that have these values unless they are named, so that programs and files from before them keep their bits."""
 
 
@@ -110,7 +110,7 @@ def _rank(choice: Choice) -> float:
 
     An unfused prologue is penalised, so that it wins only by more than the estimates' errors.
     """
-    return 1.2 * choice.microseconds + 10 if choice.unfused else choice.microseconds
+    return 1.1 * choice.microseconds + 1 if choice.unfused else choice.microseconds
 
 
 def survey(group: Group, device: Device, fast_fp8: bool = False) -> Survey:

@@ -1,5 +1,6 @@
 """Seeded random layers like those of real networks. A third of them are kept out of the fit, to judge it."""
 
+import math
 import random
 from typing import Any
 
@@ -24,6 +25,7 @@ _KINDS = (
     *("nchw",) * 16,
     *("batched", "batched", "odd nchw", "small", "strided x32") * 15,
     *("int8 depthwise",) * 30,
+    *("preactivation", "int8 preactivation", "gated", "int8 gated", "int8 preactivation") * 12,
 )
 
 
@@ -49,6 +51,36 @@ class _Int8Depthwise(Fused):
     def _epilogue(self, y: Any, t: Any) -> Any:
         y = y * t.scale + t.bias
         return (y.silu() if self._silu else y.relu()) * 3.0
+
+
+class _WithPrologue(Fused):
+    """After a batch norm and a ReLU, as in DenseNet, or after a gate for each image, as in EfficientNet."""
+
+    def __init__(self, group: str, layer: Layer, gated: bool) -> None:
+        super().__init__(group, layer, torch.float16 if group == "fp16" else torch.int8)
+        self.name, self._gated = layer.name("gated" if gated else "preactivation"), gated
+        if self.is_int8 or not gated:
+            self.weights |= dict.fromkeys(("x_scale", "x_shift"), like(1, layer.C, 1, 1, dtype=torch.float32))
+        if gated:
+            self.activations["gate"] = like(layer.N, layer.C, 1, 1)
+
+    def in_tridnn(self, t: Any) -> dict[str, fe.Symbol]:
+        x = t.x * t.x_scale + t.x_shift if "x_scale" in self.weights else t.x
+        x = x * t.gate if self._gated else x.relu()
+        return {"y": self._epilogue(x.to(self.dtype).conv(t.w, **self.layer.geometry), t)}
+
+
+def _with_prologue(kind: str, draw: random.Random) -> Case:
+    """Many channels become fewer, as in a bottleneck."""
+    group = draw.choice(("int8", "int8", "x32")) if "int8" in kind else "fp16"
+    N, H = draw.choice((4, 16, 64, 64, 128)), draw.choice((8, 10, 12, 16, 20, 24, 32, 48, 64))
+    C = 32 * max(1, round(draw.uniform(0.4, 2) * 250 / H))
+    if "gated" in kind:
+        unit = 32 if group == "x32" else 16
+        layer = Layer(N, C, H, unit * math.ceil(C / draw.choice((3, 4, 6)) / unit), 1, residual=draw.random() < 0.6)
+    else:
+        layer = Layer(N, C, H, draw.choice((64, 128, 128, 192, 256)), draw.choice((1, 1, 1, 3)))
+    return _WithPrologue(group, layer, gated="gated" in kind)
 
 
 def _backbone(kind: str, draw: random.Random) -> Case:
@@ -92,6 +124,8 @@ def _drawn(kind: str, draw: random.Random) -> Case:
         C = 16 * max(2, round(draw.uniform(0.4, 2) * 400 / H))
         layer = Layer(N, C, H, C, draw.choice((3, 3, 3, 5, 5, 7)), draw.choice((1, 1, 2)), groups=C)
         return _Int8Depthwise("int8" if C % 32 else draw.choice(("int8", "x32")), layer, silu=draw.random() < 0.6)
+    if kind.endswith(("preactivation", "gated")):
+        return _with_prologue(kind, draw)
     if kind == "fp8":
         return Product(draw.choice(_ROWS), draw.choice(_WIDTHS), draw.choice(_WIDTHS), torch.float8_e4m3fn)
     if kind in ("expansion", "large", "large wgrad", "large int8", "depthwise wgrad", "nchw", "strided x32"):

@@ -50,6 +50,12 @@ class TmaView(NamedTuple):
         fits = width * units <= MAX_BOX_REACH and self.shape[-2] * units < INT32_LIMIT // 2
         return Vectors(self.lanes, units if are_neighbours and is_worth_it and fits else 0)
 
+    def in_pairs(self) -> "TmaView":
+        """The view in which two neighbouring vectors count as one, of twice the lanes."""
+        *outer, columns, lanes = self.shape
+        strides = (*self.strides[:-2], 2 * lanes, 1)
+        return TmaView(self.tensor, (*outer, columns // 2, 2 * lanes), strides, 2 * lanes)
+
     def tensor_map(
         self, box: Sequence[int], rows: int, columns: int, steps: Sequence[int] | None = None, written: bool = False
     ) -> TensorMap:

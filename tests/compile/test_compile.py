@@ -223,6 +223,17 @@ def test_hopper_passes_pieces_in_whole_vectors(compiler_process, operations, kno
 
 @needs_known_triton
 @pytest.mark.every_triton
+@pytest.mark.parametrize("knobs", [tile(128, 128, 2, transposed=0), tile(256, 64, 2, transposed=1)], ids=str)
+def test_pairs_of_pixels_take_two_loads_for_three_columns_of_taps(compiler_process, knobs):
+    operations = layer(torch.int8, "x32", (64, 256, 28, 28), (256, 256, 3, 3), stride=[2, 2], pre=[1, 1])
+    knobs = knobs | {"halo": 1, "repack": 0, "pairs": 1}
+    binary, G = compiler_process.submit(with_knobs, operations, "hopper_conv", knobs).result()
+    assert {load.column for load in G.pipeline.loads} == {0, 1}
+    assert binary.shared_bytes <= device.H100.shared_bytes
+
+
+@needs_known_triton
+@pytest.mark.every_triton
 @pytest.mark.parametrize("knobs", [{"splits": 1}, {"splits": 1, "parts": 4}], ids=["whole", "in pieces"])
 def test_a_filter_gradient_without_splits_is_one_launch(compiler_process, knobs):
     shapes = [4, 320, 40, 40], [320, 320, 3, 3], {"pre": [1, 1]}

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks import unseen
 from benchmarks.networks.__main__ import jobs_for, parse_options
 from benchmarks.networks.inference import int8_facts
 from benchmarks.networks.report import int8_table, tables
@@ -61,3 +62,11 @@ def test_the_agreement_refuses_a_photograph_that_calibrated_it(monkeypatch, tmp_
     with pytest.raises(SystemExit):
         options_of(monkeypatch, "--agreement", "resnet50", "--weights", weights, *folders)
     assert "both folders hold b.jpg" in capsys.readouterr().err
+
+
+def test_the_unseen_layers_follow_from_their_seed():
+    """Each process of the benchmark draws them for itself."""
+    first, again, other = ([(case.group, case.name) for job in unseen.jobs(seed) for case in job] for seed in (7, 7, 8))
+    assert first == again != other
+    assert len(set(first)) == len(first)
+    assert {group for group, _ in first} == set(unseen.KINDS)

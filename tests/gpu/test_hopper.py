@@ -63,6 +63,27 @@ def test_a_strided_halo(handle, taps, stride, dilation, dtype, layout):
     check_knobs(*problem, UPRIGHT | {"halo": 1, "repack": 0})
 
 
+@pytest.mark.parametrize(
+    "knobs",
+    [UPRIGHT | {"width": 1}, TRANSPOSED | {"width": 4}, UPRIGHT | {"consumers": 1, "warps": 8, "width": 2, "parts": 2}],
+    ids=["upright", "transposed", "lone, in pieces"],
+)
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ([21, 160, 29, 32], [96, 160, 3, 3], {"stride": [2, 2], "pre": [1, 1]}),
+        ([5, 96, 19, 22], [64, 96, 2, 5], {"stride": [1, 2], "pre": [0, 2], "post": [1, 3], "flip": True}),
+        ([40, 128, 65, 62], [128, 64, 4, 2], {"stride": [2, 2], "pre": [3, 0]}),
+    ],
+    ids=["3x3", "2x5, flipped", "4x2, grouped"],
+)
+def test_pixels_in_pairs(handle, shapes, knobs):
+    if shapes[1][1] < 96:
+        knobs = knobs | {"parts": 1}  # its channels take one step
+    problem = convolution(handle, "y", shapes, torch.int8, "x32", 2**-12, beta=1.0)
+    check_knobs(*problem, knobs | {"halo": 1, "repack": 0, "pairs": 1})
+
+
 @pytest.mark.parametrize("knobs", [UPRIGHT, TRANSPOSED, UPRIGHT | {"consumers": 1, "warps": 8}], ids=["1", "2", "3"])
 @pytest.mark.parametrize(("stride", "halo"), [(1, 0), (1, 1), (2, 1)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn], ids=str)
@@ -169,6 +190,13 @@ def test_strided_data_gradient(handle, name, beta):
 )
 def test_filter_gradient(handle, shapes, knobs):
     check_knobs(*convolution(handle, "w", shapes, torch.bfloat16, beta=0.5), knobs, "hopper_filter_gradient")
+
+
+@pytest.mark.parametrize("knobs", [{"splits": 1}, {"splits": 3}, {"splits": 1, "parts": 4}], ids=str)
+@pytest.mark.parametrize(("groups", "channels", "filters"), [(5, 24, 24), (3, 56, 104), (2, 136, 8)])
+def test_a_filter_gradient_whose_tiles_hang_over_its_groups(handle, groups, channels, filters, knobs):
+    shapes = [9, groups * channels, 13, 14], [groups * filters, channels, 3, 3], {"pre": [1, 1]}
+    check_knobs(*convolution(handle, "w", shapes, torch.float16, beta=0.5), knobs, "hopper_filter_gradient")
 
 
 @pytest.mark.parametrize("shape", [TRANSPOSED, UPRIGHT], ids=["transposed", "upright"])

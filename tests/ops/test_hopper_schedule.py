@@ -1,14 +1,17 @@
 """The Hopper engine's boxes and schedule. Its kernel cannot be interpreted, but these decide what it computes."""
 
+import itertools
 import math
 import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import tridnn.frontend as fe
 from tridnn.ops.convolution.descriptor import Window
 from tridnn.ops.gemm.hopper import tiling
+from tridnn.ops.gemm.problem import ConvAxis
 
 
 def random_window(rng, stride=8, dilation=4):
@@ -103,6 +106,41 @@ def test_a_column_s_loads_hold_the_rows_that_each_of_its_taps_reads():
         assert found == {
             tap: [row * rows.stride + tap * rows.dilation for row in range(height)] for tap in range(rows.taps)
         }
+
+
+def test_loads_of_pairs_hold_the_pixel_that_each_tap_reads():
+    rng = random.Random(0)
+    for _ in range(200):
+        rows = Window.forward_axis(random_window(rng, stride=4))
+        columns = ConvAxis(size=20, outputs=9, taps=rng.randint(2, 7), stride=2, padding=rng.randint(0, 5))
+        found = {}
+        for load in tiling.in_pairs(tiling.column_loads(rows, 1), columns):
+            pair = load.column - tiling.axis_of_pairs(columns).padding
+            for tap, shift, side in zip(load.taps, load.shifts, load.sides, strict=True):
+                found[divmod(tap, columns.taps)] = load.start + shift * rows.stride, 2 * pair + side
+        window = itertools.product(range(rows.taps), range(columns.taps))
+        assert found == {(r, s): (r * rows.dilation, s - columns.padding) for r, s in window}
+
+
+def filter_gradient_plan(x, w, **geometry):
+    g = fe.GraphBuilder(fe.Handle.for_target("h100"))
+    y = F.conv2d(torch.empty(x, device="meta"), torch.empty(w, device="meta"), groups=x[1] // w[1], **geometry).shape
+    images = (torch.empty(s, dtype=torch.half, device="meta", memory_format=torch.channels_last) for s in (y, x))
+    dy, inputs = map(g.input_like, images)
+    dy.conv_backward_filter(inputs, w, **geometry).output()
+    return g.build().plan()
+
+
+@pytest.mark.parametrize(("groups", "width"), [(18, 16), (5, 16), (7, 24), (2, 232)])
+def test_a_filter_gradient_whose_groups_fill_no_tile_is_not_left_to_the_portable_kernel(groups, width):
+    plan = filter_gradient_plan([64, groups * width, 28, 28], [groups * width, width, 3, 3], padding=1)
+    assert plan.engine_config.engine_names[0] in ("hopper_filter_gradient", "merged_filter_gradient")
+
+
+def test_a_filter_gradient_s_boxes_are_full_within_a_bucket():
+    """It skips no taps, so a thin box of many images would gain nothing, and be half empty at this batch."""
+    plan = filter_gradient_plan([96, 256, 28, 28], [256, 256, 3, 3], padding=1, stride=2)
+    assert 96 % plan.launches[0].constants["G"].n.box == 0
 
 
 def test_a_classifier_on_a_float_mean_is_not_left_to_the_portable_kernel():

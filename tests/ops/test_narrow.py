@@ -26,6 +26,7 @@ FOLDED = {
 }
 MERGED = {
     "groups of 8": ([1, 128, 4, 5], [128, 8, 3, 2], {"pre": [1, 1], "flip": True}),
+    "tiles that hang over": ([1, 96, 4, 5], [96, 16, 2, 2], {}),
     "all of them": ([2, 12, 6, 5], [9, 4, 3, 3], {"stride": [2, 1], "pre": [1, 1]}),
 }
 RESTATING = {

@@ -114,7 +114,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
             if problem.group_filters % width == 0 and width >= 16:
                 per_cycle = 40
             elif is_depthwise and adjacent:
-                per_cycle = 24
+                per_cycle = 16 if size == 1 else 19
             else:
                 per_cycle = 8
             step = max(config.block_pixels * width / per_cycle, 300 / min(8, cdiv(programs, device.multiprocessors)))

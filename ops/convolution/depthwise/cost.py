@@ -23,7 +23,7 @@ class Rates(NamedTuple):
     """And for any step."""
     widening: float = 2.93
     """Instructions for each element that is loaded."""
-    widening_bytes: float = 5
+    widening_bytes: float = 6
     """The same for 8-bit ones."""
     line_bytes: float = 96
     """Bytes per cycle that an SM loads, if each warp's are adjacent."""

@@ -14,37 +14,37 @@ from .plan import OPERAND_BYTES, KernelPlan
 class Rates(NamedTuple):
     """The cost model's constants, which `python -m benchmarks.rates fit` works out from saved timings."""
 
-    multiplying: float = 1.05
+    multiplying: float = 1.06
     """The time of its wgmmas, whose operands are both transposed, over that of the fprop kernel's."""
-    lone_warpgroup: float = 0.801
+    lone_warpgroup: float = 0.851
     """Their time where four warps issue them, over that where eight do."""
-    line: float = 0.831
+    line: float = 0.847
     """Cycles for each line of memory that TMA loads, or for a part of one."""
-    unaligned: float = 1.21
+    unaligned: float = 1.42
     """How much longer that takes where pixels do not start on lines."""
-    strided: float = 2
+    strided: float = 1.67
     """And where x has a stride."""
-    shifted: float = 2.21
+    shifted: float = 2.14
     """And where taps move x's boxes into the padding."""
-    unshared_bytes: float = 37.7
+    unshared_bytes: float = 47.6
     """Bytes of x per cycle and SM that the cache delivers to neighbouring taps, which all share one load of dy."""
-    step: float = 209
+    step: float = 177
     """Cycles that any step of the main loop takes."""
-    piece: float = 39.2
+    piece: float = 34.8
     """Cycles to start and to end a tile, or a piece of one."""
-    per_partial: float = 70.7
+    per_partial: float = 79.2
     """Cycles for each sum that a thread stores as a split's partial."""
-    per_result: float = 20.7
+    per_result: float = 21.6
     """Cycles for each sum that a thread passes through the epilogue."""
-    exchange: float = 2080
+    exchange: float = 2040
     """Cycles until a piece's sums have reached the program that finishes its tile."""
-    per_exchanged: float = 28.8
+    per_exchanged: float = 28.2
     """Cycles for each sum of a piece that a thread sends or adds."""
-    rereading: float = 2.42
+    rereading: float = 2.53
     """How often x and dy come from memory, where they exceed the cache and the programs are out of step."""
-    reducing_microseconds: float = 0.361
+    reducing_microseconds: float = 0.37
     """For the launch that adds the partials, whatever their size."""
-    reducing_share: float = 0.871
+    reducing_share: float = 0.695
     """The time to read partials from the cache, over that from memory."""
 
 
@@ -79,7 +79,7 @@ def _step_cycles(plan: KernelPlan) -> float:
     x_cycles = G.pipeline.x_rows * _pixel_cycles(G.block_n, G.group_channels)
     x_cycles *= RATES.shifted if any(axis.padding for axis in plan.axes) else 1
     x_cycles *= RATES.strided if any(axis.stride > 1 for axis in plan.axes) else 1
-    loading = x_cycles + G.block_pixels * _pixel_cycles(G.block_m, G.K)
+    loading = x_cycles + G.block_pixels * _pixel_cycles(G.block_m, G.group_filters)
     if G.h.taps * G.w.taps > 1:
         loading = max(loading, G.pipeline.x_rows * G.block_n * OPERAND_BYTES / RATES.unshared_bytes)
     return RATES.step + longer(multiplying, loading)

@@ -79,7 +79,9 @@ def work_of(number: gl.tensor, boxes: gl.tensor, G: gl.constexpr) -> Work:
         first = split * (boxes // G.splits) + gl.minimum(split, boxes % G.splits)
         end = (split + 1) * (boxes // G.splits) + gl.minimum(split + 1, boxes % G.splits)
         piece = Piece(piece.tile, first, end, piece.starts, piece.finishes)
-    k, c = tile // G.channel_tiles * G.block_m, tile % G.channel_tiles * G.block_n
+    PER_GROUP: gl.constexpr = (G.group_filters + G.block_m - 1) // G.block_m
+    filter_tile, c = tile // G.channel_tiles, tile % G.channel_tiles * G.block_n
+    k = filter_tile // PER_GROUP * G.group_filters + filter_tile % PER_GROUP * G.block_m
     return Work(piece, split, k, c, tap // (G.h.taps * G.w.taps), tap // G.w.taps % G.h.taps, tap % G.w.taps)
 
 
@@ -153,6 +155,7 @@ def store_sums(results: Results, work: Work, totals: gl.tuple, G: gl.constexpr, 
     LAYOUT: gl.constexpr = along_the_rows(G.strip, G.warps)
     TAPS: gl.constexpr = G.d.taps * G.h.taps * len(totals) * G.w.taps
     filters = work.k + indices_along(0, G.block_m, LAYOUT)
+    group_end = (work.k // G.group_filters + 1) * G.group_filters if G.group_filters < G.K else G.K
     for below in gl.static_range(len(totals)):
         tap = (work.t * (G.h.taps * len(totals)) + work.r + below) * G.w.taps + work.s
         tap = TAPS - 1 - tap if G.flips else tap
@@ -160,7 +163,7 @@ def store_sums(results: Results, work: Work, totals: gl.tuple, G: gl.constexpr, 
         for i in gl.static_range(len(cut)):
             sums = gl.convert_layout(cut[i], LAYOUT)
             channels = work.c + i * G.strip + indices_along(1, G.strip, LAYOUT)
-            k_ok, c_ok = filters < G.K, channels < G.group_channels
+            k_ok, c_ok = filters < group_end, channels < G.group_channels
             if EPILOGUE is None:
                 offsets = ((work.split * G.K + filters) * TAPS + tap) * G.group_channels + channels
                 gl.store(results.partials[0] + offsets, sums, mask=k_ok & c_ok)

@@ -15,7 +15,7 @@ from ...hopper.budgets import MAX_ACCUMULATOR_REGISTERS, MAX_STAGES, MIN_STAGES,
 from ...hopper.pieces import exchange_steps
 from ...hopper.tma import SWIZZLE_BYTES, TmaView
 from ...ir.size import SizeFormula, cdiv, formula_of
-from ...ir.tensor import Tensor
+from ...ir.tensor import VECTOR_BYTES, Tensor
 from ...passes.group import Group
 from ...program.device import Device
 from ..operations import ConvolutionBackwardFilter
@@ -59,7 +59,9 @@ class Constants(NamedTuple):
     block_n: int
     block_pixels: int
     filter_tiles: int
+    """Of all the groups. The last of each may hang over into the next group, whose sums it does not store."""
     channel_tiles: int
+    """Of one group."""
     boxes: SizeFormula
     splits: int
     parts: int
@@ -117,12 +119,12 @@ def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[in
     sources = problem.x, group.behind_views(conv.y)
     merge, views = _operand_views(group, problem, sources, copy_ids)
     limits = BoxLimits(config.block_pixels, is_full=True)
-    n, d, h, w = axes = choose_box(merged_conv_axes(problem, merge), limits, bool(config.halo))
+    conv_axes = tuple(axis._replace(skips_padding=False) for axis in merged_conv_axes(problem, merge))
+    n, d, h, w = axes = choose_box(conv_axes, limits, bool(config.halo))
     sizes = conv.problem
-    if sizes.groups > 1 and sizes.group_filters % config.block_m:
-        raise Declined(f"its tiles do not divide groups of {sizes.group_filters} filters")
-    if sizes.groups > 1 and sizes.group_channels * OPERAND_BYTES % 16:
-        raise Declined(f"the groups of {problem.x.name} do not start on 16-byte boundaries")
+    for source, side in zip(sources, (sizes.group_channels, sizes.group_filters), strict=True):
+        if sizes.groups > 1 and side * OPERAND_BYTES % VECTOR_BYTES:
+            raise Declined(f"the groups of {source.name} do not start on {VECTOR_BYTES}-byte boundaries")
     pipeline, strip = _shared_memory_plan(config, axes, device)
     constants = Constants(
         kernel_axis(n),
@@ -137,7 +139,7 @@ def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[in
         block_m=config.block_m,
         block_n=config.block_n,
         block_pixels=config.block_pixels,
-        filter_tiles=cdiv(sizes.K, config.block_m),
+        filter_tiles=sizes.groups * cdiv(sizes.group_filters, config.block_m),
         channel_tiles=cdiv(sizes.group_channels, config.block_n),
         boxes=formula_of(math.prod(axis.tiles for axis in axes)),
         splits=config.splits,

@@ -28,6 +28,7 @@ from .constants import Constants
 from .gather import input_position, slowed_by_gathering
 
 _LEAST_STEPS = 8  # per split, below which splitting costs more than it gains
+_NARROW_GROUP_BYTES, _NARROW_GROUP_COST = 128, 1.5  # such a group's loads use only part of each line of memory
 
 
 class Config(NamedTuple):
@@ -97,12 +98,14 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     large_tiles = problem.groups * cdiv(rows, 128) * cdiv(columns, 128)
     most = max(1, min(1024, int(problem.pixels) // (64 * _LEAST_STEPS), MOST_SPLIT_K_BYTES // split_bytes(group)))
     loaded = prologue_bytes(group, conv.y), prologue_bytes(group, conv.x)
+    is_narrow = problem.groups > 1 and problem.group_channels * operands.size < _NARROW_GROUP_BYTES
     found = []
     for splits in {min(most, max(1, waves * device.multiprocessors // large_tiles)) for waves in (1, 2)}:
         shape = (rows, columns, cdiv(problem.pixels, splits))
         extra = split_k_microseconds(group, splits, device) if splits > 1 else 0
         for tiles in tile_candidates(shape, problem.groups * splits, operands, group.traffic, device, loaded=loaded):
-            found.append(Candidate(Config._make([*tiles.config, splits]), tiles.microseconds + extra, tiles.notes))
+            microseconds = tiles.microseconds * (_NARROW_GROUP_COST if is_narrow else 1) + extra
+            found.append(Candidate(Config._make([*tiles.config, splits]), microseconds, tiles.notes))
     return slowed_by_gathering(found, group, conv.x, problem.group_channels)
 
 

@@ -33,6 +33,13 @@ class Config(NamedTuple):
     """The most rows that a box may have, or 0 for any number."""
     fp8: int = 0
     """Whether FP8 operands go to the tensor cores as they are, and not widened."""
+    pairs: int = 0
+    """Whether NCHW_VECT_C under a stride of 2 is loaded in pairs of neighbouring pixels, which serve two taps."""
+
+    @property
+    def row_pixels(self) -> int:
+        """Those that lie side by side in a row of a stage of x."""
+        return 2 if self.pairs else 1
 
     @property
     def accumulator_registers(self) -> int:
@@ -51,6 +58,7 @@ KNOBS: dict[str, Sequence[int]] = {
     "repack": (0, 1),
     "height": (0, 1, 2, 4, 8, 16),
     "parts": range(1, MOST_PARTS + 1),
+    "pairs": (0, 1),
 }
 
 TILES: tuple[Config, ...] = (

@@ -26,6 +26,10 @@ class Load(NamedTuple):
     taps: tuple[int, ...]
     shifts: tuple[int, ...]
     """For each of its taps, the pixels of the box that come before that tap's first."""
+    column: int = 0
+    """If it moves pairs of pixels, its first pair in the image, counted from that of the first load."""
+    sides: tuple[int, ...] = ()
+    """And for each of its taps, which of a pair's two pixels that tap reads."""
 
 
 class PipelineShape(NamedTuple):
@@ -42,6 +46,8 @@ class PipelineShape(NamedTuple):
     """The vectors of NCHW_VECT_C in a stage with a halo. Each is multiplied by itself, since they lie too far apart."""
     resident_steps: int = 0
     """If w stays in shared memory, the steps of a tile, each with a place of its own. x's ring is then the only one."""
+    row_pixels: int = 1
+    """The pixels that lie side by side in a row of a stage of x: 1, or 2 if they are loaded in pairs."""
 
 
 class OutputBuffers(NamedTuple):

@@ -54,6 +54,8 @@ class Rates(NamedTuple):
     """Further cycles for a row that the tensor ends in the middle of."""
     step: float = 10.8
     """Cycles that any step of the main loop takes."""
+    pairs_step: float = 40.6
+    """Further cycles for a step that reads one side of pairs of pixels."""
     thin_step: float = 2.87
     """Further cycles for a step of a single wgmma per 32 bytes of depth, which hides less of that."""
     dependent: float = 22.3
@@ -62,7 +64,7 @@ class Rates(NamedTuple):
     """Further cycles for each wgmma, which narrow ones have more of."""
     lone_warpgroup: float = 0.888
     """The time of wgmmas where four warps issue them, over that where eight do."""
-    shallow: float = 1.18
+    shallow: float = 1.05
     """How much longer a step takes where a prologue has too few stages of x."""
     latency: float = 1470
     """Cycles from a stage's release until it is full again. The other stages' steps hide them."""
@@ -108,17 +110,19 @@ class Rates(NamedTuple):
     """Further cycles for every 256 sums."""
     strip_promotion: float = 227
     """The same for a step that is promoted in strips, where one warpgroup's wgmmas hide most of the other's wait."""
-    prologue_step: float = 306
+    prologue_step: float = 261
     """Cycles for the prologue's barriers and fence. They are hidden where one load of x serves several steps."""
-    per_element: float = 11.4
+    per_element: float = 6.87
     """Cycles for each element that one prologue thread computes."""
-    per_prologue_operation: float = 3.24
+    per_prologue_operation: float = 4.85
     """Further cycles per such element, for each operation of the prologue."""
-    byte_share: float = 0.55
+    byte_share: float = 0.532
     """Of that time, what an int8 element takes."""
-    second_warpgroup: float = 1.01
+    crowded: float = 1.48
+    """How much longer it takes in a crowded prologue, which waits for its loads."""
+    second_warpgroup: float = 0.843
     """The prologue's time with two warpgroups, over that with one. Shared memory's bandwidth sets its pace."""
-    second_crowded_warpgroup: float = 0.75
+    second_crowded_warpgroup: float = 0.757
     """The same in a crowded prologue, where each warpgroup hides the other's waits for its loads."""
     with_parts: float = 1.02
     """How much longer a kernel takes for being able to cut its sums."""
@@ -235,23 +239,29 @@ def _traffic(plan: KernelPlan, batch: int) -> float:
     traffic += staged * (RATES.staged_input + RATES.drift * min(1, traffic / _DRIFTING_BYTES) ** 2)
     if plan.paths.copies_x:
         return traffic
-    if x.vector_count > 1 and columns.box == 1:  # and a box of one column uses half of each pair
+    if (
+        x.vector_count > 1 and columns.box * plan.config.row_pixels == 1
+    ):  # and a box of one column uses half of each pair
         read *= _LONE_VECTOR
     return traffic - int((1 - read) * estimate_at(x.packed_element_count, batch) * x.data_type.size)
 
 
+def _step_pixels(plan: KernelPlan) -> float:
+    """Those of x that the average step loads."""
+    return sum(load.pixels for load in plan.tile.loads) * plan.config.row_pixels / plan.shared.pipeline.column_taps
+
+
 def _step_bytes(plan: KernelPlan) -> tuple[float, int]:
     """What one step of the main loop loads of x, and of w."""
-    pixels = sum(load.pixels for load in plan.tile.loads) / plan.shared.pipeline.column_taps
     filters = 0 if plan.shared.pipeline.resident_steps else plan.config.block_n
-    block_c = plan.tile.block_c
-    return pixels * block_c * plan.paths.x.tensor.data_type.size, filters * block_c * plan.problem.operand_type.size
+    block_c, x_size = plan.tile.block_c, plan.paths.x.tensor.data_type.size
+    return _step_pixels(plan) * block_c * x_size, filters * block_c * plan.problem.operand_type.size
 
 
 def _step_cycles(plan: KernelPlan) -> float:
     """For one step of the main loop, which takes as long as its wgmmas or its loads."""
     config, size = plan.config, plan.problem.operand_type.size
-    pixels = sum(load.pixels for load in plan.tile.loads) / plan.shared.pipeline.column_taps
+    pixels, lanes = _step_pixels(plan), plan.x_vectors.lanes
     step_bytes, (x_bytes, w_bytes) = plan.tile.block_c * size, _step_bytes(plan)
     shape = (config.block_n, config.block_m) if config.transposed else (config.block_m, config.block_n)
     filters = 0 if plan.shared.pipeline.resident_steps else config.block_n  # that a step loads
@@ -261,24 +271,25 @@ def _step_cycles(plan: KernelPlan) -> float:
     is_thin = shape[0] == 16 * config.warps  # a warpgroup has a single wgmma per 32 bytes of depth
     if is_thin:
         multiplying = _longer(multiplying, RATES.dependent * (step_bytes // 32))
-    rows = pixels * plan.tile.block_c / (plan.paths.x.lanes or plan.tile.block_c)
-    per_row = RATES.vector_row if plan.paths.x.lanes else RATES.box_row
+    rows = pixels * plan.tile.block_c / (lanes or plan.tile.block_c)
+    per_row = RATES.vector_row if lanes else RATES.box_row
     if plan.x_vectors.units:
-        rows = _lines(plan) * x_bytes / plan.tile.axes[-1].box / (plan.paths.x.lanes * size)
+        rows = _lines(plan) * x_bytes / plan.tile.axes[-1].box / (lanes * size)
         per_row = RATES.interleaved_line
     loading = rows * per_row + x_bytes / RATES.box_bytes + filters * RATES.filter_row
     loading += filters * (1 - plan.problem.filters / (plan.tile.filter_tiles * config.block_n)) * RATES.missing_row
     if plan.problem.group_channels % plan.tile.block_c:
-        loading += (rows * (not plan.paths.x.lanes) + filters) * RATES.ragged_row / plan.tile.channel_steps
+        loading += (rows * (not lanes) + filters) * RATES.ragged_row / plan.tile.channel_steps
     if plan.paths.computes_x:
         prologue = plan.group.prologue_of(plan.problem.x)  # whose ReLU is folded into its last rounding
         operations = _operations(op for op in prologue if op.desc.mode is not PointwiseMode.RELU_FWD)
         second = RATES.second_crowded_warpgroup if plan.paths.prologue_is_crowded else RATES.second_warpgroup
         elements = pixels * plan.tile.block_c / 128 * (second if plan.warpgroups == 5 else 1)
         computing = elements * (RATES.per_element + operations * RATES.per_prologue_operation)
+        computing *= RATES.crowded if plan.paths.prologue_is_crowded else 1
         waiting = RATES.prologue_step if plan.shared.pipeline.column_taps == 1 else 0
         loading = max(loading, waiting + computing * (RATES.byte_share if size == 1 else 1))
-    cycles = RATES.step + _longer(multiplying, loading)
+    cycles = RATES.step + _longer(multiplying, loading) + config.pairs * RATES.pairs_step
     if plan.shared.pipeline.resident_steps and is_thin:
         cycles += RATES.thin_step
     if plan.promotes_in_strips:

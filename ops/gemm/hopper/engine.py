@@ -64,6 +64,8 @@ def _configs(group: Group, problem: ImplicitGemmProblem) -> Iterator[Config]:
             rows = problem.conv_axes[2].outputs
             if 1 < (height := math.gcd(rows, 16)) < 16:  # boxes are then powers of two, and this one divides the rows
                 ways += [way | {"height": height, "halo": 1} for way in ways]
+            if problem.conv_axes[-1].stride == 2:
+                ways += [way | {"pairs": 1, "halo": 1} for way in ways if "repack" not in way]
         elif any(has_pixels_adjacent(tensor, problem) for tensor in full_size(group.stored, group)):
             tiles, ways = PLANE_TILES, [{"width": 16}, {"width": 32}]
         elif problem.group_channels <= channels_per_step(problem, TILES[0], paths):
@@ -122,7 +124,7 @@ def _varied(ranked: list[Candidate]) -> list[Candidate]:
     per_tile, found = collections.Counter[tuple[int, ...]](), list[Candidate]()
     for candidate in ranked:
         config = candidate.config
-        tile = (config.block_m, config.block_n, config.consumers)
+        tile = (config.block_m, config.block_n, config.consumers, config.pairs)
         is_one_cut_too_many = config.parts > 1 and sum(kept.config.parts > 1 for kept in found) >= _MOST_CUTS_KEPT
         if per_tile[tile] < _MOST_PER_TILE and not is_one_cut_too_many:
             per_tile[tile] += 1

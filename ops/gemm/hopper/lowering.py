@@ -136,8 +136,8 @@ def _tensor_maps(plan: KernelPlan) -> tuple[Argument, ...]:
     """The maps of x (one for each of its loads), of w, of the staged inputs and of the staged outputs."""
     paths, tile, block_m, block_n = plan.paths, plan.tile, plan.config.block_m, plan.config.block_n
     rounds = bool(plan.config.tf32)
-    strides = [axis.stride for axis in tile.axes]
-    x = [image_map(paths.x, input_box(tile.axes, load), block_m, tile.block_c, strides) for load in tile.loads]
+    strides, x_columns = [axis.stride for axis in tile.walked_axes], tile.block_c * plan.config.row_pixels
+    x = [image_map(plan.x_view, input_box(tile.axes, load), block_m, x_columns, strides) for load in tile.loads]
     rows, columns = (tile.block_c, block_n) if paths.filters_last else (block_n, tile.block_c)
     w = paths.w.tensor_map([1, rows], rows, columns)
     box, steps = [axis.box for axis in tile.axes], [axis.input_dilation for axis in tile.axes]

@@ -17,11 +17,17 @@ PIPELINE_TURN, BUFFER_TURN, TURNS = gl.constexpr(0), gl.constexpr(1), gl.constex
 
 @gluon.jit
 def wgmma_operands(
-    pixels: gl.shared_memory_descriptor, filters: gl.shared_memory_descriptor, PANEL: gl.constexpr, G: gl.constexpr
+    pixels: gl.shared_memory_descriptor,
+    filters: gl.shared_memory_descriptor,
+    PANEL: gl.constexpr,
+    SIDE: gl.constexpr,
+    G: gl.constexpr,
 ) -> gl.tuple:
-    """The left and the right operand for one panel of a step's channels."""
+    """The left and the right operand for one panel of a step's channels, and for one side of any pairs of pixels."""
     DEPTH: gl.constexpr = G.block_c // G.pipeline.panels
-    x = as_matrix(pixels, G.block_m, DEPTH, G.transposed)
+    x = as_matrix(pixels, G.block_m, G.pipeline.row_pixels * DEPTH, False)
+    x = x.slice(SIDE * DEPTH, DEPTH, dim=1) if G.pipeline.row_pixels > 1 else x
+    x = x.permute((1, 0)) if G.transposed else x
     if G.filters_last:
         w = as_matrix(filters, G.block_c, G.block_n, G.transposed)
     else:
@@ -41,9 +47,10 @@ def multiply_step(
     G: gl.constexpr,
 ) -> gl.base_value:
     """Issue the wgmmas for one of the taps that a load of x serves. `stages` has x's stage and w's."""
+    SIDE: gl.constexpr = LOAD.sides[TAP] if G.pipeline.row_pixels > 1 else 0
     for panel in gl.static_range(G.pipeline.panels):
         pixels = stage_rows(operands.x_stages, stages[0], panel * LOAD.pixels + LOAD.shifts[TAP], G.block_m, G.pipeline)
-        a, b = wgmma_operands(pixels, operands.w_stages.index(stages[1]), panel, G)
+        a, b = wgmma_operands(pixels, operands.w_stages.index(stages[1]), panel, SIDE, G)
         running = hopper.warpgroup_mma(a, b, running, is_async=True)
     return running
 

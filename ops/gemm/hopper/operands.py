@@ -39,7 +39,8 @@ class Operands(NamedTuple):
 def allocate_operands(x: gl.tuple, w: tma.tensor_descriptor, G: gl.constexpr) -> Operands:
     PANEL_COLUMNS: gl.constexpr = G.x_vectors.lanes if G.x_vectors.lanes else G.block_c
     X_TYPE: gl.constexpr = x[0].dtype if w.dtype.is_fp8() else w.dtype  # two FP8 types may meet
-    x_stages = allocate_x_stages(X_TYPE, G.pipeline, G.block_c // G.pipeline.panels, PANEL_COLUMNS)
+    COLUMNS: gl.constexpr = G.pipeline.row_pixels * G.block_c // G.pipeline.panels
+    x_stages = allocate_x_stages(X_TYPE, G.pipeline, COLUMNS, PANEL_COLUMNS)
     W_STAGES: gl.constexpr = G.pipeline.resident_steps if G.pipeline.resident_steps else G.pipeline.stages
     w_stages = untracked(gl.allocate_shared_memory(w.dtype, [W_STAGES] + w.block_type.shape, w.layout))
     pipeline = make_pipeline(G.pipeline.stages)

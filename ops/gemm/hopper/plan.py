@@ -20,7 +20,7 @@ from ..problem import ConvAxis, ImplicitGemmProblem
 from .config import Config
 from .constants import Load, OutputBuffers, PipelineShape
 from .paths import ESTIMATING_IDS, MOST_STAGED, OperandPaths, operand_paths
-from .tiling import BoxLimits, choose_box, loads_in_use, loads_of, mean_taps
+from .tiling import MOST_HALO_TAPS, BoxLimits, axis_of_pairs, choose_box, in_pairs, loads_in_use, loads_of, mean_taps
 from .views import merged_conv_axes
 
 _LONG_SUM = 12  # steps, under which a consumer's epilogue ends before the other's begins
@@ -44,9 +44,9 @@ class TileShape:
     axes: tuple[ConvAxis, ...]
     """Image, depth, row and column, each with its box."""
     walked_axes: tuple[ConvAxis, ...]
-    """The same, less the taps that a halo serves."""
+    """The same, less the taps that a halo serves. With pairs, the columns count those."""
     loads: tuple[Load, ...]
-    """Of one column of taps. The first is the largest."""
+    """Of one column of taps, or with pairs of them all. The first is the largest."""
     block_c: int
     """The channels of one step."""
     channel_steps: int
@@ -144,9 +144,14 @@ class KernelPlan:
         return PROMOTION_INTERVAL // (self.tile.block_c * column_taps) * column_taps
 
     @property
+    def x_view(self) -> TmaView:
+        """As it is loaded."""
+        return self.paths.x.in_pairs() if self.config.pairs else self.paths.x
+
+    @property
     def x_vectors(self) -> Vectors:
-        columns = self.tile.axes[-1]
-        return self.paths.x.vectors(columns.box, columns.stride)
+        columns = self.tile.walked_axes[-1]
+        return self.x_view.vectors(columns.box, columns.stride)
 
     @property
     def plane_vector(self) -> int:
@@ -228,13 +233,24 @@ def channels_per_step(problem: ImplicitGemmProblem, config: Config, paths: Opera
     """The widest panel that wastes little. With groups it must not reach into the next one."""
     x, size, channels = paths.x, problem.operand_type.size, problem.group_channels
     least = max(x.lanes, SWIZZLE_BYTES[0] // x.tensor.data_type.size)
-    widths = [panel // size for panel in SWIZZLE_BYTES if panel // size >= least]
+    widest = SWIZZLE_BYTES[-1] // size // config.row_pixels
+    widths = [panel // size for panel in SWIZZLE_BYTES if least <= panel // size <= widest]
     if problem.groups > 1:
         widths = [width for width in widths if channels % width == 0]
         if not widths or problem.group_filters % config.block_n:
             raise Declined(f"its tiles do not divide groups of {channels} channels and {problem.group_filters} filters")
     step_cost = (48 if paths.computes_x else 16) // size  # as if each step had this many more channels
     return min(widths, key=lambda width: cdiv(channels, width) * (width + step_cost))
+
+
+def _check_pairs(config: Config, paths: OperandPaths, rows: ConvAxis, columns: ConvAxis) -> None:
+    x = paths.x
+    if not config.halo or x.lanes * x.tensor.data_type.size != SWIZZLE_BYTES[0] or x.strides[-2] != x.lanes:
+        raise Declined(f"pairs need a halo, and an x with adjacent vectors of {SWIZZLE_BYTES[0]} bytes")
+    if (columns.stride, columns.dilation, columns.input_dilation) != (2, 1, 1) or columns.size % 2:
+        raise Declined("pairs need rows of even length, with a stride of 2 and no dilation along them")
+    if columns.taps == 1 or rows.taps * columns.taps > MOST_HALO_TAPS:
+        raise Declined(f"pairs need two columns of taps or more, and at most {MOST_HALO_TAPS} taps in all")
 
 
 def tile_shape(problem: ImplicitGemmProblem, config: Config, paths: OperandPaths, skips_padding: bool) -> TileShape:
@@ -248,11 +264,15 @@ def tile_shape(problem: ImplicitGemmProblem, config: Config, paths: OperandPaths
     conv_axes = tuple(axis._replace(skips_padding=skips_padding) for axis in merged_conv_axes(problem, paths.merge))
     limits = BoxLimits(config.block_m, must_be_full, config.width, config.height, one_image=problem.w_per_image)
     n, d, h, w = axes = choose_box(conv_axes, limits, bool(config.halo))
+    loads = loads_of(axes, config.halo)
+    if config.pairs:
+        _check_pairs(config, paths, h, w)
+        loads, w = in_pairs(loads, w), axis_of_pairs(w)
     block_c = channels_per_step(problem, config, paths)
     return TileShape(
         axes=axes,
         walked_axes=(n, d, h._replace(taps=1) if config.halo else h, w),
-        loads=loads_of(axes, config.halo),
+        loads=loads,
         block_c=block_c,
         channel_steps=cdiv(problem.group_channels, block_c),
         filter_tiles=cdiv(problem.filters, config.block_n),
@@ -284,16 +304,19 @@ def shared_memory_plan(
         x_rows = 16 * cdiv(max(x_rows, sum(chunks)), 16)  # a narrower input lands halfway, at a whole swizzle
     panels = tile.block_c // paths.x.lanes if config.halo and paths.x.lanes else 1
     column_taps = sum(len(load.taps) for load in tile.loads)
+    x_bytes, w_bytes = x_rows * config.row_pixels * row_bytes, config.block_n * row_bytes
     if is_resident:
-        stages = min(MAX_STAGES, (room // row_bytes - tile.steps * config.block_n) // x_rows)
-        if stages < MIN_STAGES or (stages < MAX_STAGES and stages * x_rows * row_bytes < _FEWEST_BYTES_AHEAD):
+        stages = min(MAX_STAGES, (room - tile.steps * w_bytes) // x_bytes)
+        if stages < MIN_STAGES or (stages < MAX_STAGES and stages * x_bytes < _FEWEST_BYTES_AHEAD):
             raise Declined("the filter leaves too little shared memory for x")
-        pipeline = PipelineShape(stages, stages, x_rows, tile.loads, column_taps, panels, tile.steps)
+        pipeline = PipelineShape(stages, stages, x_rows, tile.loads, column_taps, panels, tile.steps, config.row_pixels)
         return SharedMemoryPlan(pipeline, buffers, chunks)
     for stages in range(MAX_STAGES, MIN_STAGES - 1, -1):
         x_stages = loads_in_use(tile.loads, stages)
-        if (x_stages * x_rows + stages * config.block_n) * row_bytes <= room:
-            pipeline = PipelineShape(stages, x_stages, x_rows, tile.loads, column_taps, panels)
+        if x_stages * x_bytes + stages * w_bytes <= room:
+            pipeline = PipelineShape(
+                stages, x_stages, x_rows, tile.loads, column_taps, panels, row_pixels=config.row_pixels
+            )
             return SharedMemoryPlan(pipeline, buffers, chunks)
     raise Declined("its tiles leave too little shared memory for the pipeline")
 

@@ -31,10 +31,10 @@ def filter_coordinates(tap: gl.tensor, k: gl.tensor, c: gl.tensor, G: gl.constex
 
 
 @gluon.jit
-def rows_below(corner: gl.tuple, ROWS: gl.constexpr) -> gl.tuple:
-    """The same (n, d, h, w, c), this many rows further down the image."""
-    n, d, h, w, c = corner
-    return n, d, h + ROWS, w, c
+def corner_of(first: gl.tuple, LOAD: gl.constexpr, P: gl.constexpr) -> gl.tuple:
+    """The (n, d, h, w, c) at which a load starts, from that of its column's first. Pairs count twice the channels."""
+    n, d, h, w, c = first
+    return n, d, h + LOAD.start, w + LOAD.column, c * P.row_pixels
 
 
 @gluon.jit
@@ -63,8 +63,8 @@ def load_x(
 ) -> None:
     """Commit a stage of the pipeline to a box of x and this many bytes of w, and start loading the box."""
     state, x_state = states
-    X_BYTES: gl.constexpr = LOAD.pixels * G.block_c * x.dtype.primitive_bitwidth // 8
-    at = map_coordinates(rows_below(corner, LOAD.start), G.x_vectors)
+    X_BYTES: gl.constexpr = LOAD.pixels * G.pipeline.row_pixels * G.block_c * x.dtype.primitive_bitwidth // 8
+    at = map_coordinates(corner_of(corner, LOAD, G.pipeline), G.x_vectors)
     if len(G.prologue_chunks) > 0:
         producer_commit(operands.pipeline, state, W_BYTES)
         landed = operands.prologue.landed.index(x_state.stage)
@@ -182,7 +182,7 @@ def compute_column(
             given = coming
             if (chunk + 1) * CHUNKS[0] < LOADS[i].pixels:
                 coming = landing_rows(x, stages, stage, (chunk + 1) * CHUNKS[0], CHUNKS[chunk + 1], G).load(LAYOUT)
-            at = rows_below(corner, LOADS[i].start)
+            at = corner_of(corner, LOADS[i], G.pipeline)
             coords, masks = chunk_coordinates(args, at, chunk * CHUNKS[0], CHUNKS[chunk], G, LAYOUT)
             result = zero_outside(gl.broadcast(PROLOGUE(args, (given,) + fetched, coords, masks), given)[0], masks, G)
             thread_barrier()

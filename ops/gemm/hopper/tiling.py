@@ -20,7 +20,7 @@ from ...program.schedule import Schedule
 from ..problem import ConvAxis
 from .constants import Load
 
-_MOST_HALO_TAPS = 33  # a column of them is unrolled
+MOST_HALO_TAPS = 33  # a column of them is unrolled
 _TILE_OVERHEAD = 0.5  # what starting and finishing a tile costs, in taps
 _LOAD_SHARE = 0.4  # of a tap's cost, that of loading its pixels
 
@@ -89,6 +89,29 @@ def loads_of(axes: Sequence[ConvAxis], halo: int) -> tuple[Load, ...]:
     return column_loads(h if halo else h._replace(taps=1), h.box, n.box * d.box * w.box)
 
 
+def in_pairs(loads: Sequence[Load], columns: ConvAxis) -> tuple[Load, ...]:
+    """The loads for a whole window, given those for one of its columns. Each moves pairs of pixels, for both's taps."""
+    alike: dict[int, list[tuple[int, int]]] = {}
+    for tap in range(columns.taps):
+        pair, side = divmod(tap + columns.padding % 2, 2)
+        alike.setdefault(pair, []).append((tap, side))
+    return tuple(
+        load._replace(
+            taps=tuple(row * columns.taps + tap for row in load.taps for tap, _ in reads),
+            shifts=tuple(shift for shift in load.shifts for _ in reads),
+            column=pair,
+            sides=tuple(side for _ in load.taps for _, side in reads),
+        )
+        for pair, reads in alike.items()
+        for load in loads
+    )
+
+
+def axis_of_pairs(columns: ConvAxis) -> ConvAxis:
+    """The columns as they are walked once `in_pairs` serves their taps."""
+    return columns._replace(size=columns.size // 2, taps=1, stride=1, padding=cdiv(columns.padding, 2))
+
+
 def input_box(axes: Sequence[ConvAxis], load: Load) -> list[int]:
     """How many pixels a copy of x moves along each axis."""
     n, d, _, w = axes
@@ -120,8 +143,8 @@ class BoxLimits(NamedTuple):
 def choose_box(conv_axes: tuple[ConvAxis, ...], limits: BoxLimits, halo: bool) -> tuple[ConvAxis, ...]:
     """The axes with the box that leaves the least work."""
     rows = conv_axes[2]
-    if halo and (rows.input_dilation > 1 or not 1 < rows.taps <= _MOST_HALO_TAPS or not halo_rows(rows)):
-        raise Declined(f"a halo needs up to {_MOST_HALO_TAPS} rows of taps, some of which read the same rows of x")
+    if halo and (rows.input_dilation > 1 or not 1 < rows.taps <= MOST_HALO_TAPS or not halo_rows(rows)):
+        raise Declined(f"a halo needs up to {MOST_HALO_TAPS} rows of taps, some of which read the same rows of x")
 
     @functools.cache
     def along(position: int, size: int) -> tuple[float, float]:
