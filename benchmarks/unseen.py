@@ -67,7 +67,7 @@ def _job(kind: str, draw: random.Random) -> list[Case]:
 
 def jobs(seed: int) -> list[list[Case]]:
     """Each needs from one microsecond to 150 at the least. An int8 layer runs in both layouts."""
-    draw, found = random.Random(seed), []
+    draw, found = random.Random(seed), list[list[Case]]()
     for kind in (kind for kind in KINDS if kind != "x32"):
         own: dict[str, list[Case]] = {}
         while len(own) < _PER_KIND:
