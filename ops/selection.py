@@ -26,7 +26,7 @@ from .program.program import Program, Step, steps_at
 from .registry import ENGINES
 from .runtime import store
 
-_ONLY_BY_NAME = {"parts": 1, "height": 0, "fp8": 0, "pairs": 0}
+_ONLY_BY_NAME = {"parts": 1, "height": 0, "fp8": 0, "pairs": 0, "wide": 0}
 """Knobs that have these values unless they are named, so that programs and files from before them keep their bits."""
 
 
@@ -208,9 +208,12 @@ def choice_with(engine: Engine, knobs: Mapping[str, int], group: Group, device: 
     def differences(choice: Choice) -> set[str]:
         return {name for name, value in knobs.items() if getattr(choice.config, name) != value}
 
+    def distance(choice: Choice) -> tuple[bool, bool]:
+        return bool(differences(choice) - _ONLY_BY_NAME.keys()), bool(differences(choice))
+
     # The fields without a range of their own settle the notes, so they have to be some candidate's.
     reachable = [choice for choice in own if differences(choice) <= engine.knobs.keys()]
-    exact_first = sorted(reachable, key=lambda choice: bool(differences(choice)))
+    exact_first = sorted(reachable, key=distance)
     refusals = []
     for nearest in exact_first:
         choice = replace(nearest, config=nearest.config._replace(**{name: int(v) for name, v in knobs.items()}))

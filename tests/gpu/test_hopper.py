@@ -188,7 +188,9 @@ def test_strided_data_gradient(handle, name, beta):
         )
     ],
 )
-def test_filter_gradient(handle, shapes, knobs):
+@pytest.mark.parametrize("wide", [0, 1])
+def test_filter_gradient(handle, shapes, knobs, wide):
+    knobs = knobs | {"wide": wide}
     check_knobs(*convolution(handle, "w", shapes, torch.bfloat16, beta=0.5), knobs, "hopper_filter_gradient")
 
 

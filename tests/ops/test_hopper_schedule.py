@@ -1,14 +1,17 @@
 """The Hopper engine's boxes and schedule. Its kernel cannot be interpreted, but these decide what it computes."""
 
 import itertools
+import json
 import math
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from support.graphs import plan_of
 
 import tridnn.frontend as fe
+from tridnn.frontend.execution.engine_config import dump_config, parse_config
 from tridnn.ops.convolution.descriptor import Window
 from tridnn.ops.gemm.hopper import tiling
 from tridnn.ops.gemm.problem import ConvAxis
@@ -141,6 +144,14 @@ def test_a_filter_gradient_s_boxes_are_full_within_a_bucket():
     """It skips no taps, so a thin box of many images would gain nothing, and be half empty at this batch."""
     plan = filter_gradient_plan([96, 256, 28, 28], [256, 256, 3, 3], padding=1, stride=2)
     assert 96 % plan.launches[0].constants["G"].n.box == 0
+
+
+def test_a_filter_gradient_saved_without_the_knob_wide_keeps_the_order_of_its_sums():
+    plan = filter_gradient_plan([128, 256, 28, 28], [256, 256, 3, 3], padding=1, stride=2)
+    saved = json.loads(dump_config(plan.engine_config))
+    del saved["choices"][0]["knobs"]["wide"]
+    G = plan_of(parse_config(json.dumps(saved), plan.handle)).launches[0].constants["G"]
+    assert (G.n.box, G.h.box, G.w.box) == (G.block_pixels, 1, 1)
 
 
 def test_a_classifier_on_a_float_mean_is_not_left_to_the_portable_kernel():

@@ -71,7 +71,8 @@ def kernel_plans(group: Group, device: Device) -> list[KernelPlan]:
     found, refusals = [], []
     for tile in _TILES:
         try:
-            found += [min(cuts, key=cost.microseconds) for cuts in _cuts(plan_kernel(group, tile, device)) if cuts]
+            plan = plan_kernel(group, tile._replace(wide=1), device)
+            found += [min(cuts, key=cost.microseconds) for cuts in _cuts(plan) if cuts]
         except Declined as reason:
             refusals.append(str(reason))
     if not found:
@@ -141,6 +142,7 @@ _KNOBS = {
     "warps": (4, 8),
     "splits": range(1, 1025),
     "parts": range(1, MOST_PARTS + 1),
+    "wide": (0, 1),
 }
 HOPPER_FILTER_GRADIENT = Engine(
     "hopper_filter_gradient", (ConvolutionBackwardFilter,), Config, candidates, lower, _KNOBS, check, portable=False

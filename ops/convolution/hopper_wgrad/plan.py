@@ -40,6 +40,8 @@ class Config(NamedTuple):
     """The shares of the pixels whose partials a second launch adds up (split-K)."""
     parts: int = 1
     """Without splits, the parts of the pixels between which the last wave's tiles may be cut (stream-K)."""
+    wide: int = 0
+    """Whether boxes have as few images as they can. Otherwise they are an fprop's, as saved plans may need."""
 
 
 class Constants(NamedTuple):
@@ -119,7 +121,7 @@ def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[in
     sources = problem.x, group.behind_views(conv.y)
     merge, views = _operand_views(group, problem, sources, copy_ids)
     limits = BoxLimits(config.block_pixels, is_full=True)
-    conv_axes = tuple(axis._replace(skips_padding=False) for axis in merged_conv_axes(problem, merge))
+    conv_axes = tuple(axis._replace(skips_padding=not config.wide) for axis in merged_conv_axes(problem, merge))
     n, d, h, w = axes = choose_box(conv_axes, limits, bool(config.halo))
     sizes = conv.problem
     for source, side in zip(sources, (sizes.group_channels, sizes.group_filters), strict=True):

@@ -90,7 +90,7 @@ def loads_of(axes: Sequence[ConvAxis], halo: int) -> tuple[Load, ...]:
 
 
 def in_pairs(loads: Sequence[Load], columns: ConvAxis) -> tuple[Load, ...]:
-    """The loads for a whole window, given those for one of its columns. Each moves pairs of pixels, for both's taps."""
+    """The loads for a whole window, from those for one column. Each serves the taps on both sides of a pair."""
     alike: dict[int, list[tuple[int, int]]] = {}
     for tap in range(columns.taps):
         pair, side = divmod(tap + columns.padding % 2, 2)
