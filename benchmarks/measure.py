@@ -36,27 +36,24 @@ class Measurement:
     def rows(self) -> list[Row]:
         first = self._ours[0].case
         _configure_torch(first)
-        data, runs, rows = Data(first), list[Run](), list[Row]()
+        data, runs = Data(first), dict[tuple[int, str], Run]()
         peers, tried = self._peers.finalists(data)
-        for ours in self._ours:
+        rows: list[Row] = [{"group": ours.case.group, "case": ours.case.name} for ours in self._ours]
+        for number, (row, ours) in enumerate(zip(rows, self._ours, strict=True)):
             own = data if ours.case.dtype == first.dtype else Data(ours.case)
-            row: Row = {"group": ours.case.group, "case": ours.case.name}
             if self._tune:
-                tuned, row["workspace"], row["config"] = _checked(ours, own, tune=True)
-                runs.append(tuned)
-            untuned, _, row["untuned_config"] = _checked(ours, own, tune=False)
-            runs.append(untuned)
-            rows.append(row)
+                runs[number, "tridnn_us"], row["workspace"], row["config"] = _checked(ours, own, tune=True)
+            runs[number, "untuned_us"], _, row["untuned_config"] = _checked(ours, own, tune=False)
 
-        times = microseconds([*runs, *peers.values()], torch.device("cuda"), _REPLAYS, _CALLS)
-        best, our_times = min(zip(times[len(runs) :], peers, strict=True)), iter(times)
+        times = microseconds([*runs.values(), *peers.values()], torch.device("cuda"), _REPLAYS, _CALLS)
+        for (number, figure), time in zip(runs, times, strict=False):
+            rows[number][figure] = round(time, 2)
+        best = min(zip(times[len(runs) :], peers, strict=True))
         for row, ours in zip(rows, self._ours, strict=True):
             peer_time, way = (times[0], "tridnn in fp16") if row["group"] == "bf16" else best
-            figures = {name: next(our_times) for name in (("tridnn", "untuned") if self._tune else ("untuned",))}
-            figures = {"peer": peer_time, **figures, "floor": ours.case.floor}
-            row |= {f"{name}_us": round(value, 2) for name, value in figures.items()}
+            row |= {"peer_us": round(peer_time, 2), "floor_us": round(ours.case.floor, 2)}
             row |= {"peer_way": way, "peer_ways_right": tried}
-            if row["group"] == "x32" and self._tune:
+            if row["group"] == "x32" and self._tune:  # a column of the full tables alone
                 row["cudnn_x32_us"] = _cudnn_x32_microseconds(ours, data)
         return rows
 

@@ -3,7 +3,7 @@
 import argparse
 import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,15 @@ def summary(rows: Sequence[Row]) -> str:
             ratios = list(map(ratio_of, members))
             cells += [f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"]
         lines.append(table_line(cells))
+    return "\n".join(lines)
+
+
+def spread_table(ratios: Mapping[str, Sequence[float]], digits: int = 2) -> str:
+    """How the ratios of some kinds of layer spread, by title."""
+    lines = ["| Layers | Count | Geometric mean | Worst case | Under 0.9 |", "|---|--:|--:|--:|--:|"]
+    for title, own in ratios.items():
+        mean, behind = statistics.geometric_mean(own), sum(each < 0.9 for each in own)
+        lines.append(table_line([title, len(own), f"{mean:.{digits}f}", f"{min(own):.2f}", behind]))
     return "\n".join(lines)
 
 

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import random
-import statistics
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +10,7 @@ import torch
 from .case import Case
 from .layers import Bare, Fused, Layer
 from .products import BatchedProduct, Product
-from .report import Row, ratio, table_line
+from .report import Row, ratio, spread_table
 from .workers import add_options, measure_and_save
 
 KINDS = {
@@ -79,16 +78,8 @@ def jobs(seed: int) -> list[list[Case]]:
 
 
 def table(rows: Sequence[Row]) -> str:
-    def line(title: str, members: Sequence[Row]) -> str:
-        ratios = list(map(ratio, members))
-        figures = f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}", sum(each < 0.9 for each in ratios)
-        return table_line([title, len(ratios), *figures])
-
-    lines = [table_line(["Layers", "Count", "Geometric mean", "Worst case", "Under 0.9"]), "|---|--:|--:|--:|--:|"]
-    for kind, title in KINDS.items():
-        if members := [row for row in rows if row["group"] == kind]:
-            lines.append(line(title, members))
-    return "\n".join([*lines, line("All", rows)])
+    by_kind = {title: [ratio(row) for row in rows if row["group"] == kind] for kind, title in KINDS.items()}
+    return spread_table({title: own for title, own in by_kind.items() if own} | {"All": list(map(ratio, rows))})
 
 
 def main() -> None:

@@ -26,7 +26,7 @@ from .program.program import Program, Step, steps_at
 from .registry import ENGINES
 from .runtime import store
 
-_ONLY_BY_NAME = {"parts": 1, "height": 0, "fp8": 0, "pairs": 0, "wide": 0}
+_ONLY_BY_NAME = {"parts": 1, "height": 0, "fp8": 0, "pairs": 0, "wide": 0, "pixels": 0, "cluster_m": 1, "cluster_n": 1}
 """Knobs that have these values unless they are named, so that programs and files from before them keep their bits."""
 
 

@@ -21,6 +21,8 @@ import tridnn.frontend as fe
 from tridnn.frontend.classic import call
 from tridnn.frontend.search import tuning
 from tridnn.frontend.storage import tuning_cache
+from tridnn.ops.engine.protocol import Declined
+from tridnn.ops.hopper.support import require_hopper
 from tridnn.ops.program import device
 from tridnn.ops.runtime import store
 
@@ -88,6 +90,14 @@ def handle():
     kernels = fe.Handle()
     assert kernels.description.backend is not device.Backend.EVALUATOR
     return kernels
+
+
+@pytest.fixture
+def needs_hopper(handle):
+    try:
+        require_hopper(handle.description)
+    except Declined as reason:
+        pytest.skip(str(reason))
 
 
 @pytest.fixture

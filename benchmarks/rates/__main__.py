@@ -20,6 +20,7 @@ def main() -> None:
     saving.add_output(commands.add_parser("measure", help="check and time the configs"))
     for name, what in (("fit", "print the rates that fit best"), ("judge", "print how good the first choices are")):
         commands.add_parser(name, help=what).add_argument("file", type=Path, nargs="?", default=SAVED)
+    commands.choices["fit"].add_argument("--only", nargs="+", default=(), metavar="RATE", help="the others are held")
     options = parser.parse_args()
     if options.command in ("fit", "judge"):
         from . import fitting  # needs SciPy
@@ -28,7 +29,10 @@ def main() -> None:
         if options.command == "judge":
             print(fitting.table(rows))
             return
-        for engine, rates in fitting.all_fitted(rows):
+        known = {name for model in fitting.MODELS.values() for name in model.module.RATES._fields}
+        if unknown := set(options.only) - known:
+            parser.error(f"no cost model has a rate {min(unknown)!r}")
+        for engine, rates in fitting.all_fitted(rows, options.only):
             print(f"{engine}: {rates}", flush=True)
         return
     output = saving.output_path(options) if options.command == "measure" else None

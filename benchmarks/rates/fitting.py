@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
@@ -22,7 +21,7 @@ from tridnn.ops.gemm.hopper import config, cost, plan
 from tridnn.ops.passes.group import Group
 from tridnn.ops.program.device import Device
 
-from ..report import Row, table_line
+from ..report import Row, spread_table
 from .layers import cases, is_held_out
 from .timings import FITTED, choices_of, group_of, title
 
@@ -82,13 +81,17 @@ def _timed(rows: Sequence[Row], engine: str) -> list[tuple[list[Estimate], NDArr
     return found
 
 
-def fitted(rows: Sequence[Row], engine: str) -> Any:
-    """The rates that explain the timings best, from the present ones on. Configs near a layer's best count most."""
+def fitted(rows: Sequence[Row], engine: str, names: Sequence[str]) -> Any:
+    """The rates with those values for these names that explain the timings best, from the present ones on.
+
+    Configs near a layer's best count most.
+    """
     layers, module = _timed(rows, engine), MODELS[engine].module
     start = module.RATES
 
     def rates_at(steps: NDArray[np.float64]) -> Any:
-        return start._make(map(float, np.exp(steps) * start))
+        pairs = zip(names, np.exp(steps), strict=True)
+        return start._replace(**{name: float(factor) * getattr(start, name) for name, factor in pairs})
 
     def errors(steps: NDArray[np.float64]) -> NDArray[np.float64]:
         found = [_STIFFNESS * steps]
@@ -102,15 +105,19 @@ def fitted(rows: Sequence[Row], engine: str) -> Any:
                 found.append(np.array([_REGRET_WEIGHT * regret]))
         return np.concatenate(found)
 
-    best = least_squares(errors, np.zeros(len(start)), loss="soft_l1", f_scale=_SMALL_ERROR, ftol=1e-3)
+    best = least_squares(errors, np.zeros(len(names)), loss="soft_l1", f_scale=_SMALL_ERROR, ftol=1e-3)
     return start._make(float(f"{rate:.3g}") for rate in rates_at(best.x))
 
 
-def all_fitted(rows: Sequence[Row]) -> Iterator[tuple[str, Any]]:
-    """Each engine with its rates, which hold for the engines after it. The wgrad model builds on the first one."""
+def all_fitted(rows: Sequence[Row], only: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
+    """Each engine with its rates, which hold for the engines after it. The wgrad model builds on the first one.
+
+    If `only` names some rates, the others keep their values.
+    """
     with contextlib.ExitStack() as stack:
         for engine, model in MODELS.items():
-            yield engine, stack.enter_context(mock.patch.object(model.module, "RATES", fitted(rows, engine)))
+            if names := [name for name in model.module.RATES._fields if name in only or not only]:
+                yield engine, stack.enter_context(mock.patch.object(model.module, "RATES", fitted(rows, engine, names)))
 
 
 def shares(rows: Sequence[Row]) -> list[float]:
@@ -124,10 +131,7 @@ def shares(rows: Sequence[Row]) -> list[float]:
 
 
 def table(rows: Sequence[Row]) -> str:
-    lines = [table_line(["Layers", "Count", "Geometric mean", "Worst case", "Under 0.9"]), "|---|--:|--:|--:|--:|"]
-    found = shares(rows)
-    for name, side in (("In the fit", False), ("Kept out of it", True)):
-        own = [share for position, share in enumerate(found) if is_held_out(position) is side]
-        figures = f"{statistics.geometric_mean(own):.3f}", f"{min(own):.2f}", sum(share < 0.9 for share in own)
-        lines.append(table_line([name, len(own), *figures]))
-    return "\n".join(lines)
+    sides: dict[str, list[float]] = {"In the fit": [], "Kept out of it": []}
+    for position, share in enumerate(shares(rows)):
+        sides["Kept out of it" if is_held_out(position) else "In the fit"].append(share)
+    return spread_table(sides, digits=3)

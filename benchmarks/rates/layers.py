@@ -26,6 +26,7 @@ _KINDS = (
     *("batched", "batched", "odd nchw", "small", "strided x32") * 15,
     *("int8 depthwise",) * 30,
     *("preactivation", "int8 preactivation", "gated", "int8 gated", "int8 preactivation") * 12,
+    *("few waves",) * 60,
 )
 
 
@@ -106,6 +107,9 @@ def _drawn(kind: str, draw: random.Random) -> Case:
     """Its batch is the largest of a bucket, which is the one that estimates are for."""
     if kind == "product":
         M, (K, N) = draw.choice(_ROWS), draw.choices(_WIDTHS, k=2)
+        return Product(M, K, N, epilogue=draw.choice(_EPILOGUES))
+    if kind == "few waves":
+        M, (K, N) = 2 ** draw.randint(6, 10) * draw.randint(5, 8), draw.choices(_WIDTHS[:-1], k=2)
         return Product(M, K, N, epilogue=draw.choice(_EPILOGUES))
     if kind == "long sum":
         return Product(draw.choice((16, 64, 128, 256, 512, 1024)), 2 * draw.choice(_WIDTHS[4:]), draw.choice(_WIDTHS))

@@ -54,8 +54,8 @@ def _encode_leaf(leaf: Leaf) -> list[Any]:
             return ["number", data_type.name, float(value).hex() if data_type.is_float else value]
         case Table(values):
             return ["table", list(values)]
-        case Schedule(costs, repeats, most_programs, overhead, run, band, parts):
-            return ["schedule", list(costs), _encode_size(repeats), most_programs, overhead, run, band, parts]
+        case Schedule(costs, repeats, most_programs, overhead, run, band, parts, partner):
+            return ["schedule", list(costs), _encode_size(repeats), most_programs, overhead, run, band, parts, partner]
         case Scalar(tensor):
             return ["scalar", tensor.id]
     place = [leaf.tensor.storage.id, _encode_size(leaf.tensor.offset), leaf.written]

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from ..program.device import Device
 
 LAUNCH_MICROSECONDS = 2.0
+LINE_BYTES = 128
+"""Of memory. A load that uses part of a line takes nearly as long as one that uses all of it."""
 
 
 def memory_microseconds(traffic: float, device: Device) -> float:

@@ -73,6 +73,11 @@ class ImplicitGemmProblem:
         return group.anchor_as(Product).gemm_problem(group)  # type: ignore[type-abstract]
 
     @property
+    def has_window(self) -> bool:
+        """Whether an output reads any position of x but its own."""
+        return any(axis != ConvAxis.identity(axis.size) for axis in self.conv_axes)
+
+    @property
     def has_fp8_operands(self) -> bool:
         return self.x.data_type.is_fp8 and self.w.data_type.is_fp8 and self.operand_type is DataType.HALF
 

@@ -53,12 +53,12 @@ def allocate_overlapping(DTYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.co
 
 
 @builtin
-def select_stage(units: Any, stage: Any, stage_units: Any, _semantic: Any = None) -> Any:
-    """Choose at run time among the constant slices that are the stages. `gl.where` does not take views."""
-    length = stage_units.value
+def select_stage(units: Any, stage: Any, stage_units: Any, view_units: Any, _semantic: Any = None) -> Any:
+    """Choose at run time among the constant slices that start at the stages. `gl.where` does not take views."""
+    apart, length = stage_units.value, max(stage_units.value, view_units.value)
     chosen = _semantic.memdesc_slice(units, 0, length, 0)
-    for other in range(1, units.shape[0] // length):
-        view = _semantic.memdesc_slice(units, other * length, length, 0)
+    for other in range(1, 1 + (units.shape[0] - length) // apart):
+        view = _semantic.memdesc_slice(units, other * apart, length, 0)
         is_other = _semantic.equal(stage, _semantic.to_tensor(other))
         chosen.handle = _semantic.builder.create_select(is_other.handle, view.handle, chosen.handle)
     return chosen
@@ -76,7 +76,7 @@ def overlapping_view(
     COLUMNS: gl.constexpr = units.shape[2]
     LAYOUT: gl.constexpr = swizzled(units.dtype, COLUMNS)
     if _SLICES:
-        start = select_stage(units, stage, STAGE_ROWS // UNIT).slice(FIRST // UNIT, ROWS // UNIT)
+        start = select_stage(units, stage, STAGE_ROWS // UNIT, ROWS // UNIT).slice(FIRST // UNIT, ROWS // UNIT)
     else:
         start = units.index(stage * (STAGE_ROWS // UNIT) + FIRST // UNIT)
     if _BROADCASTS:

@@ -44,10 +44,14 @@ class Schedule:
     """The repeats that take each of their tiles side by side, so that a wave is a block and not a few long rows."""
     parts: int = 1
     """The equal parts of a tile's sum, between which it may be cut."""
+    partner: int = 0
+    """If programs run in clusters of two, how far apart the numbers of their two tiles are. The other fields then count
+    such pairs of tiles, and of programs."""
 
     @property
     def programs(self) -> int:
-        return at_most(self.repeats * len(self.costs) * self.parts, self.most_programs)
+        size = 2 if self.partner else 1
+        return at_most(self.repeats * len(self.costs) * self.parts * size, self.most_programs * size)
 
     @property
     def values(self) -> Sequence[int]:
@@ -80,6 +84,9 @@ def _table(schedule: Schedule) -> Sequence[int]:
     if schedule.band:  # its tiles cost the same
         order = sorted(range(len(costs)), key=lambda tile: (tile // width // schedule.band, tile % width))
         rows = [[order[number // parts**2] * parts**2 + number % parts**2 for number in row] for row in rows]
+    if apart := schedule.partner:
+        rows = [[pair + (pair // apart + rank) * apart for pair in row] for row in rows for rank in (0, 1)]
+        helpers *= 2
     headers: list[int] = []
     lists: list[int] = []
     for row, helping in zip(rows, helpers, strict=True):

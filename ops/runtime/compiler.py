@@ -7,19 +7,20 @@ import linecache
 import tempfile
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 from triton.errors import TritonError
 
 from ...layouts.errors import ExecutionError, NotSupportedError
 from ..codegen import pointwise_functions, reduce_functions
 from ..codegen.language import TRITON_TYPES, pdl_wait
+from ..hopper.amendments import amended
 from ..ir.size import Size
 from ..ir.tensor import VECTOR_BYTES
 from ..program import tritons
@@ -201,8 +202,13 @@ def _built(key: KernelKey, device: Device) -> Binary:
         {path: [["tt.divisibility", VECTOR_BYTES]] for path in key.aligned},
     )
     target = GPUTarget("cuda", key.capability, 32)
+    options = {"enable_fp_fusion": True, **dict(key.options)}
     try:
-        compiled = _run_compiler(source, target, {"enable_fp_fusion": True, **dict(key.options)})
+        compiled = _run_compiler(source, target, options)
+        ptx, cubin = amended(compiled.asm["ptx"]), compiled.asm["cubin"]
+        if ptx != compiled.asm["ptx"]:
+            backend = make_backend(target)
+            cubin = backend.make_cubin(ptx, {}, backend.parse_options(options), key.capability)
     except (TritonError, RuntimeError) as error:  # its passes raise the latter
         raise CompileFailed(
             f"Triton {triton.__version__} failed on {key.name} for {device.name}: {_root_cause(error)}"
@@ -210,7 +216,7 @@ def _built(key: KernelKey, device: Device) -> Binary:
     metadata = compiled.metadata
     if metadata.global_scratch_size or metadata.profile_scratch_size:
         raise NotSupportedError(f"Triton gave {metadata.name} scratch memory, as its profiler does; turn that off")
-    return Binary(metadata.name, compiled.asm["cubin"], compiled.asm["ptx"], 32 * metadata.num_warps, metadata.shared)
+    return Binary(metadata.name, cubin, ptx, 32 * metadata.num_warps, metadata.shared)
 
 
 def _warm_up() -> None:
@@ -236,7 +242,7 @@ def _root_cause(error: BaseException) -> str:
     return (getattr(error, "error_message", None) or str(error)).strip()[:500]
 
 
-def _run_compiler(source: ASTSource, target: GPUTarget, options: dict[str, object]) -> Any:
+def _run_compiler(source: ASTSource, target: GPUTarget, options: Mapping[str, object]) -> Any:
     """Compile with Triton, which is given a temporary cache folder if its own is read-only or full."""
     try:
         return triton.compile(source, target, options)

@@ -234,6 +234,24 @@ def test_pairs_of_pixels_take_two_loads_for_three_columns_of_taps(compiler_proce
 
 @needs_known_triton
 @pytest.mark.every_triton
+@pytest.mark.parametrize(
+    "knobs",
+    [tile(128, 128, 2, pixels=104, cluster_n=2), tile(256, 128, 1, pixels=144, cluster_m=2)],
+    ids=["sharing x", "sharing w"],
+)
+def test_amendments_reach_the_machine_code(compiler_process, knobs):
+    knobs = knobs | {"transposed": 1}
+    binary, _ = compiler_process.submit(with_knobs, matmul(1576, 1024, 3072), "hopper_conv", knobs).result()
+    code = " ".join(machine_code(binary))
+    assert set(re.findall(r"GMMA\.64x(\d+)", code)) == {str(knobs["pixels"])}
+    assert re.findall(r"UTMALDG\.(\d)D\.MULTICAST", code) == ["5" if "cluster_n" in knobs else "3"]
+    assert (code.count("UCGABAR_ARV"), code.count("UCGABAR_WAIT")) == (2, 1)
+    assert ".reqnctapercluster 2" in binary.header
+    assert "%clusterid" not in binary.ptx  # which would give a cluster's programs one number
+
+
+@needs_known_triton
+@pytest.mark.every_triton
 @pytest.mark.parametrize("knobs", [{"splits": 1}, {"splits": 1, "parts": 4}], ids=["whole", "in pieces"])
 def test_a_filter_gradient_without_splits_is_one_launch(compiler_process, knobs):
     shapes = [4, 320, 40, 40], [320, 320, 3, 3], {"pre": [1, 1]}

@@ -11,8 +11,9 @@ from torch import nn
 
 import tridnn.frontend as fe
 from tridnn.frontend import pytorch
-from tridnn.frontend.storage import bundles
+from tridnn.frontend.storage import bundles, programs
 from tridnn.ops import selection
+from tridnn.ops.program.schedule import Schedule
 from tridnn.ops.runtime import compiler
 
 
@@ -72,6 +73,11 @@ def test_a_loaded_plan_launches_what_a_planned_one_does(compiler_process, tmp_pa
     assert fe.load_plan(tmp_path / "a", fe.Handle.for_target(target)).engine_config.engine_names == (engine,)
     with pytest.raises(fe.NotSupportedError, match=r"made for NVIDIA .* and the device is NVIDIA L4 .* 8\.9, 58 SMs"):
         fe.load_plan(tmp_path / "a", fe.Handle.for_target("l4"))
+
+
+def test_a_schedule_keeps_all_its_fields():
+    schedule = Schedule((1, 2), 5, 66, 0.5, run=2, band=3, parts=4, partner=7)
+    assert programs._leaf(programs._encode_leaf(schedule), {}) == schedule
 
 
 @torch.no_grad()

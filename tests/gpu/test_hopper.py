@@ -5,18 +5,15 @@ import torch
 import torch.nn.functional as F
 from support.directions import convolution
 from support.geometries import GEOMETRIES
-from support.graphs import assert_matches, engine_of, plan_of, reference_conv, run, short_graph, with_knobs
+from support.graphs import assert_matches, reference_conv, short_graph
+from support.hopper import LONE, SMALL, TRANSPOSED, UPRIGHT, check_knobs, plan_with
 
 import tridnn.frontend as fe
 from tridnn.layouts import to_vect_c
-from tridnn.ops.engine.protocol import Declined
-from tridnn.ops.hopper.support import require_hopper
 from tridnn.ops.program.schedule import HEADER_LENGTH, Schedule
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("needs_hopper")]
 
-TRANSPOSED = {"block_m": 256, "block_n": 64, "consumers": 2, "warps": 4, "transposed": 1}
-UPRIGHT = {"block_m": 128, "block_n": 32, "consumers": 2, "warps": 4, "transposed": 0}
 LARGE = {
     "odd": ([37, 96, 29, 31], [160, 96, 3, 3], {"pre": [1, 1]}),
     "dilated, flipped": ([9, 48, 40, 33], [64, 48, 4, 2], {"dilation": [2, 3], "pre": [5, 0], "flip": True}),
@@ -28,24 +25,6 @@ STRIDED = {
     "3-D": GEOMETRIES["3-D"],
     "odd sizes": GEOMETRIES["strided, odd sizes"],
 }
-
-
-@pytest.fixture(autouse=True)
-def needs_hopper(handle):
-    try:
-        require_hopper(handle.description)
-    except Declined as reason:
-        pytest.skip(str(reason))
-
-
-def plan_with(graph, engine, knobs):
-    return plan_of(with_knobs(engine_of(graph, engine), **knobs))
-
-
-def check_knobs(graph, values, expected, knobs, engine="hopper_conv"):
-    plan = plan_with(graph, engine, knobs)
-    for desc, actual in run(plan, values).items():
-        assert_matches(actual, expected[desc], actual.dtype == torch.float32, plan.engine_config.describe())
 
 
 @pytest.mark.parametrize("shape", [TRANSPOSED, UPRIGHT], ids=["transposed", "upright"])
@@ -196,7 +175,9 @@ def test_filter_gradient(handle, shapes, knobs, wide):
 
 @pytest.mark.parametrize("knobs", [{"splits": 1}, {"splits": 3}, {"splits": 1, "parts": 4}], ids=str)
 @pytest.mark.parametrize(("groups", "channels", "filters"), [(5, 24, 24), (3, 56, 104), (2, 136, 8)])
-def test_a_filter_gradient_whose_tiles_hang_over_its_groups(handle, groups, channels, filters, knobs):
+@pytest.mark.parametrize("wide", [0, 1])
+def test_a_filter_gradient_whose_tiles_hang_over_its_groups(handle, groups, channels, filters, knobs, wide):
+    knobs = knobs | {"wide": wide}
     shapes = [9, groups * channels, 13, 14], [groups * filters, channels, 3, 3], {"pre": [1, 1]}
     check_knobs(*convolution(handle, "w", shapes, torch.float16, beta=0.5), knobs, "hopper_filter_gradient")
 
@@ -344,10 +325,6 @@ def test_four_staged_inputs_and_three_sums(handle, transposed):
     knobs = {"block_m": 128, "block_n": 64, "consumers": 2, "warps": 4, "transposed": transposed}
     results = plan_with(graph, "hopper_conv", knobs)(values)
     assert all(torch.equal(results[y].double().cpu(), exact) for y, exact in zip(outputs, expected, strict=True))
-
-
-LONE = {"block_m": 128, "block_n": 256, "consumers": 1, "warps": 8, "transposed": 0}
-SMALL = {"block_m": 64, "block_n": 64, "consumers": 1, "warps": 4, "transposed": 0}
 
 
 def is_cut(plan):

@@ -8,13 +8,14 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support.graphs import plan_of
+from support.graphs import engine_of, plan_of, with_knobs
 
 import tridnn.frontend as fe
 from tridnn.frontend.execution.engine_config import dump_config, parse_config
 from tridnn.ops.convolution.descriptor import Window
 from tridnn.ops.gemm.hopper import tiling
 from tridnn.ops.gemm.problem import ConvAxis
+from tridnn.ops.hopper.amendments import amended
 
 
 def random_window(rng, stride=8, dilation=4):
@@ -22,6 +23,12 @@ def random_window(rng, stride=8, dilation=4):
         window = Window(*(rng.randint(1, most) for most in (70, 5, stride, dilation)), *rng.choices(range(10), k=2))
         if window.outputs > 0:
             return window
+
+
+def product(rows, depth, columns):
+    g = fe.GraphBuilder(fe.Handle.for_target("h100"))
+    (g.input([rows, depth], torch.half) @ g.input([depth, columns], torch.half)).output()
+    return g.build()
 
 
 def tiles_by_program(schedule):
@@ -88,14 +95,50 @@ def test_each_program_keeps_to_the_filters_that_it_has_resident(filters):
 
 @pytest.mark.parametrize(("rows", "columns"), [(3000, 7000), (8192, 8192)])
 def test_a_wave_of_a_large_product_is_a_block(rows, columns):
-    g = fe.GraphBuilder(fe.Handle.for_target("h100"))
-    (g.input([rows, 4096], torch.half) @ g.input([4096, columns], torch.half)).output()
-    (launch,) = g.build().config(workspace_limit=0).program.launches
+    (launch,) = product(rows, 4096, columns).config(workspace_limit=0).program.launches
     constants, lists = launch.constants["G"], list(tiles_by_program(launch.arguments[-2]))
     count = math.ceil(rows / constants.block_m) * constants.filter_tiles
     assert sorted(tile for tiles in lists for tile in tiles) == list(range(count))
     boxes, filters = map(set, zip(*(divmod(tiles[0], constants.filter_tiles) for tiles in lists), strict=True))
     assert 0.7 < len(boxes) * constants.block_m / (len(filters) * constants.block_n) < 1.4
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(100, 256), (1100, 1000), (1200, 1000), (3000, 7160)])
+@pytest.mark.parametrize("knob", ["cluster_m", "cluster_n"])
+def test_the_programs_of_a_cluster_have_one_operand_in_common(knob, rows, columns):
+    knobs = {"block_m": 128, "block_n": 128, knob: 2}
+    (launch,) = with_knobs(engine_of(product(rows, 4096, columns), "hopper_conv"), **knobs).program.launches
+    filter_tiles, lists = launch.constants["G"].filter_tiles, list(tiles_by_program(launch.arguments[-2]))
+    assert launch.programs == len(lists) <= 132
+    boxes = math.ceil(rows / 256) * 2 if knob == "cluster_m" else math.ceil(rows / 128)
+    assert sorted(itertools.chain(*lists)) == list(range(boxes * filter_tiles))
+    shared = 1 if knob == "cluster_m" else 0
+    for first, second in zip(lists[::2], lists[1::2], strict=True):
+        for a, b in zip(first, second, strict=True):
+            assert divmod(a, filter_tiles)[shared] == divmod(b, filter_tiles)[shared]
+
+
+def test_a_product_that_would_leave_sms_idle_gets_trimmed_tiles_that_fill_them():
+    (launch,) = product(1792, 1024, 768).config().program.launches
+    assert launch.constants["G"].box_pixels.bit_count() > 1
+    assert 120 <= launch.programs <= 132
+
+
+@pytest.mark.parametrize("rows", [2, 16, 33, 64, 128])
+def test_rows_that_fit_one_tile_are_not_cut_into_two_boxes(rows):
+    (launch,) = with_knobs(engine_of(product(rows, 4096, 4096), "hopper_conv"), block_m=128).program.launches
+    assert launch.programs == launch.constants["G"].filter_tiles
+
+
+def test_knobs_from_before_trimming_and_clusters_choose_neither():
+    (knobs,) = with_knobs(engine_of(product(1792, 1024, 768), "hopper_conv"), block_m=128, transposed=1).knobs
+    assert (knobs["pixels"], knobs["cluster_m"], knobs["cluster_n"]) == (0, 1, 1)
+
+
+@pytest.mark.parametrize("kind", ["columns", "multicast", "arrival"])
+def test_a_mark_around_no_known_instruction_is_an_error(kind):
+    with pytest.raises(RuntimeError, match=f"marks for {kind}"):
+        amended(f"// <amend {kind} 2>\n mov.b32 %r1, 0;\n // </amend>")
 
 
 def test_a_column_s_loads_hold_the_rows_that_each_of_its_taps_reads():

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from ...engine.cost import longer, memory_microseconds
+from ...engine.cost import LINE_BYTES, longer, memory_microseconds
 from ...gemm.copies import repack_microseconds
-from ...gemm.hopper.cost import CACHED_BYTES, LINE_BYTES, instruction_cycles, with_memory
+from ...gemm.hopper.cost import CACHED_BYTES, instruction_cycles, with_memory
 from ...hopper.pieces import busiest_share
 from ...ir.size import cdiv
 from ..split_k import split_bytes

@@ -13,6 +13,7 @@ import triton.language as tl
 from ...codegen.hooks import Arguments, Space, load_hook
 from ...codegen.language import TRITON_TYPES, multiply_add, pdl_wait, size_of
 from ...codegen.names import kernel_name
+from ...engine.cost import LINE_BYTES
 from ...engine.protocol import Candidate, Engine, require_triton
 from ...engine.tiles import TILE_KNOBS, check_tiles, prologue_bytes, tile_candidates
 from ...fusion.epilogue import lower_epilogue
@@ -28,7 +29,7 @@ from .constants import Constants
 from .gather import input_position, slowed_by_gathering
 
 _LEAST_STEPS = 8  # per split, below which splitting costs more than it gains
-_NARROW_GROUP_BYTES, _NARROW_GROUP_COST = 128, 1.5  # such a group's loads use only part of each line of memory
+_NARROW_GROUP_COST = 1.5  # where a group's loads use only part of each line of memory
 
 
 class Config(NamedTuple):
@@ -98,7 +99,7 @@ def candidates(group: Group, device: Device) -> list[Candidate]:
     large_tiles = problem.groups * cdiv(rows, 128) * cdiv(columns, 128)
     most = max(1, min(1024, int(problem.pixels) // (64 * _LEAST_STEPS), MOST_SPLIT_K_BYTES // split_bytes(group)))
     loaded = prologue_bytes(group, conv.y), prologue_bytes(group, conv.x)
-    is_narrow = problem.groups > 1 and problem.group_channels * operands.size < _NARROW_GROUP_BYTES
+    is_narrow = problem.groups > 1 and problem.group_channels * operands.size < LINE_BYTES
     found = []
     for splits in {min(most, max(1, waves * device.multiprocessors // large_tiles)) for waves in (1, 2)}:
         shape = (rows, columns, cdiv(problem.pixels, splits))

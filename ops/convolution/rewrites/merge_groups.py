@@ -11,17 +11,18 @@ import triton.language as tl
 
 from ...engine.protocol import Declined
 from ...ir.size import cdiv
-from ...ir.tensor import Scratch
+from ...ir.tensor import VECTOR_BYTES, Scratch
 from ...passes.group import Group
 from ...program.device import Device
 from ...shape.rearrange import Source, fill, rearrange
+from ..hopper_wgrad.plan import OPERAND_BYTES
 from ..operations import Convolution, ConvolutionBackwardFilter
 from ..spaces import filter_space
 from .rewrite import Rewritten, bare, channels_last_scratch
 
 _WIDTHS = (64, 32, 16)  # of a tile's side, best first
 _WIDEST = 192
-_ALIGNMENT = 8  # channels of 16 bits, at which TMA can start a box
+_ALIGNMENT = VECTOR_BYTES // OPERAND_BYTES  # channels, at which TMA can start a box
 
 
 class Blocks(NamedTuple):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ...engine.cost import LINE_BYTES
 from ...engine.protocol import Declined
 from ...gemm.problem import ConvAxis
 from ...ir.size import cdiv
@@ -24,7 +25,6 @@ from ..operations import Convolution, ConvolutionBackwardData, ConvolutionForwar
 from .rewrite import Rewritten, bare, channels_last_scratch
 
 _MOST_CHANNELS, _MOST_DEPTH = 8, 4096
-_LINE_BYTES = 128
 _COORDINATES: dict[str, Sequence[int]] = {"n": [0], "h": [2], "w": [3], "c": [1]}
 
 
@@ -99,7 +99,7 @@ def space_to_depth(group: Group, conv: Convolution, device: Device, scratch: Scr
     depth += -depth % (VECTOR_BYTES // conv.operand_type.size)
     r, s = map(_filter_axis, windows)
     row_bytes = s.outputs * depth * conv.operand_type.size
-    if isinstance(conv, ConvolutionForward) and depth.bit_count() == 1 and row_bytes < _LINE_BYTES:
+    if isinstance(conv, ConvolutionForward) and depth.bit_count() == 1 and row_bytes < LINE_BYTES:
         s = s._replace(outputs=triton.next_power_of_2(s.outputs))  # TMA is slow on rows that end inside its box
     h, w = map(_image_axis, windows, (r, s))
 

@@ -60,11 +60,11 @@ def box_pixels(index: gl.tensor, G: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def allocate_x_stages(
-    DTYPE: gl.constexpr, P: gl.constexpr, COLUMNS: gl.constexpr, PANEL_COLUMNS: gl.constexpr
+    DTYPE: gl.constexpr, P: gl.constexpr, COLUMNS: gl.constexpr, PANEL_COLUMNS: gl.constexpr, OVERHANG: gl.constexpr = 0
 ) -> gl.base_value:
-    """Shared memory for the stages of x of the `PipelineShape` P."""
-    if P.column_taps > 1:
-        stages = allocate_overlapping(DTYPE, P.x_stages * P.panels * P.x_rows, COLUMNS)
+    """Shared memory for the stages of x of the `PipelineShape` P. A trimmed tile's views hang over by some rows."""
+    if P.column_taps > 1 or OVERHANG:
+        stages = allocate_overlapping(DTYPE, P.x_stages * P.panels * P.x_rows + OVERHANG, COLUMNS)
     else:
         stages = gl.allocate_shared_memory(DTYPE, [P.x_stages, P.x_rows, COLUMNS], swizzled(DTYPE, PANEL_COLUMNS))
     return untracked(stages)
@@ -74,8 +74,8 @@ def allocate_x_stages(
 def stage_rows(
     stages: gl.shared_memory_descriptor, stage: gl.tensor, FIRST: gl.constexpr, ROWS: gl.constexpr, P: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    """A whole stage of x or, with a halo, these rows of it."""
-    if P.column_taps > 1:
+    """A whole stage of x or, with a halo, these rows of it. Those of a trimmed tile run on into the next stage."""
+    if P.column_taps > 1 or P.x_rows < ROWS:
         rows = overlapping_view(stages, stage, P.panels * P.x_rows, FIRST, ROWS)
     else:
         rows = stages.index(stage)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...engine.protocol import Declined
+from ...hopper.amendments import CLUSTER_SIZE
 from ...hopper.budgets import MAX_ACCUMULATOR_REGISTERS
 from ...program.schedule import MOST_PARTS
 
@@ -35,6 +36,21 @@ class Config(NamedTuple):
     """Whether FP8 operands go to the tensor cores as they are, and not widened."""
     pairs: int = 0
     """Whether NCHW_VECT_C under a stride of 2 is loaded in pairs of neighbouring pixels, which serve two taps."""
+    pixels: int = 0
+    """The pixels of a product's transposed tile, if it is trimmed to fewer than `block_m`. Otherwise 0."""
+    cluster_m: int = 1
+    """The programs, on neighbouring boxes, that share each load of w by multicast."""
+    cluster_n: int = 1
+    """The programs, on neighbouring filters, that share each load of x."""
+
+    @property
+    def tile_pixels(self) -> int:
+        """Those that the wgmmas multiply."""
+        return self.pixels or self.block_m
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster_m * self.cluster_n
 
     @property
     def row_pixels(self) -> int:
@@ -59,6 +75,9 @@ KNOBS: dict[str, Sequence[int]] = {
     "height": (0, 1, 2, 4, 8, 16),
     "parts": range(1, MOST_PARTS + 1),
     "pairs": (0, 1),
+    "pixels": range(0, 256, 8),
+    "cluster_m": (1, CLUSTER_SIZE),
+    "cluster_n": (1, CLUSTER_SIZE),
 }
 
 TILES: tuple[Config, ...] = (

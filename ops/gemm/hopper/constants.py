@@ -38,7 +38,7 @@ class PipelineShape(NamedTuple):
     stages: int
     x_stages: int
     x_rows: int
-    """The pixels in a stage of x, with its halo."""
+    """The pixels in a stage of x, with its halo. Those of a trimmed tile are fewer than `block_m`."""
     loads: tuple[Load, ...]
     """Those of one column of taps. Without a halo, each tap is a column."""
     column_taps: int
@@ -112,3 +112,5 @@ class Constants(NamedTuple):
     plane_vector: int
     """The adjacent pixels of a plane that a thread moves at once, or 0 if no plane is staged."""
     plane_type: tl.dtype | None
+    multicasts_x: bool
+    multicasts_w: bool

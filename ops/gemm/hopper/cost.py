@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ...engine.cost import longer, memory_microseconds
+from ...engine.cost import LINE_BYTES, longer, memory_microseconds
 from ...hopper.budgets import CONSUMER_REGISTERS, MIN_STAGES
 from ...hopper.pieces import Share, busiest_share
 from ...ir.buckets import typical_batches
@@ -23,7 +23,6 @@ from .tiling import axis_at, mean_taps, schedule_of
 
 _OTHER_REGISTERS = 36  # of a consumer, beside its sums and vectors
 _LONE_VECTOR = 1.15
-LINE_BYTES = 128
 _SECTOR_PIXELS = 16  # of a 16-bit plane
 CACHED_BYTES = 24 << 20
 """The traffic up to which programs may read an operand at different times, and still find it in the cache."""
@@ -72,6 +71,20 @@ class Rates(NamedTuple):
     """Bytes per cycle and SM that the cache delivers, where all the SMs load at once."""
     shared_load: float = 0.593
     """What is left of that cost for a load which many SMs make at once."""
+    multicast_x: float = 0.9
+    """What is left of that again for x, where a cluster shares it."""
+    multicast_w: float = 0.7
+    """And for w."""
+    multicast_rows: float = 0.6
+    """What is left of TMA's cycles for a box, where the programs of a cluster take turns at it."""
+    cluster_step: float = 5
+    """Further cycles for a step, which waits for the slower program of its cluster."""
+    cluster_microseconds: float = 0.25
+    """Further time for a launch in clusters."""
+    trimmed_step: float = 5
+    """Further cycles for a step of a trimmed tile."""
+    trimmed_sums: float = 0.5
+    """The share of their time in the epilogue that the sums which are trimmed away still take."""
     epilogue: float = 358
     """Cycles that any tile's epilogue takes."""
     input_latency: float = 864
@@ -190,17 +203,13 @@ def microseconds(plan: KernelPlan) -> list[float]:
     largest = largest_batch_of(*(axis.outputs for axis in tile.axes))
     steps, epilogue = plan.shared.pipeline.column_taps * tile.channel_steps, _epilogue_cycles(plan)
     per_tap, bytes_per_tap = steps * _step_cycles(plan), steps * sum(_step_bytes(plan))
-    sharers = (tile.filter_tiles, _sharers_of_w(plan))
-    cached_per_tap = steps * sum(
-        size * (RATES.shared_load + (1 - RATES.shared_load) / count)
-        for size, count in zip(_step_bytes(plan), sharers, strict=True)
-    )
+    cached_per_tap = steps * _cached_step_bytes(plan)
     copying_x = repack_microseconds(plan.x_source, plan.paths.x.tensor, device)
     copying_w = 0 if problem.w_is_weights else repack_microseconds(problem.w, plan.paths.w.tensor, device)
     found = []
     for batch in typical_batches(largest):
         axes = tuple(axis_at(axis, batch) for axis in tile.walked_axes)
-        busiest = _in_pieces(plan, axes) if plan.config.parts > 1 else _whole(axes, tile.filter_tiles, plan.programs)
+        busiest = _in_pieces(plan, axes) if plan.config.parts > 1 else _whole(*plan.by_clusters(axes))
         looping = busiest.taps * per_tap
         cycles = looping + busiest.tiles * epilogue
         if plan.config.consumers == 2:
@@ -215,8 +224,19 @@ def microseconds(plan: KernelPlan) -> list[float]:
         running = with_memory(max(0, cycles - exposed), traffic, device)
         running += (exposed + busiest.exchange_cycles) / device.cycles_per_microsecond
         running *= RATES.with_parts if plan.config.parts > 1 else 1
+        running += RATES.cluster_microseconds if plan.config.cluster_size > 1 else 0
         found.append(copying_x * batch / largest + copying_w + running)
     return found
+
+
+def _cached_step_bytes(plan: KernelPlan) -> float:
+    """What one step's loads cost the cache, which gives the same lines to several SMs more cheaply."""
+    x_bytes, w_bytes = _step_bytes(plan)
+    x = x_bytes * (RATES.shared_load + (1 - RATES.shared_load) / plan.tile.filter_tiles)
+    w = w_bytes * (RATES.shared_load + (1 - RATES.shared_load) / _sharers_of_w(plan))
+    x *= RATES.multicast_x if plan.config.cluster_n > 1 else 1
+    w *= RATES.multicast_w if plan.config.cluster_m > 1 else 1
+    return x + w
 
 
 def _sharers_of_w(plan: KernelPlan) -> float:
@@ -239,10 +259,8 @@ def _traffic(plan: KernelPlan, batch: int) -> float:
     traffic += staged * (RATES.staged_input + RATES.drift * min(1, traffic / _DRIFTING_BYTES) ** 2)
     if plan.paths.copies_x:
         return traffic
-    if (
-        x.vector_count > 1 and columns.box * plan.config.row_pixels == 1
-    ):  # and a box of one column uses half of each pair
-        read *= _LONE_VECTOR
+    if x.vector_count > 1 and columns.box * plan.config.row_pixels == 1:
+        read *= _LONE_VECTOR  # a box of one column uses half of each pair
     return traffic - int((1 - read) * estimate_at(x.packed_element_count, batch) * x.data_type.size)
 
 
@@ -258,38 +276,48 @@ def _step_bytes(plan: KernelPlan) -> tuple[float, int]:
     return _step_pixels(plan) * block_c * x_size, filters * block_c * plan.problem.operand_type.size
 
 
+def _loading_cycles(plan: KernelPlan) -> float:
+    """For TMA to move one step's boxes."""
+    config, lanes, x_bytes = plan.config, plan.x_vectors.lanes, _step_bytes(plan)[0]
+    filters = 0 if plan.shared.pipeline.resident_steps else config.block_n
+    rows = _step_pixels(plan) * plan.tile.block_c / (lanes or plan.tile.block_c)
+    per_row = RATES.vector_row if lanes else RATES.box_row
+    if plan.x_vectors.units:
+        rows = _lines(plan) * x_bytes / plan.tile.axes[-1].box / (lanes * plan.problem.operand_type.size)
+        per_row = RATES.interleaved_line
+    missing = 1 - plan.problem.filters / (plan.tile.filter_tiles * config.block_n)
+    x, w = rows * per_row + x_bytes / RATES.box_bytes, filters * (RATES.filter_row + missing * RATES.missing_row)
+    x *= RATES.multicast_rows if config.cluster_n > 1 else 1
+    w *= RATES.multicast_rows if config.cluster_m > 1 else 1
+    if plan.problem.group_channels % plan.tile.block_c:
+        return x + w + (rows * (not lanes) + filters) * RATES.ragged_row / plan.tile.channel_steps
+    return x + w
+
+
 def _step_cycles(plan: KernelPlan) -> float:
     """For one step of the main loop, which takes as long as its wgmmas or its loads."""
     config, size = plan.config, plan.problem.operand_type.size
-    pixels, lanes = _step_pixels(plan), plan.x_vectors.lanes
-    step_bytes, (x_bytes, w_bytes) = plan.tile.block_c * size, _step_bytes(plan)
-    shape = (config.block_n, config.block_m) if config.transposed else (config.block_m, config.block_n)
-    filters = 0 if plan.shared.pipeline.resident_steps else config.block_n  # that a step loads
-    multiplying = instruction_cycles(*shape, step_bytes, size, x_bytes + w_bytes)
+    step_bytes = plan.tile.block_c * size
+    shape = (config.block_n, config.tile_pixels) if config.transposed else (config.block_m, config.block_n)
+    multiplying = instruction_cycles(*shape, step_bytes, size, sum(_step_bytes(plan)))
     multiplying *= RATES.lone_warpgroup if config.warps == 4 else 1
     multiplying += RATES.per_instruction * (shape[0] // 64) * cdiv(shape[1], 128 * size) * (step_bytes // 32)
     is_thin = shape[0] == 16 * config.warps  # a warpgroup has a single wgmma per 32 bytes of depth
     if is_thin:
         multiplying = _longer(multiplying, RATES.dependent * (step_bytes // 32))
-    rows = pixels * plan.tile.block_c / (lanes or plan.tile.block_c)
-    per_row = RATES.vector_row if lanes else RATES.box_row
-    if plan.x_vectors.units:
-        rows = _lines(plan) * x_bytes / plan.tile.axes[-1].box / (lanes * size)
-        per_row = RATES.interleaved_line
-    loading = rows * per_row + x_bytes / RATES.box_bytes + filters * RATES.filter_row
-    loading += filters * (1 - plan.problem.filters / (plan.tile.filter_tiles * config.block_n)) * RATES.missing_row
-    if plan.problem.group_channels % plan.tile.block_c:
-        loading += (rows * (not lanes) + filters) * RATES.ragged_row / plan.tile.channel_steps
+    loading = _loading_cycles(plan)
     if plan.paths.computes_x:
         prologue = plan.group.prologue_of(plan.problem.x)  # whose ReLU is folded into its last rounding
         operations = _operations(op for op in prologue if op.desc.mode is not PointwiseMode.RELU_FWD)
         second = RATES.second_crowded_warpgroup if plan.paths.prologue_is_crowded else RATES.second_warpgroup
-        elements = pixels * plan.tile.block_c / 128 * (second if plan.warpgroups == 5 else 1)
+        elements = _step_pixels(plan) * plan.tile.block_c / 128 * (second if plan.warpgroups == 5 else 1)
         computing = elements * (RATES.per_element + operations * RATES.per_prologue_operation)
         computing *= RATES.crowded if plan.paths.prologue_is_crowded else 1
         waiting = RATES.prologue_step if plan.shared.pipeline.column_taps == 1 else 0
         loading = max(loading, waiting + computing * (RATES.byte_share if size == 1 else 1))
     cycles = RATES.step + _longer(multiplying, loading) + config.pairs * RATES.pairs_step
+    cycles += RATES.trimmed_step if config.pixels else 0
+    cycles += RATES.cluster_step if config.cluster_size > 1 else 0
     if plan.shared.pipeline.resident_steps and is_thin:
         cycles += RATES.thin_step
     if plan.promotes_in_strips:
@@ -333,6 +361,7 @@ def _epilogue_cycles(plan: KernelPlan) -> float:
             per_plane += RATES.per_cut_plane
         per_sum += (1 + bool(paths.input_plane)) * per_plane
     per_sum *= RATES.eight_warps if config.warps == 8 else 1
+    per_sum *= 1 - (1 - RATES.trimmed_sums) * (1 - config.tile_pixels / config.block_m)
     exchanged = 0 if config.transposed else len(plan.group.reductions) * config.block_n
     buffers = plan.shared.buffers
     waiting = RATES.input_latency if buffers.reuses_input and buffers.one_for_both_consumers else 0

@@ -12,9 +12,11 @@ from ...codegen.hooks import INT32_LIMIT
 from ...engine.cost import over_bucket
 from ...engine.notes import NumericalNote
 from ...engine.protocol import Candidate, Declined, Engine
+from ...hopper.amendments import CLUSTER_SIZE
 from ...hopper.pieces import MOST_WAVES_TO_CUT
 from ...hopper.support import require_hopper
 from ...hopper.tma import MAX_BOX_STEP
+from ...ir.size import cdiv
 from ...passes.group import Group
 from ...program.device import Device
 from ..problem import ChannelProduct, ImplicitGemmProblem
@@ -22,7 +24,7 @@ from . import cost
 from .config import KNOBS, PLANE_TILES, TILES, Config, check_registers
 from .lowering import lower
 from .paths import full_size, has_pixels_adjacent, operand_paths
-from .plan import KernelPlan, channels_per_step, check_parts, plan_kernel
+from .plan import KernelPlan, channels_per_step, check_cluster, check_parts, plan_kernel, trimming_unit
 
 _OPERAND_TYPES = (DataType.HALF, DataType.BFLOAT16, DataType.INT8, DataType.FLOAT)
 _KEPT = 14
@@ -30,8 +32,9 @@ _MOST_PER_TILE = 3
 _MOST_CUTS_KEPT = 4
 _PARTS = (2, 3, 4, 6, 8, 12, 16)
 _FEWEST_STEPS_TO_CUT = 8
-_MOST_CUT = 32  # plans
+_MOST_VARIED = 32  # plans, for which pieces and clusters are estimated
 _CUT_SLACK = 1.08  # times the estimate for whole tiles, within which tuning may try pieces
+_CLUSTER_SLACK = 0.99  # the same for clusters, which mostly change nothing
 
 
 def require_operands(problem: ImplicitGemmProblem, types: tuple[DataType, ...]) -> None:
@@ -64,7 +67,7 @@ def _configs(group: Group, problem: ImplicitGemmProblem) -> Iterator[Config]:
             rows = problem.conv_axes[2].outputs
             if 1 < (height := math.gcd(rows, 16)) < 16:  # boxes are then powers of two, and this one divides the rows
                 ways += [way | {"height": height, "halo": 1} for way in ways]
-            if problem.conv_axes[-1].stride == 2:
+            if problem.conv_axes[-1].stride == 2 and problem.conv_axes[-1].taps > 1:
                 ways += [way | {"pairs": 1, "halo": 1} for way in ways if "repack" not in way]
         elif any(has_pixels_adjacent(tensor, problem) for tensor in full_size(group.stored, group)):
             tiles, ways = PLANE_TILES, [{"width": 16}, {"width": 32}]
@@ -95,7 +98,20 @@ def kernel_plans(group: Group, device: Device) -> list[KernelPlan]:
         plans.setdefault((other_knobs, plan.tile.axes), plan)  # several widths and heights can give one box
     if not plans:
         raise Declined(refusals[0])
-    return list(plans.values())
+    return [each for plan in plans.values() for each in (plan, *trimmed(plan))]
+
+
+def trimmed(plan: KernelPlan) -> Iterator[KernelPlan]:
+    """The same plan with the smallest tiles that need no further wave, if it can have such."""
+    config, columns = plan.config, plan.tile.axes[-1]
+    if plan.problem.has_window or not config.transposed or any(axis.box > 1 for axis in plan.tile.axes[:-1]):
+        return
+    tiles, unit = int(plan.tile.count), trimming_unit(plan.problem)
+    boxes = cdiv(tiles, plan.programs) * plan.programs * int(columns.tiles) // tiles
+    pixels = max(cdiv(int(columns.outputs), boxes * unit) * unit, config.block_m // 2 + unit)
+    if pixels < config.block_m and 2 * columns.box > config.block_m:
+        with contextlib.suppress(Declined):
+            yield plan_kernel(plan.group, config._replace(pixels=pixels), plan.device)
 
 
 def in_pieces(plan: KernelPlan) -> Iterator[KernelPlan]:
@@ -108,6 +124,15 @@ def in_pieces(plan: KernelPlan) -> Iterator[KernelPlan]:
             check_parts(cut)
             if cost.is_cut(cut):
                 yield cut
+
+
+def in_clusters(plan: KernelPlan) -> Iterator[KernelPlan]:
+    """The same plan with each operand that two programs can share."""
+    for knob in ("cluster_m", "cluster_n"):
+        shared = replace(plan, config=plan.config._replace(**{knob: CLUSTER_SIZE}))
+        with contextlib.suppress(Declined):
+            check_cluster(shared)
+            yield shared
 
 
 def _candidate(plan: KernelPlan, microseconds: float) -> Candidate:
@@ -124,7 +149,7 @@ def _varied(ranked: list[Candidate]) -> list[Candidate]:
     per_tile, found = collections.Counter[tuple[int, ...]](), list[Candidate]()
     for candidate in ranked:
         config = candidate.config
-        tile = (config.block_m, config.block_n, config.consumers, config.pairs)
+        tile = (config.block_m, config.block_n, config.consumers, config.pairs, config.pixels, config.cluster_size)
         is_one_cut_too_many = config.parts > 1 and sum(kept.config.parts > 1 for kept in found) >= _MOST_CUTS_KEPT
         if per_tile[tile] < _MOST_PER_TILE and not is_one_cut_too_many:
             per_tile[tile] += 1
@@ -133,12 +158,13 @@ def _varied(ranked: list[Candidate]) -> list[Candidate]:
 
 
 def _best_of(plans: list[KernelPlan]) -> list[Candidate]:
-    """The most promising of these plans and of their best cuts."""
+    """The most promising of these plans, of their best cuts and of their best clusters."""
     estimates = [(plan, cost.microseconds(plan)) for plan in plans]
-    for plan, whole in sorted(estimates, key=lambda pair: pair[1][-1])[:_MOST_CUT]:
-        cuts = [(cut, cost.microseconds(cut)) for cut in in_pieces(plan)]
-        cuts = [(cut, times) for cut, times in cuts if sum(times) < _CUT_SLACK * sum(whole)]
-        estimates += sorted(cuts, key=lambda pair: sum(pair[1]))[:1]
+    for plan, whole in sorted(estimates, key=lambda pair: pair[1][-1])[:_MOST_VARIED]:
+        for variants, slack in ((in_pieces(plan), _CUT_SLACK), (in_clusters(plan), _CLUSTER_SLACK)):
+            timed = [(variant, cost.microseconds(variant)) for variant in variants]
+            timed = [(variant, times) for variant, times in timed if sum(times) < slack * sum(whole)]
+            estimates += sorted(timed, key=lambda pair: sum(pair[1]))[:1]
     kept, times = zip(*estimates, strict=True)
     ranked = sorted(map(_candidate, kept, over_bucket(times)), key=lambda candidate: candidate.microseconds)
     return _varied(ranked)[:_KEPT]

@@ -14,6 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ...codegen.language import pdl_wait
+from ...hopper.amended_instructions import start_cluster
 from ...hopper.budgets import PROLOGUE_PRODUCER_REGISTERS, TMA_PRODUCER_REGISTERS
 from ...hopper.pipeline import make_order_barriers
 from ...hopper.stream_k import read_exchange
@@ -50,6 +51,8 @@ def hopper_conv_kernel(
     order = make_order_barriers(TURNS)
     common_buffers = (first_output_buffer(outputs, G),) if G.buffers.one_for_both_consumers else ()
     tensors = EpilogueTensors(args, inputs, outputs, common_buffers, read_exchange(schedule, workspace))
+    if G.multicasts_x or G.multicasts_w:
+        start_cluster()
     pdl_wait(USE_PDL)
     # Each role but the first is given its warps and registers. No variable can hold the roles' constexprs.
     if G.consumers == 2 and PROLOGUE is not None:

@@ -62,7 +62,7 @@ def lower(group: Group, config: Config, device: Device, scratch: Scratch) -> lis
         name=kernel_name(
             "hopper",
             group,
-            (config.block_m, config.block_n, tile.block_c),
+            (config.tile_pixels, config.block_n, tile.block_c),
             bool(config.tf32),
             plan.problem.operand_type,
         ),
@@ -82,11 +82,13 @@ def copy_operands(
 
 
 def _schedule(plan: KernelPlan) -> Schedule:
-    tile = plan.tile
-    schedule = replace(schedule_of(tile.walked_axes, tile.filter_tiles, plan.programs), band=plan.band)
-    if plan.config.parts == 1:
-        return schedule
-    return replace(schedule, parts=plan.config.parts, overhead=plan.exchange_taps)
+    config = plan.config
+    schedule = replace(schedule_of(*plan.by_clusters(plan.tile.walked_axes)), band=plan.band // config.cluster_m)
+    if config.parts > 1:
+        return replace(schedule, parts=config.parts, overhead=plan.exchange_taps)
+    if config.cluster_size > 1:
+        return replace(schedule, partner=plan.tile.filter_tiles if config.cluster_m > 1 else 1)
+    return schedule
 
 
 def _constants(plan: KernelPlan) -> Constants:
@@ -129,6 +131,8 @@ def _constants(plan: KernelPlan) -> Constants:
         prologue_chunks=plan.shared.prologue_chunks,
         plane_vector=plan.plane_vector,
         plane_type=TRITON_TYPES[epilogue.output_plane.data_type] if epilogue.output_plane else None,
+        multicasts_x=config.cluster_n > 1,
+        multicasts_w=config.cluster_m > 1,
     )
 
 

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from ...hopper.amended_instructions import arrive_in_cluster, narrow_wgmma
 from ...hopper.compat import thread_barrier
 from ...hopper.pipeline import advance, consumer_release, consumer_wait, pass_turn, scheduling_fence, state_after
 from ...hopper.wgmma import as_matrix, joined, pinned, zero_accumulator
@@ -51,8 +52,20 @@ def multiply_step(
     for panel in gl.static_range(G.pipeline.panels):
         pixels = stage_rows(operands.x_stages, stages[0], panel * LOAD.pixels + LOAD.shifts[TAP], G.block_m, G.pipeline)
         a, b = wgmma_operands(pixels, operands.w_stages.index(stages[1]), panel, SIDE, G)
-        running = hopper.warpgroup_mma(a, b, running, is_async=True)
+        if G.pipeline.x_rows < G.block_m:
+            running = narrow_wgmma(a, b, running, G.pipeline.x_rows)
+        else:
+            running = hopper.warpgroup_mma(a, b, running, is_async=True)
     return running
+
+
+@gluon.jit
+def release(operands: Operands, stage: gl.tensor, was_used: gl.tensor, G: gl.constexpr) -> None:
+    """Hand a stage back to all the producers that write to it."""
+    if G.multicasts_x or G.multicasts_w:
+        arrive_in_cluster(operands.pipeline.empty_barriers.index(stage), was_used)
+    else:
+        consumer_release(operands.pipeline, stage, was_used)
 
 
 @gluon.jit
@@ -86,7 +99,7 @@ def main_loop(
                     running = hopper.warpgroup_mma_init(
                         hopper.warpgroup_mma_wait(P.panels * (j + 1 if P.resident_steps else 1), deps=(running,))
                     )
-                    consumer_release(operands.pipeline, previous, step + i + (0 if P.resident_steps else j) > first)
+                    release(operands, previous, step + i + (0 if P.resident_steps else j) > first, G)
                     previous = state.stage
                     state = advance(state, P.stages)
             x_state = advance(x_state, P.x_stages)
@@ -105,7 +118,7 @@ def finished_sums(
     """Wait for the wgmmas that a `main_loop` left running, and release its last stage."""
     acc = hopper.warpgroup_mma_wait(0, deps=(running,))
     last = (stages_before(end, G.pipeline) + G.pipeline.stages - 1) % G.pipeline.stages
-    consumer_release(operands.pipeline, last, end > first)
+    release(operands, last, end > first, G)
     scheduling_fence(order_barriers)  # or ptxas may round the sums before the wait for them
     return pinned(acc)
 
@@ -134,11 +147,11 @@ def promoted_in_strips(
                 x, w.slice(i * STRIP, STRIP).permute((1, 0)), zeros, use_acc=False, is_async=True
             )
             if i == 0:
-                consumer_release(operands.pipeline, (step + P.stages - 1) % P.stages, step > first)
+                release(operands, (step + P.stages - 1) % P.stages, step > first, G)
                 thread_barrier()  # or Triton puts one before the next strip, where it holds the warpgroups in step
             added += (pinned(sums[i] + hopper.warpgroup_mma_wait(0, deps=(running,))),)
         sums = added
-    consumer_release(operands.pipeline, (end + P.stages - 1) % P.stages, end > first)
+    release(operands, (end + P.stages - 1) % P.stages, end > first, G)
     return joined(sums[0], sums[1], LAYOUT)
 
 

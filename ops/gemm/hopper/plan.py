@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import triton
 
 from ...engine.protocol import Declined
+from ...hopper.amendments import CLUSTER_SIZE
 from ...hopper.budgets import MAX_ACCUMULATOR_REGISTERS, MAX_STAGES, MIN_STAGES, RESERVED_SHARED_BYTES, WARPGROUP
 from ...hopper.pieces import exchange_steps
 from ...hopper.tma import SWIZZLE_BYTES, TmaView, Vectors
@@ -20,7 +22,17 @@ from ..problem import ConvAxis, ImplicitGemmProblem
 from .config import Config
 from .constants import Load, OutputBuffers, PipelineShape
 from .paths import ESTIMATING_IDS, MOST_STAGED, OperandPaths, operand_paths
-from .tiling import MOST_HALO_TAPS, BoxLimits, axis_of_pairs, choose_box, in_pairs, loads_in_use, loads_of, mean_taps
+from .tiling import (
+    MOST_HALO_TAPS,
+    BoxLimits,
+    axis_of_pairs,
+    boxed_axis,
+    choose_box,
+    in_pairs,
+    loads_in_use,
+    loads_of,
+    mean_taps,
+)
 from .views import merged_conv_axes
 
 _LONG_SUM = 12  # steps, under which a consumer's epilogue ends before the other's begins
@@ -55,6 +67,12 @@ class TileShape:
     @property
     def count(self) -> int:
         return self.filter_tiles * math.prod(axis.tiles for axis in self.axes)
+
+    @property
+    def is_product(self) -> bool:
+        """Whether the pixels are one long row, all of whose boxes take the same steps."""
+        *outer, columns = self.axes
+        return all(axis == ConvAxis() for axis in outer) and columns.taps == columns.input_dilation == 1
 
     @property
     def steps(self) -> int:
@@ -111,10 +129,15 @@ class KernelPlan:
     @property
     def band(self) -> int:
         """The schedule's, for a product whose w is too large to stay in the cache from wave to wave. Otherwise 0."""
-        boxes = math.isqrt(self.programs * self.config.block_n // self.config.block_m)  # of a square wave
-        is_product = all(axis == ConvAxis() for axis in self.tile.axes[:-1]) and self.tile.axes[-1].taps == 1
+        boxes = math.isqrt(self.programs * self.config.block_n // self.config.tile_pixels)  # of a square wave
         is_wide = self.tile.filter_tiles * boxes > self.programs and self.paths.w.tensor.nbytes > _CACHED_W_BYTES
-        return boxes if is_product and is_wide and not self.shared.pipeline.resident_steps else 0
+        return boxes if self.tile.is_product and is_wide and not self.shared.pipeline.resident_steps else 0
+
+    def by_clusters(self, axes: Sequence[ConvAxis]) -> tuple[tuple[ConvAxis, ...], int, int]:
+        """These axes, the tiles of filters and the programs, where a cluster counts as one program with one tile."""
+        config, (*outer, columns) = self.config, axes
+        joined = (*outer, boxed_axis(columns, columns.box * config.cluster_m))
+        return joined, self.tile.filter_tiles // config.cluster_n, self.programs // config.cluster_size
 
     @property
     def exchange_taps(self) -> float:
@@ -182,7 +205,9 @@ def plan_kernel(group: Group, config: Config, device: Device, copy_ids: tuple[in
         streamed = planned(operand_paths(group, problem, config, copy_ids, MOST_STAGED[1]), is_resident=False)
     if config.fp8:
         _check_promotion(streamed)
-    if config.parts > 1:
+    if config.cluster_size > 1:
+        check_cluster(streamed)
+    elif config.parts > 1:
         check_parts(streamed)
     elif _gains_by_resident_filter(streamed):
         with contextlib.suppress(Declined):
@@ -208,6 +233,19 @@ def check_parts(plan: KernelPlan) -> None:
         raise Declined(f"its channels take {plan.tile.channel_steps} step(s), which are fewer than its parts")
     if plan.tile.count > MOST_CUT_TILES:
         raise Declined(f"it cuts sums among at most {MOST_CUT_TILES} tiles")
+
+
+def check_cluster(plan: KernelPlan) -> None:
+    """Raise Declined unless the programs of a cluster take the same steps, with one operand in common."""
+    config, problem = plan.config, plan.problem
+    if config.cluster_size > CLUSTER_SIZE:
+        raise Declined("a cluster shares x or w, and not both")
+    if plan.paths.computes_x or plan.shared.pipeline.resident_steps or config.parts > 1:
+        raise Declined("it makes no clusters beside a prologue, a resident filter or a sum that is cut")
+    if config.cluster_n > 1 and (plan.tile.filter_tiles % config.cluster_n or problem.groups > 1):
+        raise Declined("a cluster that shares x needs an even number of tiles of filters, and a single group")
+    if config.cluster_m > 1 and (not plan.tile.is_product or plan.group.reductions):  # a spare box has no partial sums
+        raise Declined("a cluster that shares w needs a plain product, without reductions")
 
 
 def _gains_by_resident_filter(streamed: KernelPlan) -> bool:
@@ -253,6 +291,20 @@ def _check_pairs(config: Config, paths: OperandPaths, rows: ConvAxis, columns: C
         raise Declined(f"pairs need two columns of taps or more, and at most {MOST_HALO_TAPS} taps in all")
 
 
+def trimming_unit(problem: ImplicitGemmProblem) -> int:
+    """The pixels of which a trimmed tile has a multiple, as wgmma's columns must."""
+    return 16 if problem.operand_type.size == 1 else 8
+
+
+def _check_trimming(problem: ImplicitGemmProblem, config: Config, paths: OperandPaths, must_be_full: bool) -> None:
+    if not config.transposed or config.halo or problem.has_window or paths.computes_x or must_be_full:
+        raise Declined("it trims only the transposed tiles of a product, without a prologue or vectorised tensors")
+    if config.block_m > 128 * problem.operand_type.size:
+        raise Declined("it trims no 8-bit tile of over 128 pixels, which takes two wgmmas")
+    if config.pixels % trimming_unit(problem) or not config.block_m // 2 < config.pixels < config.block_m:
+        raise Declined(f"a trimmed tile keeps over half of its pixels, in multiples of {trimming_unit(problem)}")
+
+
 def tile_shape(problem: ImplicitGemmProblem, config: Config, paths: OperandPaths, skips_padding: bool) -> TileShape:
     if config.halo and paths.x.lanes and paths.filters_last:
         raise Declined("a halo needs x or the filter to be channels-last")
@@ -262,8 +314,13 @@ def tile_shape(problem: ImplicitGemmProblem, config: Config, paths: OperandPaths
     if must_be_full and problem.w_per_image:
         raise Declined("it takes no vectorised tensors beside a b for each a")
     conv_axes = tuple(axis._replace(skips_padding=skips_padding) for axis in merged_conv_axes(problem, paths.merge))
-    limits = BoxLimits(config.block_m, must_be_full, config.width, config.height, one_image=problem.w_per_image)
-    n, d, h, w = axes = choose_box(conv_axes, limits, bool(config.halo))
+    if config.pixels:
+        _check_trimming(problem, config, paths, must_be_full)
+        axes = tuple(map(boxed_axis, conv_axes, (1, 1, 1, config.pixels)))
+    else:
+        limits = BoxLimits(config.block_m, must_be_full, config.width, config.height, one_image=problem.w_per_image)
+        axes = choose_box(conv_axes, limits, bool(config.halo))
+    n, d, h, w = axes
     loads = loads_of(axes, config.halo)
     if config.pairs:
         _check_pairs(config, paths, h, w)
@@ -295,7 +352,8 @@ def shared_memory_plan(
         room -= config.consumers * 8 * config.warps * max(config.block_n, config.block_m)
 
     row_bytes = tile.block_c * problem.operand_type.size
-    x_rows = config.block_m + tile.loads[0].shifts[-1]
+    x_rows = config.tile_pixels + tile.loads[0].shifts[-1]
+    room -= (config.block_m - config.tile_pixels) * row_bytes  # by which the last view of a trimmed tile hangs over
     chunks: tuple[int, ...] = ()
     if paths.computes_x:
         chunk_bytes = _CROWDED_CHUNK_BYTES if paths.prologue_is_crowded else _PROLOGUE_CHUNK_BYTES

@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ...codegen.language import size_of
+from ...hopper.amended_instructions import multicast_load
 from ...hopper.compat import fence_untracked, thread_barrier, tma_load
 from ...hopper.pipeline import PipelineState, advance, first_state, full_barrier, producer_acquire, producer_commit
 from ...hopper.stream_k import piece_of
@@ -52,6 +53,23 @@ def landing_rows(
 
 
 @gluon.jit
+def load_stage(
+    tensor_map: tma.tensor_descriptor,
+    at: gl.tuple,
+    full: gl.shared_memory_descriptor,
+    stage: gl.shared_memory_descriptor,
+    state: PipelineState,
+    STAGES: gl.constexpr,
+    MULTICASTS: gl.constexpr,
+) -> None:
+    """Start the load of a stage of a ring, unless another program of the cluster does."""
+    if MULTICASTS:
+        multicast_load(tensor_map, at, full, stage, state.phase * STAGES + state.stage)
+    else:
+        tma_load(tensor_map, at, full, stage)
+
+
+@gluon.jit
 def load_x(
     x: tma.tensor_descriptor,
     operands: Operands,
@@ -73,7 +91,7 @@ def load_x(
     else:
         full = producer_commit(operands.pipeline, state, W_BYTES + X_BYTES)
         rows = stage_rows(operands.x_stages, x_state.stage, 0, G.pipeline.panels * G.block_m, G.pipeline)
-        tma_load(x, at, full, as_block(rows, x))
+        load_stage(x, at, full, as_block(rows, x), x_state, G.pipeline.x_stages, G.multicasts_x)
 
 
 @gluon.jit
@@ -110,7 +128,8 @@ def load_column(
                 else:
                     producer_commit(operands.pipeline, state, W_BYTES)
                 at = filter_coordinates(first_tap + P.loads[i].taps[j] * G.w.taps, k, c, G)
-                tma_load(w, at, full_barrier(operands.pipeline, state), operands.w_stages.index(state.stage))
+                full = full_barrier(operands.pipeline, state)
+                load_stage(w, at, full, operands.w_stages.index(state.stage), state, P.stages, G.multicasts_w)
                 state = advance(state, P.stages)
         x_state = advance(x_state, P.x_stages)
     return state, x_state
@@ -236,6 +255,10 @@ def walk_steps(
                             coming = fetch_vectors(tensors[1], first_channel + following, G, FETCH)
                             x_state = compute_column(tensors, operands, x_state, corner, fetched, G, PROLOGUE)
                             fetched = coming
+    if G.multicasts_x or G.multicasts_w:  # a program must outlive the other's arrivals at its barriers
+        for _ in range(G.pipeline.stages):
+            producer_acquire(operands.pipeline, state)
+            state = advance(state, G.pipeline.stages)
 
 
 @gluon.jit

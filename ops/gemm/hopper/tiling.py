@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ...engine.protocol import Declined
 from ...hopper.tma import MAX_BOX_REACH, SWIZZLE_ROWS
 from ...ir.buckets import typical_batches
-from ...ir.size import Size, cdiv, size_at
+from ...ir.size import Size, cdiv, largest_batch_of, size_at
 from ...program.schedule import Schedule
 from ..problem import ConvAxis
 from .constants import Load
@@ -150,8 +150,9 @@ def choose_box(conv_axes: tuple[ConvAxis, ...], limits: BoxLimits, halo: bool) -
     def along(position: int, size: int) -> tuple[float, float]:
         """The boxes of this size along one axis, and the taps that they visit in all."""
         axis = boxed_axis(conv_axes[position], size)
-        if isinstance(axis.tiles, Size):
-            return _tiles_per_sample(axis.tiles), _tiles_per_sample(axis.tiles)
+        # One box may hold all of a product's rows. One of all a bucket's images would be half empty at its small end.
+        if isinstance(axis.outputs if position == 3 else axis.tiles, Size):
+            return _tiles_per_sample(axis), _tiles_per_sample(axis)
         if halo and position == 2:
             loads = sum(load.rows for load in column_loads(axis, size)) / size
             return axis.tiles, axis.tiles * ((1 - _LOAD_SHARE) * axis.taps + _LOAD_SHARE * loads)
@@ -176,9 +177,10 @@ def choose_box(conv_axes: tuple[ConvAxis, ...], limits: BoxLimits, halo: bool) -
     return tuple(map(boxed_axis, conv_axes, best))
 
 
-def _tiles_per_sample(tiles: Size) -> float:
+def _tiles_per_sample(axis: ConvAxis) -> float:
     """The mean over the bucket's typical batches, since a box of many images is half empty at the smaller ones."""
-    return statistics.fmean(size_at(tiles, batch) / batch for batch in typical_batches(tiles.largest_batch))
+    batches = typical_batches(largest_batch_of(axis.outputs))
+    return statistics.fmean(size_at(axis.tiles, batch) / batch for batch in batches)
 
 
 def _boxes(conv_axes: Sequence[ConvAxis], room: int, exact: bool) -> Iterator[tuple[int, ...]]:

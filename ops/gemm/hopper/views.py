@@ -46,7 +46,7 @@ def axis_merges(problem: ImplicitGemmProblem) -> list[AxisMerge]:
     cut short at the end of a row.
     """
     unmerged = problem.x_axes[:-1]
-    if problem.w_per_image or any(axis != ConvAxis.identity(axis.size) for axis in problem.conv_axes):
+    if problem.w_per_image or problem.has_window:
         return [unmerged]
     images, *spatial = unmerged
     within_an_image = [axis for axes in spatial for axis in axes]
