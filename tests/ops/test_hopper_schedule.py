@@ -124,9 +124,10 @@ def test_a_product_that_would_leave_sms_idle_gets_trimmed_tiles_that_fill_them()
     assert 120 <= launch.programs <= 132
 
 
-@pytest.mark.parametrize("rows", [2, 16, 33, 64, 128])
-def test_rows_that_fit_one_tile_are_not_cut_into_two_boxes(rows):
-    (launch,) = with_knobs(engine_of(product(rows, 4096, 4096), "hopper_conv"), block_m=128).program.launches
+@pytest.mark.parametrize("rows", [65, 128, 197, 256])
+def test_rows_that_fill_most_of_one_tile_are_not_cut_into_two_boxes(rows):
+    knobs = {"block_m": 128 if rows <= 128 else 256, "block_n": 64}
+    (launch,) = with_knobs(engine_of(product(rows, 4096, 4096), "hopper_conv"), **knobs).program.launches
     assert launch.programs == launch.constants["G"].filter_tiles
 
 

@@ -71,19 +71,21 @@ class Rates(NamedTuple):
     """Bytes per cycle and SM that the cache delivers, where all the SMs load at once."""
     shared_load: float = 0.593
     """What is left of that cost for a load which many SMs make at once."""
-    multicast_x: float = 0.9
+    multicast_x: float = 0.783
     """What is left of that again for x, where a cluster shares it."""
-    multicast_w: float = 0.7
+    multicast_w: float = 0.553
     """And for w."""
-    multicast_rows: float = 0.6
+    multicast_rows: float = 0.625
     """What is left of TMA's cycles for a box, where the programs of a cluster take turns at it."""
-    cluster_step: float = 5
+    cluster_step: float = 7.95
     """Further cycles for a step, which waits for the slower program of its cluster."""
-    cluster_microseconds: float = 0.25
+    cluster_microseconds: float = 0.589
     """Further time for a launch in clusters."""
-    trimmed_step: float = 5
+    trimmed_step: float = 3.59
     """Further cycles for a step of a trimmed tile."""
-    trimmed_sums: float = 0.5
+    trimmed_microseconds: float = 0.0341
+    """Further time for a launch of trimmed tiles."""
+    trimmed_sums: float = 0.149
     """The share of their time in the epilogue that the sums which are trimmed away still take."""
     epilogue: float = 358
     """Cycles that any tile's epilogue takes."""
@@ -225,6 +227,7 @@ def microseconds(plan: KernelPlan) -> list[float]:
         running += (exposed + busiest.exchange_cycles) / device.cycles_per_microsecond
         running *= RATES.with_parts if plan.config.parts > 1 else 1
         running += RATES.cluster_microseconds if plan.config.cluster_size > 1 else 0
+        running += RATES.trimmed_microseconds if plan.config.pixels else 0
         found.append(copying_x * batch / largest + copying_w + running)
     return found
 

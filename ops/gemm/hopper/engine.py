@@ -35,6 +35,8 @@ _FEWEST_STEPS_TO_CUT = 8
 _MOST_VARIED = 32  # plans, for which pieces and clusters are estimated
 _CUT_SLACK = 1.08  # times the estimate for whole tiles, within which tuning may try pieces
 _CLUSTER_SLACK = 0.99  # the same for clusters, which mostly change nothing
+_FULL_WAVE = 0.9  # of the SMs. With fewer at work, clusters lose as often as they gain
+_LARGEST_LOAD_BOUND_TILE = 128 * 128  # of a product. A larger one waits for its wgmmas
 
 
 def require_operands(problem: ImplicitGemmProblem, types: tuple[DataType, ...]) -> None:
@@ -127,12 +129,19 @@ def in_pieces(plan: KernelPlan) -> Iterator[KernelPlan]:
 
 
 def in_clusters(plan: KernelPlan) -> Iterator[KernelPlan]:
-    """The same plan with each operand that two programs can share."""
-    for knob in ("cluster_m", "cluster_n"):
-        shared = replace(plan, config=plan.config._replace(**{knob: CLUSTER_SIZE}))
-        with contextlib.suppress(Declined):
-            check_cluster(shared)
-            yield shared
+    """The same plan with an operand shared between two programs, if its loads may set the pace."""
+    config = plan.config
+    if plan.tile.count < _FULL_WAVE * plan.programs:
+        return
+    if plan.paths.x.lanes and (plan.tile.axes[-1].stride > 1 or not config.halo):
+        shared = replace(plan, config=config._replace(cluster_n=CLUSTER_SIZE))
+    elif not config.pixels and config.block_m * config.block_n <= _LARGEST_LOAD_BOUND_TILE:
+        shared = replace(plan, config=config._replace(cluster_m=CLUSTER_SIZE))
+    else:
+        return
+    with contextlib.suppress(Declined):
+        check_cluster(shared)
+        yield shared
 
 
 def _candidate(plan: KernelPlan, microseconds: float) -> Candidate:

@@ -150,8 +150,7 @@ def choose_box(conv_axes: tuple[ConvAxis, ...], limits: BoxLimits, halo: bool) -
     def along(position: int, size: int) -> tuple[float, float]:
         """The boxes of this size along one axis, and the taps that they visit in all."""
         axis = boxed_axis(conv_axes[position], size)
-        # One box may hold all of a product's rows. One of all a bucket's images would be half empty at its small end.
-        if isinstance(axis.outputs if position == 3 else axis.tiles, Size):
+        if isinstance(axis.tiles, Size) or (position == 3 and _is_narrow_bucket(axis.outputs)):
             return _tiles_per_sample(axis), _tiles_per_sample(axis)
         if halo and position == 2:
             loads = sum(load.rows for load in column_loads(axis, size)) / size
@@ -175,6 +174,11 @@ def choose_box(conv_axes: tuple[ConvAxis, ...], limits: BoxLimits, halo: bool) -
     if best is None:
         raise Declined("its halo would be larger than the box")
     return tuple(map(boxed_axis, conv_axes, best))
+
+
+def _is_narrow_bucket(rows: int) -> bool:
+    """Whether one box may hold all of a product's rows. In a wide one, TMA would often spend long on its zeros."""
+    return isinstance(rows, Size) and len(typical_batches(rows.largest_batch)) == 1
 
 
 def _tiles_per_sample(axis: ConvAxis) -> float:
