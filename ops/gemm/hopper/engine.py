@@ -133,7 +133,7 @@ def in_clusters(plan: KernelPlan) -> Iterator[KernelPlan]:
     config = plan.config
     if plan.tile.count < _FULL_WAVE * plan.programs:
         return
-    if plan.paths.x.lanes and (plan.tile.axes[-1].stride > 1 or not config.halo):
+    if plan.paths.x.lanes and (config.pairs or not config.halo):
         shared = replace(plan, config=config._replace(cluster_n=CLUSTER_SIZE))
     elif not config.pixels and config.block_m * config.block_n <= _LARGEST_LOAD_BOUND_TILE:
         shared = replace(plan, config=config._replace(cluster_m=CLUSTER_SIZE))
