@@ -36,6 +36,7 @@ _MOST_VARIED = 32  # plans, for which pieces and clusters are estimated
 _CUT_SLACK = 1.08  # times the estimate for whole tiles, within which tuning may try pieces
 _CLUSTER_SLACK = 0.99  # the same for clusters, which mostly change nothing
 _FULL_WAVE = 0.9  # of the SMs. With fewer at work, clusters lose as often as they gain
+_FEWEST_FILTER_TILES_TO_SHARE = 8  # with fewer, sharing w loses a few percent
 _LARGEST_LOAD_BOUND_TILE = 128 * 128  # of a product. A larger one waits for its wgmmas
 
 
@@ -109,7 +110,10 @@ def trimmed(plan: KernelPlan) -> Iterator[KernelPlan]:
     if plan.problem.has_window or not config.transposed or any(axis.box > 1 for axis in plan.tile.axes[:-1]):
         return
     tiles, unit = int(plan.tile.count), trimming_unit(plan.problem)
-    boxes = cdiv(tiles, plan.programs) * plan.programs * int(columns.tiles) // tiles
+    waves = cdiv(tiles, plan.programs)
+    if waves > MOST_WAVES_TO_CUT and not plan.problem.w_per_image:  # whose every image has a last box to fill
+        return
+    boxes = waves * plan.programs * int(columns.tiles) // tiles
     pixels = max(cdiv(int(columns.outputs), boxes * unit) * unit, config.block_m // 2 + unit)
     if pixels < config.block_m and 2 * columns.box > config.block_m:
         with contextlib.suppress(Declined):
@@ -131,11 +135,12 @@ def in_pieces(plan: KernelPlan) -> Iterator[KernelPlan]:
 def in_clusters(plan: KernelPlan) -> Iterator[KernelPlan]:
     """The same plan with an operand shared between two programs, if its loads may set the pace."""
     config = plan.config
+    is_load_bound = not config.pixels and config.block_m * config.block_n <= _LARGEST_LOAD_BOUND_TILE
     if plan.tile.count < _FULL_WAVE * plan.programs:
         return
     if plan.paths.x.lanes and (config.pairs or not config.halo):
         shared = replace(plan, config=config._replace(cluster_n=CLUSTER_SIZE))
-    elif not config.pixels and config.block_m * config.block_n <= _LARGEST_LOAD_BOUND_TILE:
+    elif is_load_bound and plan.tile.filter_tiles >= _FEWEST_FILTER_TILES_TO_SHARE:
         shared = replace(plan, config=config._replace(cluster_m=CLUSTER_SIZE))
     else:
         return
