@@ -5,10 +5,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from . import amendments
+from ..program import schedule
 from .compat import tma_load
 
-CLUSTER_SIZE = gl.constexpr(amendments.CLUSTER_SIZE)
+CLUSTER_SIZE = gl.constexpr(schedule.CLUSTER_SIZE)
 
 
 @gluon.constexpr_function

@@ -6,8 +6,7 @@ with comments that say what to make of it. `amended_instructions.py` has the mar
 
 import re
 
-CLUSTER_SIZE = 2
-"""Programs. Larger clusters would leave some of the SMs idle."""
+from ..program.schedule import CLUSTER_SIZE
 
 _MARKED = re.compile(r"// <amend (\w+) (\d+)>(.*?)// </amend>", re.DOTALL)
 _WGMMA = re.compile(r"m64n\d+(k\S+) \{(.*?)\}")

@@ -18,6 +18,8 @@ MOST_PARTS = 64
 """Of a tile's sum."""
 MOST_CUT_TILES = 2**31 // MOST_PARTS**2
 """Of a schedule with parts, whose pieces are numbered in 32 bits."""
+CLUSTER_SIZE = 2
+"""Programs. Larger clusters would leave some of the SMs idle."""
 _PARTS_OF_A_COST = 256
 _BISECTIONS = 10
 _ROUNDING = 1e-6
@@ -45,12 +47,12 @@ class Schedule:
     parts: int = 1
     """The equal parts of a tile's sum, between which it may be cut."""
     partner: int = 0
-    """If programs run in clusters of two, how far apart the numbers of their two tiles are. The other fields then count
-    such pairs of tiles, and of programs."""
+    """If programs run in clusters, how far apart the numbers of their tiles are. The other fields then count a cluster
+    as one program, and its tiles as one."""
 
     @property
     def programs(self) -> int:
-        size = 2 if self.partner else 1
+        size = CLUSTER_SIZE if self.partner else 1
         return at_most(self.repeats * len(self.costs) * self.parts * size, self.most_programs * size)
 
     @property
@@ -85,8 +87,9 @@ def _table(schedule: Schedule) -> Sequence[int]:
         order = sorted(range(len(costs)), key=lambda tile: (tile // width // schedule.band, tile % width))
         rows = [[order[number // parts**2] * parts**2 + number % parts**2 for number in row] for row in rows]
     if apart := schedule.partner:
-        rows = [[pair + (pair // apart + rank) * apart for pair in row] for row in rows for rank in (0, 1)]
-        helpers *= 2
+        firsts = [[number // apart * apart * CLUSTER_SIZE + number % apart for number in row] for row in rows]
+        rows = [[first + rank * apart for first in row] for row in firsts for rank in range(CLUSTER_SIZE)]
+        helpers = [0] * len(rows)
     headers: list[int] = []
     lists: list[int] = []
     for row, helping in zip(rows, helpers, strict=True):

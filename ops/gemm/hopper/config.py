@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...engine.protocol import Declined
-from ...hopper.amendments import CLUSTER_SIZE
 from ...hopper.budgets import MAX_ACCUMULATOR_REGISTERS
-from ...program.schedule import MOST_PARTS
+from ...program.schedule import CLUSTER_SIZE, MOST_PARTS
 
 
 class Config(NamedTuple):

@@ -112,5 +112,7 @@ class Constants(NamedTuple):
     plane_vector: int
     """The adjacent pixels of a plane that a thread moves at once, or 0 if no plane is staged."""
     plane_type: tl.dtype | None
+    cluster_size: int
+    """The programs that share the loads of one operand, or 1."""
     multicasts_x: bool
     multicasts_w: bool

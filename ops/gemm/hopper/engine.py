@@ -12,13 +12,13 @@ from ...codegen.hooks import INT32_LIMIT
 from ...engine.cost import over_bucket
 from ...engine.notes import NumericalNote
 from ...engine.protocol import Candidate, Declined, Engine
-from ...hopper.amendments import CLUSTER_SIZE
 from ...hopper.pieces import MOST_WAVES_TO_CUT
 from ...hopper.support import require_hopper
 from ...hopper.tma import MAX_BOX_STEP
 from ...ir.size import cdiv
 from ...passes.group import Group
 from ...program.device import Device
+from ...program.schedule import CLUSTER_SIZE
 from ..problem import ChannelProduct, ImplicitGemmProblem
 from . import cost
 from .config import KNOBS, PLANE_TILES, TILES, Config, check_registers

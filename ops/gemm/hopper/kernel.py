@@ -51,7 +51,7 @@ def hopper_conv_kernel(
     order = make_order_barriers(TURNS)
     common_buffers = (first_output_buffer(outputs, G),) if G.buffers.one_for_both_consumers else ()
     tensors = EpilogueTensors(args, inputs, outputs, common_buffers, read_exchange(schedule, workspace))
-    if G.multicasts_x or G.multicasts_w:
+    if G.cluster_size > 1:
         start_cluster()
     pdl_wait(USE_PDL)
     # Each role but the first is given its warps and registers. No variable can hold the roles' constexprs.

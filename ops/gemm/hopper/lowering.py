@@ -131,6 +131,7 @@ def _constants(plan: KernelPlan) -> Constants:
         prologue_chunks=plan.shared.prologue_chunks,
         plane_vector=plan.plane_vector,
         plane_type=TRITON_TYPES[epilogue.output_plane.data_type] if epilogue.output_plane else None,
+        cluster_size=config.cluster_size,
         multicasts_x=config.cluster_n > 1,
         multicasts_w=config.cluster_m > 1,
     )

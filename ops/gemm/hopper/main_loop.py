@@ -62,7 +62,7 @@ def multiply_step(
 @gluon.jit
 def release(operands: Operands, stage: gl.tensor, was_used: gl.tensor, G: gl.constexpr) -> None:
     """Hand a stage back to all the producers that write to it."""
-    if G.multicasts_x or G.multicasts_w:
+    if G.cluster_size > 1:
         arrive_in_cluster(operands.pipeline.empty_barriers.index(stage), was_used)
     else:
         consumer_release(operands.pipeline, stage, was_used)

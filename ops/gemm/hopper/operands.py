@@ -6,7 +6,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ...hopper.amended_instructions import CLUSTER_SIZE
 from ...hopper.compat import untracked
 from ...hopper.pipeline import Pipeline, make_barriers, make_pipeline
 from .boxes import allocate_x_stages
@@ -45,7 +44,7 @@ def allocate_operands(x: gl.tuple, w: tma.tensor_descriptor, G: gl.constexpr) ->
     x_stages = allocate_x_stages(X_TYPE, G.pipeline, COLUMNS, PANEL_COLUMNS, max(0, G.block_m - G.pipeline.x_rows))
     W_STAGES: gl.constexpr = G.pipeline.resident_steps if G.pipeline.resident_steps else G.pipeline.stages
     w_stages = untracked(gl.allocate_shared_memory(w.dtype, [W_STAGES] + w.block_type.shape, w.layout))
-    pipeline = make_pipeline(G.pipeline.stages, CLUSTER_SIZE if G.multicasts_x or G.multicasts_w else 1)
+    pipeline = make_pipeline(G.pipeline.stages, G.cluster_size)
     if len(G.prologue_chunks) > 0:
         prologue = PrologueBarriers(make_barriers(G.pipeline.x_stages), make_barriers(G.pipeline.x_stages))
     else:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import triton
 
 from ...engine.protocol import Declined
-from ...hopper.amendments import CLUSTER_SIZE
 from ...hopper.budgets import MAX_ACCUMULATOR_REGISTERS, MAX_STAGES, MIN_STAGES, RESERVED_SHARED_BYTES, WARPGROUP
 from ...hopper.pieces import exchange_steps
 from ...hopper.tma import SWIZZLE_BYTES, TmaView, Vectors
@@ -17,7 +16,7 @@ from ...ir.size import cdiv, known_divisor
 from ...ir.tensor import Tensor
 from ...passes.group import Group
 from ...program.device import Device
-from ...program.schedule import MOST_CUT_TILES
+from ...program.schedule import CLUSTER_SIZE, MOST_CUT_TILES
 from ..problem import ConvAxis, ImplicitGemmProblem
 from .config import Config
 from .constants import Load, OutputBuffers, PipelineShape

@@ -255,7 +255,7 @@ def walk_steps(
                             coming = fetch_vectors(tensors[1], first_channel + following, G, FETCH)
                             x_state = compute_column(tensors, operands, x_state, corner, fetched, G, PROLOGUE)
                             fetched = coming
-    if G.multicasts_x or G.multicasts_w:  # a program must outlive the other's arrivals at its barriers
+    if G.cluster_size > 1:  # a program must outlive the other's arrivals at its barriers
         for _ in range(G.pipeline.stages):
             producer_acquire(operands.pipeline, state)
             state = advance(state, G.pipeline.stages)
