@@ -60,7 +60,7 @@ def test_a_saved_config_keeps_them(compute_type, allow):
 
 def test_a_config_saved_before_the_later_knobs_keeps_its_way_of_summing():
     saved = json.loads(dump_config(product(H100, FAST, size=8192)[0].config()))
-    for knob in ("parts", "height", "fp8", "pairs"):
+    for knob in ("parts", "height", "fp8", "pairs", "pixels", "cluster_m", "cluster_n"):
         del saved["choices"][0]["knobs"][knob]
     (knobs,) = parse_config(json.dumps(saved), H100).knobs
     assert (knobs["parts"], knobs["fp8"]) == (1, 0)
