@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.processes import python
 
-from benchmarks import attention, pygraph, report
+from benchmarks import attention, pygraph, report, unseen
 from benchmarks.networks.report import int8_table, memory_table
 from benchmarks.networks.report import table as network_table
 from benchmarks.rates import fitting
@@ -88,6 +88,7 @@ def test_the_readme_links_every_page():
     [
         ("h100", report.summary),
         ("h100", report.tables),
+        ("unseen", unseen.table),
         ("rates", fitting.table),
         ("attention", attention.table),
         ("networks", network_table),
